@@ -1,0 +1,34 @@
+"""Fast, accurate batch normalisation for training PyTorch models on CPU."""
+
+from ._native import CacheInfo, cache_info, empty_cache, set_cache_limit
+from ._state import engine, no_stats_update
+from ._version import __version__
+from .conversion import Report, convert, explain, freeze, revert, unfreeze
+from .distributed import SyncBatchNorm
+from .functional import batch_norm
+from .layout import BlockedTensor, to_blocked, to_dense
+from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BlockedTensor",
+    "CacheInfo",
+    "Report",
+    "SyncBatchNorm",
+    "__version__",
+    "batch_norm",
+    "cache_info",
+    "convert",
+    "empty_cache",
+    "engine",
+    "explain",
+    "freeze",
+    "no_stats_update",
+    "revert",
+    "set_cache_limit",
+    "to_blocked",
+    "to_dense",
+    "unfreeze",
+]

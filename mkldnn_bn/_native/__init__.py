@@ -1,0 +1,34 @@
+"""The only importer of the native module, and the only code that touches a pointer."""
+
+from .library import (
+    CacheInfo,
+    best_block,
+    cache_info,
+    empty_cache,
+    isa,
+    onednn_version,
+    set_cache_limit,
+)
+from .memory import Geometry, geometry_of, increment, layout_name, memory_format_of, relayout
+from .steps import Step, backward, forward, locate_vectors, plan
+
+__all__ = [
+    "CacheInfo",
+    "Geometry",
+    "Step",
+    "backward",
+    "best_block",
+    "cache_info",
+    "empty_cache",
+    "forward",
+    "geometry_of",
+    "increment",
+    "isa",
+    "layout_name",
+    "locate_vectors",
+    "memory_format_of",
+    "onednn_version",
+    "plan",
+    "relayout",
+    "set_cache_limit",
+]

@@ -1,0 +1,78 @@
+"""Settings that hold for one thread inside a `with` block."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager
+from typing import Any, NamedTuple
+
+ENGINES = ("auto", "simd", "onednn")  # in the order of the native enumeration
+
+
+class Record(NamedTuple):
+    """What ran one direction of one call."""
+
+    direction: str
+    engine: str  # "simd" or "onednn"; "reference" or "standard" for routes made of torch ops
+    layout: str
+    shape: tuple[int, ...]
+    activation: str | None
+    residual: bool
+    layer: object
+
+
+class _Settings(threading.local):
+    def __init__(self) -> None:
+        self.engine = "auto"
+        self.update_statistics = True
+        self.records: list[Record] | None = None
+        self.previous: list[Any] = []
+
+
+current = _Settings()
+
+
+class _Override(ContextDecorator):
+    # Not a generator: checkpointing enters the same context once per backward pass.
+    def __init__(self, name: str, value: object) -> None:
+        self._name = name
+        self._value = value
+
+    def __enter__(self) -> None:
+        current.previous.append(getattr(current, self._name))
+        setattr(current, self._name, self._value)
+
+    def __exit__(self, *error: object) -> None:
+        setattr(current, self._name, current.previous.pop())
+
+
+def check_engine(name: object) -> None:
+    if name not in ENGINES:
+        raise ValueError(f"engine must be one of 'auto', 'simd', 'onednn', got {name!r}.")
+
+
+def engine(name: str) -> AbstractContextManager[None]:
+    """Runs this thread's native calls on `"simd"`, on `"onednn"`, or on the better (`"auto"`).
+
+    A forced engine raises `RuntimeError` for a call that it cannot run. Backward uses the engine
+    that forward used.
+    """
+    check_engine(name)
+    return _Override("engine", name)
+
+
+def no_stats_update() -> AbstractContextManager[None]:
+    """Makes this thread's training calls leave running statistics and batch counters alone.
+
+    They still normalise with the batch's statistics.
+    """
+    return _Override("update_statistics", False)
+
+
+@contextmanager
+def recording() -> Iterator[list[Record]]:
+    """Collects a record of each call that this thread makes."""
+    records: list[Record] = []
+    with _Override("records", records):
+        yield records

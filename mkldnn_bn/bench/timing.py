@@ -1,0 +1,67 @@
+"""Times contenders in turn, so that a noisy machine slows them all alike."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item")
+_MIN_SAMPLE_SECONDS = 1e-3
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median
+    spread: float  # the interquartile range over the median
+    samples: int
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return Timing(median, (high - low) / median, len(samples))
+
+
+def _time(step: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    return (time.perf_counter() - start) / calls
+
+
+def interleave(
+    steps: Mapping[str, Callable[[], object]],
+    seconds: float,
+    rounds: int = 5,
+    calls: int | None = None,
+    before: Callable[[], object] = lambda: None,
+) -> dict[str, Timing]:
+    """Runs at least `rounds` rounds of every step, and more until `seconds` have passed.
+
+    The order rotates, and reverses with each full turn, since a step inherits the caches and the
+    heap of the one before it. A sample is `calls` calls; by default, enough to last a millisecond.
+    `before` runs ahead of each sample, and is not timed.
+    """
+    repeats = {
+        name: calls or max(1, int(_MIN_SAMPLE_SECONDS / _time(step, 1)))
+        for name, step in steps.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    names, done, deadline = list(steps), 0, time.perf_counter() + seconds
+    while done < rounds or time.perf_counter() < deadline:
+        turns, first = divmod(done, len(names))
+        for name in (names[first:] + names[:first])[:: -1 if turns % 2 else 1]:
+            before()
+            samples[name].append(_time(steps[name], repeats[name]))
+        done += 1
+    return {name: Timing.of(values) for name, values in samples.items()}
+
+
+def progress(items: Sequence[Item]) -> Iterator[Item]:
+    """Yields the items while it shows on standard error how far it is."""
+    start, end = ("\r\033[K", "") if sys.stderr.isatty() else ("", "\n")
+    for index, item in enumerate(items, 1):
+        print(f"{start}[{index}/{len(items)}] {item}", end=end, file=sys.stderr, flush=True)
+        yield item
+    print(start, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,124 @@
+"""Turns one layer into ours and back, by changing its class and keeping the object."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from ..distributed import SyncBatchNorm
+from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from . import deferred, derived
+
+_OURS: dict[type[nn.Module], type[Layer]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+_STOCK: dict[type[nn.Module], type[nn.Module]] = {ours: stock for stock, ours in _OURS.items()}
+
+
+class WithDropAndAct(Layer):
+    """timm's `BatchNormAct2d`: batch norm, then its children `drop` and `act`."""
+
+    if TYPE_CHECKING:  # TorchScript cannot read these
+        drop: nn.Module
+        act: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if not torch.jit.is_scripting():
+            if isinstance(x, Proxy):
+                return self._as_fx_leaf(x, None)
+            value = deferred.call(self.act, deferred.call(self.drop, deferred.hold(self, x)))
+            return deferred.force(value)  # type: ignore[no-any-return]
+        return self.act(self.drop(self._scripted(x, None)))  # type: ignore[no-any-return]
+
+
+def _is_timm(cls: type) -> bool:
+    return cls.__name__ == "BatchNormAct2d" and cls.__module__.split(".")[0] == "timm"
+
+
+@cache
+def _timm_class(base: Any, sync: bool) -> type[nn.Module]:
+    mixins = (WithDropAndAct, SyncBatchNorm) if sync else (WithDropAndAct,)
+    return derived.derive(base, mixins, {}, new_timm_layer, sync)
+
+
+def new_timm_layer(base: Any, sync: bool) -> nn.Module:
+    """Pickles name this function, so it must stay here."""
+    return object.__new__(_timm_class(base, sync))
+
+
+def is_synchronised(module: nn.Module) -> bool:
+    return isinstance(module, SyncBatchNorm)
+
+
+def _stock_class(module: nn.Module) -> type[nn.Module] | None:
+    """The stock class that `module` has or stands in for; None if it is not one that we know."""
+    cls = derived.base_class(module)
+    if cls in _OURS or _is_timm(cls):
+        return cls
+    if cls in _STOCK:
+        return vars(module)["_original_class"] or _STOCK[cls]
+    return None
+
+
+def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> bool:
+    """Makes a known layer ours, and says whether it is."""
+    stock: Any = _stock_class(module)
+    sync = sync or is_synchronised(module)
+    if stock is None or (stock is nn.SyncBatchNorm and not sync) or derived.is_patched(module):
+        return False
+    state = vars(module)
+    state.update({**Layer.DEFAULTS, **state})
+    if state["_before_freeze"] is not None:
+        state["_before_freeze"] = {**state["_before_freeze"], "stock": False}
+    if sync:
+        state["_original_class"] = stock
+        if process_group is not None or "process_group" not in state:
+            state["process_group"] = process_group
+    if _is_timm(stock):
+        module.__class__ = _timm_class(stock, sync)
+    else:
+        module.__class__ = SyncBatchNorm if sync else _OURS[stock]
+    return True
+
+
+def restore(module: nn.Module) -> None:
+    """Makes one of our layers stock again."""
+    stock = _stock_class(module)
+    if stock is None or not isinstance(module, Layer):
+        return
+    if module._frozen:
+        module.training = False
+    if is_synchronised(module) and stock is not nn.SyncBatchNorm:
+        del module.process_group
+    for name in Layer.DEFAULTS:
+        del vars(module)[name]
+    module.__class__ = stock  # type: ignore[assignment]
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+
+
+@contextmanager
+def transaction(model: nn.Module, *, keep: bool = True) -> Iterator[None]:
+    """Puts every module's class and attributes back after an error, or always if not `keep`."""
+    check_model(model)
+    before = [(module, type(module), dict(vars(module))) for module in model.modules()]
+    succeeded = False
+    try:
+        yield
+        succeeded = True
+    finally:
+        for module, cls, attributes in [] if succeeded and keep else before:
+            if type(module) is not cls:
+                module.__class__ = cls
+            vars(module).clear()
+            vars(module).update(attributes)

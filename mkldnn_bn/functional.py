@@ -1,0 +1,51 @@
+"""The functional form of batch normalisation."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from . import _activation, _checks, _routing
+from ._call import Call
+from .layout import BlockedTensor
+
+Input = TypeVar("Input", Tensor, BlockedTensor)
+
+
+def batch_norm(
+    input: Input,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | nn.Module | None = None,
+    residual: Tensor | BlockedTensor | None = None,
+) -> Input:
+    """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`.
+
+    Args:
+        input: a dense tensor, a `BlockedTensor` or a `to_mkldnn()` tensor, of shape (N, C, ...).
+            The output is of the same kind.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"` or `"hardswish"`, or an instance
+            of the matching `torch.nn` class, which is how a slope is given.
+        residual: added before the activation, with torch's broadcasting and type promotion.
+
+    The other arguments are those of `torch.nn.functional.batch_norm`.
+    """
+    call = Call(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if isinstance(call.input, Proxy):  # torch.fx records the call as one node
+        args = (input, running_mean, running_var, weight, bias, training, momentum, eps)
+        options = {"activation": activation, "residual": residual}
+        tracer: Any = call.input.tracer
+        return cast(Input, tracer.create_proxy("call_function", batch_norm, args, options))
+    if type(momentum) is not float:
+        call.momentum = _checks.number("momentum", momentum)
+    call.activation, call.negative_slope = _activation.parse(activation)
+    call.residual = residual
+    return cast(Input, _routing.run(call))

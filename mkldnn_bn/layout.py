@@ -1,0 +1,198 @@
+"""Blocked tensors, and conversion between them and dense ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks, _compat, _native, _reference
+from ._native import Geometry
+
+BLOCKS = (8, 16)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+class BlockedTensor:
+    """A tensor whose channels are stored in blocks, made by `to_blocked`.
+
+    Attributes:
+        data: an ordinary tensor `[N, ceil(C / block), *spatial, block]` whose padding is zero.
+        shape: the logical shape, `[N, C, *spatial]`.
+        block: 8 or 16. By default, the size of `data`'s last dimension.
+    """
+
+    def __init__(self, data: Tensor, shape: Sequence[int], block: int | None = None) -> None:
+        # Checked on use instead of here, since pytree functions put any object in `data`.
+        if block is None:
+            _checks.tensor("data", data)
+            block = data.shape[-1] if data.dim() else 0
+        self.data = data
+        self.shape = torch.Size(shape)
+        self.block = block
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.data.requires_grad
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"BlockedTensor(shape={list(self.shape)}, block={self.block}, data={self.data!r})"
+
+
+_compat.pytree.register_pytree_node(
+    BlockedTensor,
+    lambda blocked: ([blocked.data], (tuple(blocked.shape), blocked.block)),
+    lambda leaves, context: BlockedTensor(next(iter(leaves)), *context),
+    serialized_type_name="mkldnn_bn.BlockedTensor",
+    flatten_with_keys_fn=lambda blocked: (
+        [(_compat.pytree.GetAttrKey("data"), blocked.data)],
+        (tuple(blocked.shape), blocked.block),
+    ),
+)
+
+
+def _check_block(block: object) -> None:
+    if type(block) is not int or block not in BLOCKS:
+        raise ValueError(f"block must be 8 or 16, got {block!r}.")
+
+
+def _check_rank(shape: Sequence[int]) -> None:
+    if len(shape) < 2 or any(size < 0 for size in shape):
+        raise ValueError(f"A blocked tensor must have a shape (N, C, ...), got {list(shape)}.")
+
+
+def check_blocked(blocked: BlockedTensor) -> None:
+    _checks.tensor("BlockedTensor.data", blocked.data)
+    _check_block(blocked.block)
+    _check_rank(blocked.shape)
+    batch, channels, *spatial = blocked.shape
+    expected = (batch, -(-channels // blocked.block), *spatial, blocked.block)
+    if blocked.data.layout != torch.strided or blocked.data.shape != expected:
+        raise RuntimeError(
+            f"BlockedTensor.data must be a dense tensor of shape {list(expected)} for shape "
+            f"{list(blocked.shape)} and block {blocked.block}, got {list(blocked.data.shape)} "
+            f"with layout {blocked.data.layout}."
+        )
+    _checks.dtype(blocked.data)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the kernels can use `tensor`'s memory with no tracer or transform missing it."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and type(tensor) in PLAIN_TYPES
+        and tensor.is_cpu
+        and not _compat.transform_active()
+        and not _compat.is_legacy_batched(tensor)
+        and not _compat.dispatch_modes()
+        and not _compat.is_tracing()
+    )
+
+
+def blocked_geometry(shape: Sequence[int], dtype: torch.dtype, block: int) -> Geometry:
+    return Geometry.of(tuple(shape), dtype, block, torch.contiguous_format)
+
+
+class MkldnnBnReorder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, source: Geometry, target: Geometry) -> Tensor:
+        ctx.source = source
+        return _reorder(input, source, target)  # with gradients off
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        source: Geometry = ctx.source
+        if source.block:
+            return from_dense(gradient, source.block), None, None
+        # Batched gradients support no other format.
+        memory_format = source.memory_format if is_plain(gradient) else torch.contiguous_format
+        return to_dense(BlockedTensor(gradient, source.shape), memory_format), None, None
+
+
+def _reorder(input: Tensor, source: Geometry, target: Geometry) -> Tensor:
+    result: Tensor
+    if input.requires_grad and torch.is_grad_enabled():
+        result = MkldnnBnReorder.apply(input, source, target)
+    else:
+        result = _compat.profiled("mkldnn_bn::reorder", _native.relayout, input, source, target)
+    return result
+
+
+def from_dense(input: Tensor, block: int) -> Tensor:
+    """The `data` of a dense tensor's blocked form."""
+    if not is_plain(input):
+        return _reference.to_blocked(input, block)
+    source = _native.geometry_of(input)
+    assert source is not None
+    return _reorder(input, source, blocked_geometry(input.shape, input.dtype, block))
+
+
+def to_blocked(input: Tensor | BlockedTensor, block: int | None = None) -> BlockedTensor:
+    """Copies `input`, of shape (N, C, ...), into blocks of 8 or 16 channels. Differentiable.
+
+    `block=None` picks the best for this CPU. A `BlockedTensor` that has the block asked for is
+    returned as it is.
+    """
+    if block is None:
+        block = _native.best_block()
+    _check_block(block)
+    if isinstance(input, BlockedTensor) and input.block == block:
+        check_blocked(input)
+        return input
+    dense = as_dense(input)
+    _check_rank(dense.shape)
+    _checks.dtype(dense)
+    return BlockedTensor(from_dense(dense, block), dense.shape, block)
+
+
+def to_dense(
+    input: Tensor | BlockedTensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    """A blocked, `to_mkldnn()` or dense tensor as a dense one in that format. Differentiable."""
+    if not isinstance(input, BlockedTensor):
+        input = as_dense(input)
+    if memory_format != torch.contiguous_format and _FORMAT_RANKS.get(memory_format) != input.dim():
+        raise RuntimeError(
+            "memory_format must be torch.contiguous_format, torch.channels_last (rank 4) or "
+            f"torch.channels_last_3d (rank 5), got {memory_format!r} for rank {input.dim()}."
+        )
+    if not isinstance(input, BlockedTensor):
+        return input.contiguous(memory_format=memory_format)
+    check_blocked(input)
+    if not is_plain(input.data):
+        dense = _reference.to_dense(input.data, input.shape[1])
+        if memory_format == torch.contiguous_format:
+            return dense
+        # By permuting, since vmap has no rule for other memory formats.
+        return dense.movedim(1, -1).contiguous().movedim(-1, 1).clone()
+    source = blocked_geometry(input.shape, input.dtype, input.block)
+    target = Geometry.of(source.shape, input.dtype, 0, memory_format)
+    return _reorder(input.data, source, target)
+
+
+def as_dense(input: Any, name: str = "input") -> Tensor:
+    """Like `to_dense`, but a dense tensor keeps its strides."""
+    if isinstance(input, BlockedTensor):
+        return to_dense(input)
+    _checks.tensor(name, input)
+    tensor: Tensor = input
+    if tensor.is_nested or tensor.layout not in (torch.strided, _compat.MKLDNN):
+        raise NotImplementedError(
+            f"{name} must be a dense, blocked or to_mkldnn() tensor, got layout {tensor.layout}"
+            f"{' (nested)' if tensor.is_nested else ''}."
+        )
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -1,0 +1,23 @@
+// The entry points, and the one place that chooses an engine.
+#pragma once
+
+#include "problem.h"
+
+namespace mkldnn_bn {
+
+// `block` is 0 for dense layouts. Throws std::invalid_argument for sizes that make no tensor.
+Shape make_shape(Index batch, Index channels, Index spatial, Layout layout, Index block,
+                 DType dtype);
+
+struct Outcome {
+  Engine engine;
+  bool accepted;  // false if `skip_nonfinite` kept the batch out of the running statistics
+};
+
+// Throws std::runtime_error, having changed nothing, if the requested engine cannot run the call.
+Outcome forward(const Problem& problem, const Forward& call, Engine requested);
+
+// Returns the engine that ran, which is the requested one if that came from forward.
+Engine backward(const Problem& problem, const Backward& call, Engine requested);
+
+}  // namespace mkldnn_bn

@@ -1,0 +1,68 @@
+#include "channels.h"
+
+namespace mkldnn_bn {
+
+void load_running_statistics(const Problem& problem, const Forward& call) {
+  const Index channels = problem.shape.channels;
+  for (Index c = 0; c < channels; ++c) {
+    call.statistics[c] = read(call.running_mean, problem.vector_dtype, c);
+    call.statistics[channels + c] = read(call.running_var, problem.vector_dtype, c);
+  }
+}
+
+bool update_running_statistics(const Problem& problem, const Forward& call) {
+  const Index channels = problem.shape.channels;
+  const DType dtype = problem.vector_dtype;
+  const double* mean = call.statistics;
+  const double* variance = mean + channels;
+  const double unbias = call.count / (call.count - 1);
+  const double momentum = call.momentum;
+  const auto blend = [=](const void* running, Index c, double value) {
+    return (1 - momentum) * read(running, dtype, c) + momentum * value;
+  };
+  // A finite batch can still overflow the buffer's dtype.
+  const auto fits = [=](double value) {
+    double stored = 0;
+    write(&stored, dtype, 0, value);
+    return std::isfinite(read(&stored, dtype, 0));
+  };
+  for (Index c = 0; call.skip_nonfinite && c < channels; ++c) {
+    if (!fits(blend(call.running_mean, c, mean[c])) ||
+        !fits(blend(call.running_var, c, variance[c] * unbias))) {
+      return false;
+    }
+  }
+  for (Index c = 0; c < channels; ++c) {
+    write(call.running_mean, dtype, c, blend(call.running_mean, c, mean[c]));
+    write(call.running_var, dtype, c, blend(call.running_var, c, variance[c] * unbias));
+  }
+  return true;
+}
+
+double merge_statistics(const double* rows, Index parts, Index stride, Index channels,
+                        double* statistics) {
+  double total = 0;
+  const double* first = rows;
+  for (Index part = parts - 1; part >= 0; --part) {
+    total += rows[part * stride];
+    if (rows[part * stride] > 0) first = rows + part * stride;
+  }
+  for (Index c = 0; c < channels; ++c) {
+    const auto average = [&](auto term) {
+      double sum = 0;
+      for (const double* row = rows; row != rows + parts * stride; row += stride) {
+        if (row[0] > 0) sum += row[0] / total * term(row[1 + c], row[1 + channels + c]);
+      }
+      return sum;
+    };
+    // Averaging distances from one of the means keeps a constant channel's mean exact.
+    const double pivot = finite_or_zero(first[1 + c]);
+    const double mean = pivot + average([=](double m, double) { return m - pivot; });
+    statistics[c] = mean;
+    statistics[channels + c] =
+        average([=](double m, double variance) { return variance + (m - mean) * (m - mean); });
+  }
+  return total;
+}
+
+}  // namespace mkldnn_bn

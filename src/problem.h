@@ -1,0 +1,89 @@
+// What a call computes and where its memory is. Shared by the bindings and both engines.
+#pragma once
+
+#include <cstdint>
+
+namespace mkldnn_bn {
+
+using Index = std::int64_t;
+
+enum class DType : std::uint8_t { float32, float64, bfloat16, float16 };
+enum class Layout : std::uint8_t { planar, channels_last, blocked };
+enum class Activation : std::uint8_t { none, relu, relu6, leaky_relu, silu, hardswish };
+enum class Engine : std::uint8_t { automatic, simd, onednn };
+
+// Where the mean and variance that normalise the input come from.
+enum class Source : std::uint8_t {
+  batch,    // this input
+  running,  // the running statistics, which are constants to the gradient
+  shared,   // a batch spread over processes: the caller merges statistics and gradient sums
+};
+
+// `static` on shared helpers keeps an AVX-512 copy from being linked into baseline code.
+static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+static constexpr Index size_of(DType dtype) {
+  if (dtype == DType::float64) return 8;
+  return dtype == DType::float32 ? 4 : 2;
+}
+
+// Every layout is the contiguous array [batch, groups, spatial, lanes]; a channel is
+// group * lanes + lane. Lanes at or past `channels` are padding.
+struct Shape {
+  Index batch = 0;
+  Index channels = 0;
+  Index spatial = 0;
+  Index groups = 0;
+  Index lanes = 0;
+  Layout layout = Layout::planar;
+  DType dtype = DType::float32;
+};
+
+static constexpr Index values_per_channel(const Shape& s) { return s.batch * s.spatial; }
+static constexpr Index padded_channels(const Shape& s) { return s.groups * s.lanes; }
+static constexpr Index elements(const Shape& s) {
+  return values_per_channel(s) * padded_channels(s);
+}
+static constexpr Index bytes(const Shape& s) { return elements(s) * size_of(s.dtype); }
+
+struct Problem {
+  Shape shape;
+  DType vector_dtype = DType::float32;  // of weight, bias, running statistics and their gradients
+  Activation activation = Activation::none;
+  double negative_slope = 0;
+  Source source = Source::batch;
+  double eps = 0;
+};
+
+// The memory that both directions use. Optional tensors are null.
+struct Operands {
+  const void* input = nullptr;
+  const void* residual = nullptr;
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  void* mask = nullptr;          // where residual + ReLU let the value through, a bit each
+  double* statistics = nullptr;  // [2, channels]: mean, biased variance
+  double count = 0;              // values per channel behind `statistics`
+  int threads = 1;
+};
+
+struct Forward : Operands {
+  void* output = nullptr;
+  void* running_mean = nullptr;
+  void* running_var = nullptr;
+  double momentum = 0;
+  bool skip_nonfinite = false;
+};
+
+struct Backward : Operands {
+  const void* grad_output = nullptr;
+  void* grad_input = nullptr;
+  void* grad_residual = nullptr;
+  void* grad_weight = nullptr;
+  void* grad_bias = nullptr;
+  // [2, channels]: sum(g), sum(g * (x - mean)), where g is the gradient behind the activation.
+  double* sums = nullptr;
+  bool sums_given = false;
+};
+
+}  // namespace mkldnn_bn

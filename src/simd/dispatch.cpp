@@ -1,0 +1,60 @@
+#include "dispatch.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace mkldnn_bn::simd {
+namespace {
+
+struct Build {
+  const char* name;
+  KernelFactory* kernels;
+};
+
+const std::vector<Build>& builds() {
+  static const auto supported = [] {
+    std::vector<Build> list;
+#ifdef MKLDNN_BN_PORTABLE16
+    list.push_back({"portable16", portable16_kernels});
+#endif
+    list.push_back({"baseline", baseline_kernels});
+#ifdef __x86_64__
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return list;
+    list.push_back({"avx2", avx2_kernels});  // F16C came before AVX2 on every CPU
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      list.push_back({"avx512", avx512_kernels});
+    }
+#endif
+    return list;
+  }();
+  return supported;
+}
+
+std::atomic<const Build*>& current() {
+  static std::atomic<const Build*> build{&builds().back()};
+  return build;
+}
+
+}  // namespace
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const Build& build : builds()) names.emplace_back(build.name);
+  return names;
+}
+
+std::string current_isa() { return current().load()->name; }
+
+void select_isa(const std::string& name) {
+  for (const Build& build : builds()) {
+    if (name == build.name) return current().store(&build);
+  }
+  throw std::invalid_argument("no kernels for '" + name + "' can run on this CPU");
+}
+
+Kernels select_kernels(DType dtype, Activation activation, bool masked) {
+  return current().load()->kernels(dtype, activation, masked);
+}
+
+}  // namespace mkldnn_bn::simd

@@ -1,0 +1,19 @@
+// Chooses, at run time, among the builds of the kernels.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace mkldnn_bn::simd {
+
+// The builds that this CPU can run, narrowest first. "portable16", present only in development
+// builds, is the 16-lane code compiled for any CPU.
+std::vector<std::string> available_isas();
+std::string current_isa();
+void select_isa(const std::string& name);
+
+Kernels select_kernels(DType dtype, Activation activation, bool masked);
+
+}  // namespace mkldnn_bn::simd

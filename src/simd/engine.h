@@ -1,0 +1,21 @@
+// Our own kernels: every layout, dtype and activation.
+#pragma once
+
+#include <vector>
+
+#include "../problem.h"
+
+namespace mkldnn_bn::simd {
+
+// Fills `call.statistics` from the input if the problem's source is the batch or there is no
+// `call.output`, and writes the output if there is one.
+void forward(const Problem& problem, const Forward& call);
+void backward(const Problem& problem, const Backward& call);
+
+Index mask_bytes(const Shape& shape);
+// The partial sums that make up one channel's.
+Index chunks(const Shape& shape);
+// The elements that each of `threads` threads visits.
+std::vector<Index> work_shares(const Shape& shape, int threads);
+
+}  // namespace mkldnn_bn::simd

@@ -1,0 +1,214 @@
+// The four steps of batch normalisation. The build compiles this file once per instruction set,
+// and names each copy's entry point MKLDNN_BN_KERNELS.
+#include "kernels.h"
+
+#include "activations.h"
+#include "drivers.h"
+
+namespace mkldnn_bn::simd {
+namespace {
+
+// sum(x - centre) and sum((x - centre)^2), in float64 throughout: that survives any mean, an
+// outlier for a centre, and values whose squares overflow float32.
+template <class T>
+struct Moments {
+  KernelArgs args;
+  Vec<T> centre;
+  WideSum<T> wide_centre, sum, squares;
+
+  Moments(const KernelArgs& a, Column<T> c)
+      : args(a), centre(c[kCentre]), wide_centre(WideSum<T>::of(centre)) {}
+
+  template <class At>
+  void operator()(At at) {
+    const auto x = WideSum<T>::of(at.keep(at.read(args.input), centre));
+    const Doubles low = x.low - wide_centre.low;
+    const Doubles high = x.high - wide_centre.high;
+    sum = {sum.low + low, sum.high + high};
+    squares = {multiply_add(low, low, squares.low), multiply_add(high, high, squares.high)};
+  }
+
+  void move_sums_to(double* first, double* second) {
+    sum.add_to(first);
+    squares.add_to(second);
+    sum = squares = {};
+  }
+};
+
+// Two float32 sums, which the driver moves to float64 while they are short.
+template <class T>
+struct ShortSums {
+  Vec<T> sum{}, products{};
+
+  void move_sums_to(double* first, double* second) {
+    WideSum<T>::of(sum).add_to(first);
+    WideSum<T>::of(products).add_to(second);
+    sum = products = splat<Vec<T>>(0);
+  }
+};
+
+// sum(x) and sum(x^2) for bfloat16, which needs no centre. Its squares have 16 bits, so where the
+// mean is large and the values are therefore alike, short float32 sums of them are exact.
+template <class T>
+struct ShortMoments : ShortSums<T> {
+  KernelArgs args;
+
+  ShortMoments(const KernelArgs& a, Column<T> /*constants*/) : args(a) {}
+
+  template <class At>
+  void operator()(At at) {
+    const Vec<T> x = at.keep(at.read(args.input));
+    this->sum += x;
+    this->products = multiply_add(x, x, this->products);
+  }
+};
+
+// Sums again in float64 the channels whose squares may have left float32's range.
+template <class T>
+void moments(const KernelArgs& args, const Tile& tile, double* first, double* second) {
+  if constexpr (!std::is_same_v<T, BFloat16>) {
+    reduce_tile<T, Moments<T>>(args, tile, first, second);
+  } else {
+    reduce_tile<T, ShortMoments<T>>(args, tile, first, second);
+    const auto in_range = [=](Index lane) { return second[lane] > 1e-24 && second[lane] < 1e300; };
+    const Index end = lesser(tile.lanes, tile.end_column - tile.first_column);
+    Index lane = 0;
+    while (lane < end && in_range(lane)) ++lane;
+    if (lane == end) return;
+    double wide[2][kMaxColumns];
+    reduce_tile<T, Moments<T>>(args, tile, wide[0], wide[1]);
+    for (; lane < end; ++lane) {
+      if (in_range(lane)) continue;
+      first[lane] = wide[0][lane];
+      second[lane] = wide[1][lane];
+    }
+  }
+}
+
+// z = (x - mean) * scale + shift + residual, and the activation on either side of it.
+template <class T, template <class> class Act>
+struct Activated {
+  using V = Vec<T>;
+  static constexpr bool kPlain = std::is_same_v<Act<V>, Identity<V>>;
+  static constexpr bool kMasked = std::is_same_v<Act<V>, MaskedRelu<V>>;
+
+  KernelArgs args;
+  V mean, scale, shift, negative_slope;
+
+  Activated(const KernelArgs& a, Column<T> c)
+      : args(a),
+        mean(c[kMean]),
+        scale(c[kScale]),
+        shift(c[kShift]),
+        negative_slope(splat<V>(a.negative_slope)) {}
+
+  template <class At>
+  [[nodiscard]] V z(At at, V x) const {
+    const V normalized = multiply_add(x - mean, scale, shift);
+    return args.residual ? normalized + at.read(args.residual) : normalized;
+  }
+
+  // g: the output gradient carried back through the activation.
+  template <class At>
+  [[nodiscard]] V gradient(At at, V x) const {
+    const V dy = at.read(args.grad_output);
+    if constexpr (kPlain) return dy;
+    if constexpr (kMasked) return at.read_mask(args.mask) ? V{} : dy;
+    return Act<V>::gradient(z(at, x), dy, negative_slope);
+  }
+};
+
+// y = activation(z)
+template <class T, template <class> class Act>
+struct Normalize : Activated<T, Act> {
+  using Activated<T, Act>::Activated;
+
+  template <class At>
+  void operator()(At at) const {
+    const KernelArgs& args = this->args;
+    const Vec<T> z = this->z(at, at.read(args.input));
+    if constexpr (Normalize::kMasked) at.write_mask(args.mask, Relu<Vec<T>>::blocks(z));
+    at.write(args.output, Act<Vec<T>>::value(z, this->negative_slope), args.stream);
+  }
+};
+
+// sum(g) and sum(g * (x - centre) * unit); the power of two `unit` keeps the products in range.
+template <class T, template <class> class Act>
+struct GradientSums : Activated<T, Act>, ShortSums<T> {
+  Vec<T> centre, unit;
+
+  GradientSums(const KernelArgs& a, Column<T> c)
+      : Activated<T, Act>(a, c), centre(c[kCentre]), unit(c[kUnit]) {}
+
+  template <class At>
+  void operator()(At at) {
+    const Vec<T> x = at.keep(at.read(this->args.input), centre);
+    const Vec<T> g = at.keep(this->gradient(at, x));
+    this->sum += g;
+    this->products = multiply_add(g, (x - centre) * unit, this->products);
+  }
+};
+
+// dx = (g - (x - mean) * slope - offset) * scale, or g * scale when the statistics are constants.
+// The residual's gradient is g.
+template <class T, template <class> class Act>
+struct InputGradient : Activated<T, Act> {
+  Vec<T> slope, offset;
+
+  InputGradient(const KernelArgs& a, Column<T> c)
+      : Activated<T, Act>(a, c), slope(c[kSlope]), offset(c[kOffset]) {}
+
+  template <class At>
+  void operator()(At at) const {
+    const KernelArgs& args = this->args;
+    const bool needs_x = args.batch_statistics || !(this->kPlain || this->kMasked);
+    const Vec<T> x = needs_x ? at.read(args.input) : Vec<T>{};
+    Vec<T> g = this->gradient(at, x);
+    if (!this->kPlain && args.grad_residual) at.write(args.grad_residual, g, args.stream);
+    if (args.batch_statistics) g -= multiply_add(x - this->mean, slope, offset);
+    if (this->kPlain || args.output) at.write(args.output, g * this->scale, args.stream);
+  }
+};
+
+template <class T, template <class> class Act>
+Kernels kernels() {
+  return {kWidth<T>, moments<T>, map_tile<T, Normalize<T, Act>>,
+          reduce_tile<T, GradientSums<T, Act>>, map_tile<T, InputGradient<T, Act>>};
+}
+
+template <class T>
+Kernels kernels(Activation activation, bool masked) {
+  switch (activation) {
+    case Activation::relu:
+      return masked ? kernels<T, MaskedRelu>() : kernels<T, Relu>();
+    case Activation::relu6:
+      return kernels<T, Relu6>();
+    case Activation::leaky_relu:
+      return kernels<T, LeakyRelu>();
+    case Activation::silu:
+      return kernels<T, Silu>();
+    case Activation::hardswish:
+      return kernels<T, Hardswish>();
+    case Activation::none:
+      break;
+  }
+  return kernels<T, Identity>();
+}
+
+}  // namespace
+
+Kernels MKLDNN_BN_KERNELS(DType dtype, Activation activation, bool masked) {
+  switch (dtype) {
+    case DType::float64:
+      return kernels<double>(activation, masked);
+    case DType::bfloat16:
+      return kernels<BFloat16>(activation, masked);
+    case DType::float16:
+      return kernels<Float16>(activation, masked);
+    case DType::float32:
+      break;
+  }
+  return kernels<float>(activation, masked);
+}
+
+}  // namespace mkldnn_bn::simd

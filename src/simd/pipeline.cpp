@@ -1,0 +1,159 @@
+#include "pipeline.h"
+
+#include <atomic>
+#include <numeric>
+
+#include "../padding.h"
+
+namespace mkldnn_bn::simd {
+namespace {
+
+// A lone pass over this much finds room for its input and its output in a server's shared cache.
+constexpr Index kCachedEvalBytes = Index{16} << 20;
+// One-lane runs shorter than this are written together with their neighbours, kJoinedBytes or more
+// at a time. Alone they would share too many cache lines, and leave those half streamed.
+constexpr Index kShortRunBytes = 2048;
+constexpr Index kJoinedBytes = 4096;
+// Small groups go through the steps several at a time.
+constexpr Index kBundleBytes = Index{128} << 10;
+
+}  // namespace
+
+Pipeline::Pipeline(const Shape& shape, Index width, const KernelArgs& args)
+    : shape_(shape),
+      tiling_(shape, width),
+      args_(args),
+      padded_(padded_channels(shape)),
+      copies_(tiling_.constants_per_group() / shape.lanes),
+      wide_(shape.dtype == DType::float64),
+      stages_(1) {
+  // The spare vector lets the last, partial column load whole vectors of constants.
+  args_.table_stride = shape.groups * tiling_.constants_per_group() + kMaxWidth;
+  if (wide_) {
+    double_tables_.resize(kTables * args_.table_stride);
+    args_.tables = double_tables_.data();
+  } else {
+    float_tables_.resize(kTables * args_.table_stride);
+    args_.tables = float_tables_.data();
+  }
+}
+
+void Pipeline::then(ChannelStep step) { stages_.back().steps.push_back(std::move(step)); }
+
+void Pipeline::then(Reduce reduce) {
+  if (!partial_sums_) {
+    partial_sums_.reset(new double[2 * tiling_.chunks() * padded_]);
+    sums_.resize(2 * padded_);
+  }
+  stages_.push_back({reduce, {}});
+}
+
+bool Pipeline::can_stream(int team) const {
+  const auto addresses = reinterpret_cast<std::uintptr_t>(args_.output) |
+                         reinterpret_cast<std::uintptr_t>(args_.grad_residual);
+  if (addresses % kCacheLine != 0 || padded_ != shape_.channels) return false;
+  const bool aligned_runs = shape_.groups == 1 || run_bytes() % kCacheLine == 0;
+  if (shape_.lanes > 1) return aligned_runs && tiling_.has_whole_vectors();
+  // One-lane runs are cut where they become aligned, unless a mask fixes where vectors start.
+  const bool long_runs = run_bytes() >= kShortRunBytes || joins_runs(team);
+  return aligned_runs || (!args_.mask && args_.output && long_runs);
+}
+
+bool Pipeline::joins_runs(int team) const {
+  return shape_.lanes == 1 && shape_.groups > 1 && !args_.mask && tiling_.by_group(team) &&
+         tiling_.run_length() >= tiling_.period() && run_bytes() < kShortRunBytes;
+}
+
+void Pipeline::run(Map map, int threads) {
+  threads = threads_for(bytes(shape_), threads);
+  const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
+  const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
+  args_.stream = bytes(shape_) > cached && can_stream(threads);
+  parallel(threads, [&](Worker worker) {
+    const Range groups = worker.share(shape_.groups);
+    if (!tiling_.by_group(worker.team)) {
+      run_part(map, tiling_.items_of(worker), worker.share(shape_.channels), worker);
+    } else if (shape_.lanes == 1 && shape_.groups > 1 && stages_.size() == 1) {
+      // With nothing to sum, the tensor can be walked in the order that it lies in memory.
+      run_joined(map, groups);
+    } else {
+      run_groups(map, groups, joins_runs(worker.team));
+    }
+    // Streaming stores are weakly ordered.
+    if (args_.stream) std::atomic_thread_fence(std::memory_order_seq_cst);
+  });
+}
+
+void Pipeline::run_groups(Map map, Range groups, bool joined) {
+  Index together = std::max(kBundleBytes / (bytes(shape_) / shape_.groups), Index{1});
+  if (joined) {
+    const Index whole_lines = kCacheLine / std::gcd(run_bytes(), kCacheLine);
+    together = round_up(std::max(together, kJoinedBytes / run_bytes()), whole_lines);
+  }
+  for (Index begin = groups.begin; begin < groups.end; begin += together) {
+    const Range bundle{begin, std::min(begin + together, groups.end)};
+    const Range channels{bundle.begin * shape_.lanes, bundle.end * shape_.lanes};
+    if (joined) {
+      run_joined(map, bundle);
+    } else {
+      run_part(map, tiling_.items_of_groups(bundle), channels, {0, 1});
+    }
+  }
+}
+
+// Sums one-lane groups one by one, and then maps them together, an image at a time.
+void Pipeline::run_joined(Map map, Range groups) {
+  if (groups.begin == groups.end) return;
+  run_part(nullptr, tiling_.items_of_groups(groups), groups, {0, 1});
+  for (Index image = 0; map && image < shape_.batch; ++image) {
+    map(args_, tiling_.across_groups(image, groups));
+  }
+}
+
+void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
+  channels.end = std::min(channels.end, shape_.channels);
+  const Index lanes = shape_.lanes;
+  for (const Stage& stage : stages_) {
+    if (stage.reduce) {
+      worker.barrier();
+      tiling_.for_each_piece(items, false, [&](const Piece& piece) {
+        const Index chunk = piece.group * tiling_.chunks() + piece.chunk;
+        double* first = &partial_sums_[chunk * 2 * lanes + piece.tile.first_column];
+        stage.reduce(args_, piece.tile, first, first + lanes);
+      });
+      worker.barrier();
+      add_chunks(channels);
+    }
+    for (const ChannelStep& step : stage.steps) step(channels);
+  }
+  if (!map) return;
+  worker.barrier();
+  // After a sum over more than a bundle, what was read last is what the cache still holds.
+  const bool bundled = worker.team == 1 && channels.end - channels.begin > lanes;
+  tiling_.for_each_piece(items, stages_.size() > 1 && !bundled, [&](const Piece& piece) {
+    map(args_, piece.tile);
+    if (piece.group + 1 < shape_.groups) return;
+    clear_padding(shape_, args_.output, piece.positions);
+    clear_padding(shape_, args_.grad_residual, piece.positions);
+  });
+}
+
+void Pipeline::add_chunks(Range channels) {
+  const Index lanes = shape_.lanes;
+  for (Index begin = channels.begin; begin < channels.end;) {
+    const Index group = begin / lanes;
+    const Index count = std::min(channels.end, (group + 1) * lanes) - begin;
+    for (Index which = 0; which < 2; ++which) {
+      double* total = &sums_[which * padded_ + begin];
+      const double* part =
+          &partial_sums_[(group * tiling_.chunks() * 2 + which) * lanes + begin - group * lanes];
+      std::copy_n(part, count, total);
+      for (Index chunk = 1; chunk < tiling_.chunks(); ++chunk) {
+        for (Index i = 0; i < count; ++i) total[i] += part[chunk * 2 * lanes + i];
+      }
+    }
+    begin += count;
+  }
+}
+
+}  // namespace mkldnn_bn::simd

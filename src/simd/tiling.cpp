@@ -1,0 +1,120 @@
+#include "tiling.h"
+
+#include <numeric>
+
+namespace mkldnn_bn::simd {
+namespace {
+
+// Six items a thread keep 128 threads within a sixth of an equal share. The count does not grow
+// with the tensor, so neither does the work of adding up the chunks.
+constexpr Index kItems = 768;
+constexpr Index kMinItemElements = 512;
+constexpr Index kWideLanes = 64;         // narrower rows are joined until they fill whole vectors
+constexpr Index kMaxJoinedLanes = 1024;  // so that their constants stay in the first-level cache
+constexpr Index kMinJoinedRows = 32;     // per item
+
+}  // namespace
+
+Tiling::Tiling(const Shape& shape, Index width) : shape_(shape), width_(width) {
+  const bool one_run = shape.groups == 1;
+  const Index line = kCacheLine / size_of(shape.dtype);
+  // Rows that end inside a cache line are joined too, if there are enough to share out uncut.
+  const bool joinable = shape.lanes % line != 0 && std::lcm(shape.lanes, line) <= kMaxJoinedLanes &&
+                        values_per_channel(shape) >= kItems * kMinJoinedRows;
+  const bool wide = shape.lanes >= kWideLanes && !joinable;
+  outer_ = one_run ? 1 : shape.batch;
+  inner_ = one_run ? values_per_channel(shape) : shape.spatial;
+  period_ = wide ? shape.lanes : std::lcm(shape.lanes, width);
+  const Index whole_lines = std::lcm(period_, line);
+  if (!wide && period_ > width && whole_lines <= kMaxJoinedLanes) period_ = whole_lines;
+  granule_ = wide ? 1 : whole_lines / shape.lanes;
+  strips_ = wide ? ceil_div(shape.lanes, kMaxWidth) : 1;
+
+  const Index items = std::clamp(elements(shape) / kMinItemElements, Index{1}, kItems);
+  const Index wanted = ceil_div(items, shape.groups * strips_);
+  cuts_ = std::min(ceil_div(wanted, outer_), ceil_div(inner_, granule_));
+  const Index runs_per_chunk = std::max(outer_ / wanted, Index{1});
+  chunks_ = cuts_ > 1 ? outer_ * cuts_ : ceil_div(outer_, runs_per_chunk);
+}
+
+Index Tiling::words_per_run() const {
+  return ceil_div(run_length(), period_) * ceil_div(period_, width_);
+}
+
+Index Tiling::mask_bytes() const {
+  return outer_ * shape_.groups * words_per_run() * ceil_div(width_, 8);
+}
+
+bool Tiling::by_group(int team) const {
+  return round_up(shape_.groups, team) * 8 <= shape_.groups * 9;
+}
+
+Range Tiling::items_of(Worker worker) const {
+  if (!by_group(worker.team)) return worker.share(shape_.groups * chunks_ * strips_);
+  return items_of_groups(worker.share(shape_.groups));
+}
+
+std::vector<Index> Tiling::shares(int team) const {
+  std::vector<Index> totals(team);
+  for (int index = 0; index < team; ++index) {
+    for_each_piece(items_of({index, team}), false, [&](const Piece& piece) {
+      const Tile& tile = piece.tile;
+      totals[index] += tile.runs * tile.length * (tile.end_column - tile.first_column) / period_;
+    });
+  }
+  return totals;
+}
+
+Tile Tiling::across_groups(Index image, Range groups) const {
+  Tile tile{};
+  tile.offset = (image * shape_.groups + groups.begin) * inner_;
+  tile.runs = groups.end - groups.begin;
+  tile.run_stride = tile.length = inner_;
+  tile.period = tile.end_column = period_;
+  tile.lanes = 1;
+  tile.constants = groups.begin;
+  tile.channel_per_run = true;
+  tile.mask_offset = (groups.begin * outer_ + image) * words_per_run();
+  tile.mask_stride = outer_ * words_per_run();
+  return tile;
+}
+
+Piece Tiling::piece(Range items) const {
+  const Index strip = items.begin % strips_;
+  const Index chunk = items.begin / strips_ % chunks_;
+  const Index group = items.begin / strips_ / chunks_;
+
+  Range runs{};
+  Range span{0, inner_};
+  if (cuts_ > 1) {
+    const Index cut = chunk % cuts_;
+    const Index granules = ceil_div(inner_, granule_);
+    runs = {chunk / cuts_, chunk / cuts_ + 1};
+    span = {granules * cut / cuts_ * granule_,
+            std::min(granules * (cut + 1) / cuts_ * granule_, inner_)};
+  } else {
+    runs = {outer_ * chunk / chunks_, outer_ * (chunk + 1) / chunks_};
+  }
+
+  const Index first_run = runs.begin * shape_.groups + group;
+  const Index words = words_per_run();
+  const Index end_strip = strip + items.end - items.begin;
+  Tile tile{};
+  tile.offset = first_run * run_length() + span.begin * shape_.lanes;
+  tile.runs = runs.end - runs.begin;
+  tile.run_stride = shape_.groups * run_length();
+  tile.length = (span.end - span.begin) * shape_.lanes;
+  tile.period = period_;
+  tile.first_column = strip * kMaxWidth;
+  tile.end_column = end_strip == strips_ ? period_ : end_strip * kMaxWidth;
+  tile.lanes = shape_.lanes;
+  tile.constants = group * constants_per_group();
+  // A group's words lie together, so that the mask is read and written in order.
+  tile.mask_offset = (group * outer_ + runs.begin) * words +
+                     span.begin * shape_.lanes / period_ * ceil_div(period_, width_);
+  tile.mask_stride = words;
+  const Range positions{runs.begin * inner_ + span.begin, (runs.end - 1) * inner_ + span.end};
+  return {group, chunk, positions, tile};
+}
+
+}  // namespace mkldnn_bn::simd

@@ -1,0 +1,54 @@
+#include "threading.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <atomic>
+
+namespace mkldnn_bn {
+namespace {
+
+constexpr Index kSerialBytes = Index{96} << 10;
+
+// A forked child inherits libgomp's record of its parent's threads but not the threads, and would
+// wait for them for ever.
+std::atomic<bool> lost_threads{false};
+
+void watch_for_fork() {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
+}
+
+}  // namespace
+
+void Worker::barrier() const {
+  if (team > 1) {
+#pragma omp barrier
+  }
+}
+
+int threads_for(Index bytes, int threads) { return bytes < kSerialBytes ? 1 : threads; }
+
+void parallel(int threads, const std::function<void(Worker)>& body) {
+  if (threads <= 1 || lost_threads || omp_in_parallel()) return body({0, 1});
+  watch_for_fork();
+#pragma omp parallel num_threads(threads)
+  body({omp_get_thread_num(), omp_get_num_threads()});
+}
+
+FixedTeam::FixedTeam(int threads)
+    : previous_threads_(omp_get_max_threads()), previous_dynamic_(omp_get_dynamic()) {
+  omp_set_dynamic(0);
+  // Starting a team is the one test that covers every setting that can shrink it.
+  parallel(threads, [this](Worker worker) {
+    if (worker.index == 0) size_ = worker.team;
+  });
+  omp_set_num_threads(size_);
+}
+
+FixedTeam::~FixedTeam() {
+  omp_set_num_threads(previous_threads_);
+  omp_set_dynamic(previous_dynamic_);
+}
+
+}  // namespace mkldnn_bn
