@@ -1,0 +1,86 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+NATIVE := $(shell find src -type f)
+BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
+PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
+KERNEL_TESTS := tests/test_kernels.py tests/test_layout.py tests/test_strides.py
+
+.PHONY: demo test test-slow test-ecosystem test-install sanitize lint format wheel bench clean
+
+demo: .venv-demo/package
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/package
+	MKLDNN_BN_PORTABLE16=1 $(BIN)/pytest $(PYTEST_ARGS)
+
+test-slow: .venv/package
+	$(BIN)/pytest -m slow
+
+test-ecosystem: .venv-ecosystem/package
+	.venv-ecosystem/bin/pytest tests/ecosystem
+
+test-install: dist/built
+	PYTHON=$(PYTHON) bash .ci/test-install
+
+# The interpreter is not instrumented, so the runtime is preloaded and its leaks are not ours.
+sanitize: .venv/requirements
+	rm -rf build/sanitize
+	MKLDNN_BN_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
+	readelf -d build/sanitize/lib/mkldnn_bn/_C*.so | grep -q libasan
+	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(BIN)/python -m pytest --capture=sys $(abspath $(KERNEL_TESTS))
+
+lint: .venv/requirements
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	BIN=$(BIN) bash .ci/clang-tidy
+
+format: .venv/requirements
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+wheel: dist/built
+
+bench: .venv/package .venv-ecosystem/package
+	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/memory_bound.py > benchmarks/results/memory_bound.md
+	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
+	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
+	.venv-ecosystem/bin/python benchmarks/models.py > benchmarks/results/models.md
+	$(BIN)/python benchmarks/update_docs.py
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info mkldnn_bn/lib mkldnn_bn/*.so
+
+.venv/requirements: requirements/dev.txt requirements/demo.txt
+.venv-demo/requirements: requirements/demo.txt
+.venv-ecosystem/requirements: requirements/ecosystem.txt
+.venv/requirements .venv-demo/requirements .venv-ecosystem/requirements:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	touch $@
+
+.venv/package: .venv/requirements $(BUILD_INPUTS)
+	MKLDNN_BN_PORTABLE16=1 $(BIN)/pip install -q -e .
+	touch $@
+
+.venv-demo/package: .venv-demo/requirements $(PACKAGE)
+	.venv-demo/bin/pip install -q .
+	touch $@
+
+.venv-ecosystem/package: .venv-ecosystem/requirements dist/built
+	.venv-ecosystem/bin/pip install -q --force-reinstall --no-deps dist/*.whl
+	touch $@
+
+# libgomp stays out of the wheel: the process must have one OpenMP runtime, and torch brings it.
+dist/built: .venv/requirements $(PACKAGE)
+	rm -rf dist build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+	touch $@

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from tolerances import TOLERANCES, worst
+
+import mkldnn_bn
+from mkldnn_bn._native.library import _C
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_restored():
+    torch.manual_seed(0)
+    threads, limit = torch.get_num_threads(), mkldnn_bn.cache_info().limit_bytes
+    yield
+    torch.set_num_threads(threads)
+    mkldnn_bn.set_cache_limit(limit)
+
+
+@pytest.fixture(params=_C.available_isas())
+def isa(request):
+    """Each build of the kernels that this CPU can run."""
+    before = _C.current_isa()
+    _C.select_isa(request.param)
+    yield request.param
+    _C.select_isa(before)
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, value in sorted(worst.items()):
+        terminalreporter.write_line(
+            f"worst {name} error: {value:.2e} (limit {TOLERANCES[name]:.2e})"
+        )

@@ -1,0 +1,180 @@
+"""What each rank runs for test_distributed.py, under torchrun."""
+
+import copy
+import itertools
+import os
+import sys
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+import torch
+from helpers import (
+    DTYPES,
+    LAYOUTS,
+    assert_close,
+    assert_state_is,
+    make_case,
+    randomised,
+    reference,
+    state_of,
+    to_layout,
+    tolerance_for,
+)
+from models import small_net
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import mkldnn_bn
+from mkldnn_bn._state import recording
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def gathered(tensor, group=None):
+    tensors = [torch.empty_like(tensor) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(tensors, tensor.detach(), group)
+    return torch.stack(tensors)
+
+
+def check_against_one_process(case, shapes, group=None):
+    """`case` is the whole batch as (values, C), and each rank takes its rows in its own shape."""
+    counts = [torch.Size(shape).numel() for shape in shapes]
+    rank, channels = distributed.get_rank(group), case.input.shape[1]
+
+    def mine(tensor):
+        return tensor.split(counts)[rank].view(*shapes[rank], channels).movedim(-1, 1)
+
+    layer = mkldnn_bn.SyncBatchNorm(
+        channels, process_group=group, dtype=case.weight.dtype, activation=case.activation
+    )
+    names = ("weight", "bias", "running_mean", "running_var")
+    layer.load_state_dict({name: getattr(case, name) for name in names})
+    leaves = [mine(t).requires_grad_() for t in (case.input, case.residual) if t is not None]
+    with recording() as records:
+        y = mkldnn_bn.to_dense(layer(*(to_layout(leaf, case.layout) for leaf in leaves)))
+        y.backward(mine(case.grad))
+    assert [record.engine for record in records] == ["simd", "simd"]
+
+    expected = reference(case)
+    for name, actual in zip(
+        ("output", "grad_input", "grad_residual"), (y, *(t.grad for t in leaves)), strict=False
+    ):
+        whole = expected[name].clone()
+        mine(whole).copy_(actual.detach())
+        assert_close(whole, expected[name], tolerance_for(actual.dtype), name)
+    limit = tolerance_for(case.weight.dtype)
+    for name in names[:2]:
+        total = gathered(getattr(layer, name).grad, group).sum(0)
+        assert_close(total, expected[f"grad_{name}"], limit, name)
+    for name in names[2:]:
+        assert gathered(getattr(layer, name), group).eq(getattr(layer, name)).all()
+        assert_close(getattr(layer, name), expected[name], limit, name)
+    assert layer.num_batches_tracked == 1
+
+
+def whole_batch():
+    splits = [
+        [(4, 5, 5)] * 3,
+        [(1, 1, 1), (3, 7, 9), (2, 4, 3)],
+        [(0, 4, 4), (5, 3, 3), (0, 2, 2)],
+        [(7,), (30,), (1,)],
+    ]
+    fusions = [{}, {"activation": "relu", "residual": True}, {"activation": "silu"}]
+    for shapes, layout, dtype, fusion in itertools.product(splits, LAYOUTS, DTYPES, fusions):
+        values = sum(torch.Size(shape).numel() for shape in shapes[:RANKS])
+        case = make_case((values, 11), dtype=dtype, layout=layout, **fusion)
+        check_against_one_process(case, shapes[:RANKS])
+    case = make_case((RANKS * 40000, 3), mean=1000)
+    for layout in ("contiguous", "mkldnn"):
+        check_against_one_process(replace(case, layout=layout), [(4, 100, 100)] * RANKS)
+
+
+def subgroups():
+    group = distributed.new_group([0, RANKS - 1])
+    case = make_case((30, 4))
+    if RANK in (0, RANKS - 1):
+        check_against_one_process(case, [(2, 3), (8, 3)], group)
+    else:
+        with pytest.raises(ValueError, match="belongs to"):
+            mkldnn_bn.SyncBatchNorm(4, process_group=group)(case.input)
+
+
+def data_parallel():
+    stock = randomised(small_net())
+    for_gpus = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
+    ours = mkldnn_bn.convert(for_gpus, sync=True)
+    assert (ours[1].activation, ours[3].bn2.activation) == ("silu", "relu")
+    parallel = DistributedDataParallel(ours)
+    for model in (parallel, torch.compile(parallel, backend="aot_eager")):
+        x = torch.randn(RANKS * 2, 3, 4, 4, dtype=torch.float64)
+        model(x.chunk(RANKS)[RANK]).square().mean().backward()
+        stock(x).square().mean().backward()
+        gradients = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, stock)]
+        assert_close(*gradients, "model")
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    assert type(mkldnn_bn.revert(ours)[1]) is nn.SyncBatchNorm
+
+    unsynchronised = [mkldnn_bn.convert(copy.deepcopy(stock)), copy.deepcopy(stock)]
+    for model in unsynchronised:
+        parallel = DistributedDataParallel(model)
+        parallel(x.chunk(RANKS)[RANK]).square().mean().backward()
+    assert_close(*(model[1].weight.grad for model in unsynchronised), "model")
+
+
+def collectives():
+    def sizes(action):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            action()
+        return [e.input_shapes[0] for e in profile.events() if e.name.startswith("gloo:")]
+
+    layer, x = mkldnn_bn.SyncBatchNorm(5), torch.randn(8, 5, 20, 20, requires_grad=True)
+    assert sizes(lambda: layer(x).sum().backward()) == [[RANKS, 12], [RANKS, 10]]
+    assert len(sizes(lambda: layer(x.detach()).sum().backward())) == 1
+    # One rank's need for an input gradient brings the others into the second collective.
+    assert len(sizes(lambda: layer(x if RANK else x.detach()).sum().backward())) == 2
+    assert sizes(lambda: layer.eval()(x).sum().backward()) == []
+    assert sizes(lambda: mkldnn_bn.freeze(layer).train()(x).sum().backward()) == []
+
+
+def refusals():
+    layer = mkldnn_bn.SyncBatchNorm(3, skip_nonfinite=True)
+    x, before = torch.randn(4, 3, requires_grad=True), state_of(layer)
+    layer(x / RANK)
+    with pytest.raises(ValueError, match="more than 1 value"):
+        layer(x[: int(RANK == 0)])
+    with pytest.raises(NotImplementedError, match="SyncBatchNorm"):
+        torch.func.jvp(layer, (x,), (x,))
+    with pytest.raises(RuntimeError, match="cannot run"), mkldnn_bn.engine("onednn"):
+        layer(x[:RANK])
+    mkldnn_bn.explain(layer, x) if RANK == 0 else None
+    with mkldnn_bn.no_stats_update(), pytest.raises(NotImplementedError, match="first derivatives"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    assert_state_is(layer, before)
+    layer(x[:0]).sum().backward()
+    assert layer.running_var.tolist() == [1, 1, 1]
+    assert not layer.weight.grad.any()
+
+
+def lost_rank():
+    group = distributed.new_group(timeout=timedelta(seconds=3))
+    layer = mkldnn_bn.SyncBatchNorm(3, process_group=group)
+    layer(torch.randn(4, 3))
+    distributed.barrier()
+    if RANK == 1:
+        os._exit(0)
+    before, start = state_of(layer), time.monotonic()
+    with pytest.raises(RuntimeError):
+        layer(torch.randn(4, 3))
+    assert time.monotonic() - start < 30
+    assert_state_is(layer, before)
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
+    for name in sys.argv[1:]:
+        torch.manual_seed(0)
+        globals()[name]()
+        os.write(1, f"passed {name}\n".encode())
+    os._exit(0)  # a group that lost a rank cannot shut down in order

@@ -1,0 +1,252 @@
+"""One way to build a case, run it, and compare it with the float64 formula."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from tolerances import TOLERANCES, worst
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import mkldnn_bn
+from mkldnn_bn._state import recording
+
+ROOT = Path(__file__).parents[1]
+LAYOUTS = ("contiguous", "channels_last", "blocked8", "blocked16")
+HALVES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.float64, *HALVES)
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "silu": F.silu,
+    "hardswish": F.hardswish,
+}
+KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
+LEAVES = ("input", "weight", "bias", "residual")
+
+
+@dataclass
+class Case:
+    input: Tensor
+    grad: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    residual: Tensor | None = None
+    training: bool = True
+    activation: str | None = None
+    layout: str = "as_is"
+    eps: float = 1e-5
+    momentum: float = 0.1
+    needs: tuple = LEAVES
+
+
+def make_case(shape, *, dtype=torch.float32, vector_dtype=None, mean=0.5, residual=False, **fields):
+    vector_dtype = vector_dtype or (torch.float32 if dtype in HALVES else dtype)
+    channels = shape[1]
+    case = Case(
+        input=(torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)) + mean).to(
+            dtype
+        ),
+        grad=torch.randn(shape).to(dtype),
+        weight=(torch.randn(channels) * 2).to(vector_dtype),
+        bias=torch.randn(channels).to(vector_dtype),
+        running_mean=(torch.randn(channels) * 0.1 + mean).to(vector_dtype),
+        running_var=(torch.rand(channels) + 0.5).to(vector_dtype),
+        residual=torch.randn(shape).to(dtype) if residual else None,
+    )
+    return away_from_kinks(replace(case, **fields))
+
+
+def away_from_kinks(case):
+    """Zeroes the gradient where float32 and float64 could disagree about the side of a kink."""
+    if case.activation in KINKS:
+        z = reference(replace(case, activation=None, needs=()))["output"]
+        for kink in KINKS[case.activation]:
+            case.grad = case.grad.masked_fill((z - kink).abs() < 1e-4, 0)
+    return case
+
+
+def formula(input, mean, var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5):
+    """Batch normalisation as it is defined, with `F.batch_norm`'s arguments."""
+    dims, shape = [0, *range(2, input.dim())], [-1] + [1] * (input.dim() - 2)
+    if training:
+        running = (mean, var)
+        mean = input.mean(dims)
+        var = (input - mean.view(shape)).square().mean(dims)
+        if running[0] is not None:
+            count = input.numel() / input.shape[1]
+            for old, new in zip(running, (mean, var * count / (count - 1)), strict=True):
+                old.copy_((1 - momentum) * old + momentum * new.detach())
+    output = (input - mean.view(shape)) / (var.view(shape) + eps).sqrt()
+    output = output if weight is None else output * weight.view(shape)
+    return output if bias is None else output + bias.view(shape)
+
+
+def to_layout(tensor, layout):
+    if tensor is None or layout == "as_is":
+        return tensor
+    if layout.startswith("blocked"):
+        return mkldnn_bn.to_blocked(tensor, int(layout[7:]))
+    if layout == "mkldnn":
+        return tensor.to_mkldnn()
+    if layout == "channels_last":
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.contiguous()
+
+
+def _evaluate(case, function, prepare):
+    tensors = {name: getattr(case, name) for name in (*LEAVES, "running_mean", "running_var")}
+    tensors = {name: None if t is None else prepare(t).detach() for name, t in tensors.items()}
+    leaves = [name for name in case.needs if tensors[name] is not None]
+    for name in leaves:
+        tensors[name].requires_grad_()
+    output = function(**tensors)
+    results = {"output": output.detach()}
+    if leaves:
+        gradients = torch.autograd.grad(output, [tensors[n] for n in leaves], prepare(case.grad))
+        results.update({f"grad_{name}": g for name, g in zip(leaves, gradients, strict=True)})
+    if case.running_mean is not None:
+        results.update(running_mean=tensors["running_mean"], running_var=tensors["running_var"])
+    return results
+
+
+def _unfused(case, batch_norm):
+    def function(input, weight, bias, residual, running_mean, running_var):
+        options = (case.training, case.momentum, case.eps)
+        z = batch_norm(input, running_mean, running_var, weight, bias, *options)
+        return ACTIVATIONS[case.activation](z if residual is None else z + residual)
+
+    return function
+
+
+def reference(case):
+    return _evaluate(case, _unfused(case, formula), lambda t: t.double().contiguous().clone())
+
+
+def stock(case):
+    return _evaluate(case, _unfused(case, F.batch_norm), lambda t: t.contiguous().clone())
+
+
+def run(case, engine=None, expect=None):
+    """Runs a case on our code, and checks that native kernels ran each direction."""
+    case = replace(
+        case,
+        running_mean=copy.deepcopy(case.running_mean),  # which keeps the strides
+        running_var=copy.deepcopy(case.running_var),
+    )
+
+    def function(input, weight, bias, residual, running_mean, running_var):
+        output = mkldnn_bn.batch_norm(
+            to_layout(input, case.layout),
+            *(running_mean, running_var, weight, bias, case.training, case.momentum, case.eps),
+            activation=case.activation,
+            residual=to_layout(residual, case.layout),
+        )
+        dense = isinstance(output, Tensor) and not output.is_mkldnn
+        return output if dense else mkldnn_bn.to_dense(output)
+
+    with recording() as records, mkldnn_bn.engine(engine) if engine else nullcontext():
+        results = _evaluate(case, function, lambda t: t)
+    differentiated = any(name.startswith("grad_") for name in results)
+    assert [r.direction for r in records] == ["forward", "backward"][: 1 + differentiated]
+    (used,) = {record.engine for record in records}
+    assert used in ("simd", "onednn")
+    assert used == (expect or engine or used) or engine == "auto"
+    return {**results, "engine": used}
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    difference = (actual.detach().double() - expected.detach().double()).abs().max()
+    return float(difference / expected.detach().abs().max().double().clamp_min(1e-300))
+
+
+def assert_close(actual, expected, tolerance, what=""):
+    value = error(actual, expected)
+    assert value <= TOLERANCES[tolerance], f"{what} is off by {value:.2e} ({tolerance})"
+    worst[tolerance] = max(worst[tolerance], value)
+
+
+def tolerance_for(dtype, engine="simd", count=0):
+    if dtype != torch.float32:
+        return str(dtype).removeprefix("torch.")
+    return "onednn_small" if engine == "onednn" and count <= 2048 else engine
+
+
+def assert_matches(actual, expected, tolerance=None):
+    count = expected["output"][:, 0].numel()
+    assert actual.keys() - {"engine"} == expected.keys() - {"engine"}
+    for name in expected.keys() - {"engine"}:
+        limit = tolerance or tolerance_for(actual[name].dtype, actual["engine"], count)
+        assert_close(actual[name], expected[name], limit, name)
+
+
+def check(case, engine=None, expect=None):
+    results = run(case, engine, expect)
+    assert_matches(results, reference(case))
+    return results
+
+
+def assert_same_bits(first, second):
+    for name in first.keys() - {"engine"}:
+        assert torch.equal(first[name], second[name]), name
+
+
+def randomised(model):
+    """The model in float64, with batch-norm state that is not the identity."""
+    model = model.double()
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                if tensor is not None:
+                    nn.init.uniform_(tensor, 0.5, 1.5)
+    return model
+
+
+def step_results(model, x, call=None):
+    """The output, the gradients and the buffers of one step, from one seed."""
+    torch.manual_seed(1)
+    x = x.detach().clone().requires_grad_()
+    output = (model if call is None else call)(x)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    weights = torch.linspace(-1, 2, output.numel(), dtype=output.dtype).sin().view(output.shape)
+    gradients = torch.autograd.grad(output, [x, *parameters], weights, materialize_grads=True)
+    # Joined, because a bias before a batch norm has a gradient of pure rounding error.
+    joined = torch.cat([gradient.flatten() for gradient in gradients])
+    return [output, joined, *(buffer.clone() for buffer in model.buffers())]
+
+
+def assert_same_step(ours, theirs, x, tolerance="model", call=None):
+    pairs = zip(step_results(ours, x, call), step_results(theirs, x), strict=True)
+    for index, (actual, expected) in enumerate(pairs):
+        assert_close(actual, expected, tolerance, f"result {index}")
+
+
+def state_of(model):
+    return copy.deepcopy(model.state_dict())
+
+
+def assert_state_is(model, state):
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def run_python(code=None, *args, timeout=300, check=True, cwd=None, **variables):
+    """Runs Python in a new process, with extra environment variables."""
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    result = subprocess.run(
+        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result

@@ -1,0 +1,40 @@
+"""SyncBatchNorm in real processes, on loopback. The checks are in distributed_worker.py."""
+
+import socket
+
+import pytest
+import torch
+from helpers import ROOT, run_python
+
+import mkldnn_bn
+
+CHECKS = ["whole_batch", "subgroups", "data_parallel", "collectives", "refusals", "lost_rank"]
+
+
+def torchrun(ranks, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "torch.distributed.run", *options, *arguments]
+    return run_python(None, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_act_as_one_process(ranks):
+    output = torchrun(ranks, ROOT / "tests/distributed_worker.py", *CHECKS)
+    counts = [output.count(f"passed {name}\n") for name in CHECKS]
+    assert counts == [ranks] * (len(CHECKS) - 1) + [ranks - 1]
+
+
+def test_example_trains():
+    output = torchrun(2, ROOT / "examples/distributed.py")
+    losses = [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_scripted_layer_refuses_to_train():
+    scripted, x = torch.jit.script(mkldnn_bn.SyncBatchNorm(3)), torch.randn(4, 3)
+    with pytest.raises(torch.jit.Error, match="cannot share statistics"):
+        scripted(x)
+    torch.testing.assert_close(scripted.eval()(x), x)

@@ -1,0 +1,40 @@
+"""The manual's examples run, and what it refers to exists."""
+
+import re
+
+import pytest
+from helpers import ROOT, run_python
+
+PAGES = {page.name: page for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", sorted(name for name in PAGES if examples(PAGES[name])))
+def test_examples_run(name, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("\n".join([*examples(PAGES[name]), "print('reached the end')"]))
+    assert "reached the end" in run_python(None, script).stdout
+
+
+def test_links_lead_somewhere():
+    for page in PAGES.values():
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_support_table_names_real_tests():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    names = re.findall(r"`(test_\w+)`", PAGES["support.md"].read_text())
+    assert names
+    assert [name for name in names if f"def {name}(" not in sources] == []
+
+
+def test_figures_are_those_of_the_recorded_run():
+    assert run_python(None, ROOT / "benchmarks/update_docs.py", "--check").returncode == 0

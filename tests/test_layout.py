@@ -1,0 +1,174 @@
+"""Blocked tensors, and PyTorch's own `to_mkldnn()` tensors."""
+
+import copy
+import pickle
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DTYPES, assert_close, assert_same_step, check, make_case, to_layout
+from models import Block
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import mkldnn_bn
+from mkldnn_bn import BlockedTensor, _compat_mkldnn, to_blocked, to_dense
+from mkldnn_bn._compat_mkldnn import mkldnn_memory
+from mkldnn_bn._state import recording
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("block", [8, 16])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_blocked_form_and_round_trip(dtype, block, layout):
+    shapes = [(3, 5), (2, 19, 3), (2, 16, 7, 7), (3, 21, 33, 35), (2, 9, 3, 4, 5), (0, 3, 2, 2)]
+    torch.set_num_threads(1)  # which puts the last two past the threshold for streaming stores
+    for shape in [*shapes, (3, 160, 50, 46), (3, 168, 49, 47)]:
+        x = to_layout(torch.randn(shape).to(dtype), layout)
+        blocked = to_blocked(x, block)
+        groups = -(-shape[1] // block)
+        padded = x.new_zeros(shape[0], groups * block, *shape[2:])
+        padded[:, : shape[1]] = x
+        assert (blocked.shape, blocked.block) == (x.shape, block)
+        assert torch.equal(blocked.data, padded.unflatten(1, (groups, block)).movedim(2, -1))
+        assert torch.equal(to_dense(blocked), x)
+        assert torch.equal(to_dense(to_blocked(blocked, 24 - block)), x)
+        if memory_format := {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape)):
+            dense = to_dense(blocked, memory_format)
+            assert dense.is_contiguous(memory_format=memory_format)
+            assert torch.equal(dense, x)
+
+
+def test_blocked_tensor_is_a_pytree_and_pickles():
+    blocked = to_blocked(torch.randn(2, 5, 3))
+    doubled = pytree.tree_map(lambda data: data * 2, pickle.loads(pickle.dumps(blocked)))
+    assert torch.equal(to_dense(doubled), to_dense(blocked) * 2)
+
+
+@pytest.mark.parametrize("block", [8, 16])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("engine", ["simd", "onednn"])
+def test_padding_is_zero_in_every_result(engine, training, block):
+    x = to_blocked(torch.randn(3, block + 3, 4, 5), block)
+    x.data[:, -1, ..., 3:] = float("nan")
+    x.data.requires_grad_()
+    layer = mkldnn_bn.BatchNorm2d(block + 3, eps=1e-5 * training).train(training)
+    nn.init.ones_(layer.bias)
+    with mkldnn_bn.engine(engine):
+        y = layer(x, x if engine == "simd" else None)
+    y.data.backward(torch.ones_like(y.data))
+    assert to_dense(y).isfinite().all()
+    assert layer.weight.grad.isfinite().all()
+    assert not y.data[:, -1, ..., 3:].any()
+    if engine == "onednn":  # otherwise the residual passes the gradient's own padding on
+        assert not x.data.grad[:, -1, ..., 3:].any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(6, 5), (4, 20, 7), (4, 20, 5, 6), (3, 9, 3, 4, 5)])
+def test_plain_mkldnn_tensors(shape, training):
+    for absent in [(), ("bias",), ("weight", "bias")]:
+        check(make_case(shape, layout="mkldnn", training=training, **dict.fromkeys(absent)))
+    check(make_case(shape, layout="mkldnn", training=training, activation="relu", residual=True))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("rank", [2, 3])
+def test_convolution_output_keeps_its_layout(rank, fused, training):
+    conv = getattr(nn, f"Conv{rank}d")(32, 20, 1)
+    stock = getattr(nn, f"BatchNorm{rank}d")(20).train(training)
+    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    ours.activation = "relu" if fused else None
+    x = conv(torch.randn(4, 32, *[5] * rank).to_mkldnn()).detach().requires_grad_()
+    dense, residual = x.to_dense().detach().requires_grad_(), torch.randn(x.shape)
+    with recording() as records:
+        y = ours(x, residual.to_mkldnn() if fused else None)
+    expected = (stock(dense) + residual).relu() if fused else stock(dense)
+    grad = torch.randn(x.shape)
+    dx, dw = torch.autograd.grad(y.to_dense(), (x, ours.weight), grad)
+
+    memory = mkldnn_memory(x)
+    assert memory.block > 0
+    assert records[0].layout == f"blocked{memory.block}"
+    assert mkldnn_memory(y)[1:4] == mkldnn_memory(dx)[1:4] == memory[1:4]
+    references = (expected, *torch.autograd.grad(expected, (dense, stock.weight), grad))
+    for actual, reference in zip((y.to_dense(), dx.to_dense(), dw), references, strict=True):
+        assert_close(actual, reference, "stock")
+
+
+def test_resnet_block_trains_on_mkldnn_tensors():
+    stock = Block(16, 32)
+    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    x = torch.randn(4, 16, 8, 8)
+    with recording() as records:
+        assert_same_step(ours, stock, x, "stock", call=lambda x: ours(x.to_mkldnn()).to_dense())
+    assert {record.layout[:7] for record in records} == {"blocked"}
+
+
+def test_unknown_mkldnn_descriptor_goes_through_dense(monkeypatch):
+    monkeypatch.setattr(mkldnn_bn._native.memory, "mkldnn_memory", lambda tensor: None)
+    check(make_case((4, 20, 5, 6), layout="mkldnn"))
+
+
+def resident_pages():
+    return int(Path("/proc/self/statm").read_text().split()[1])
+
+
+def test_mkldnn_output_is_allocated_without_a_copy_and_freed(monkeypatch):
+    x = nn.Conv2d(16, 64, 1)(torch.randn(8, 16, 128, 128).to_mkldnn()).detach()
+    layer = mkldnn_bn.BatchNorm2d(64).requires_grad_(False)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "clone", None)
+        expected = layer(x).to_dense()
+        assert (layer(x).device, layer(x).is_inference()) == (x.device, False)
+        before = resident_pages()
+        for _ in range(20):
+            layer(x)
+        assert (resident_pages() - before) * resource.getpagesize() < 3 * expected.nbytes
+    monkeypatch.setattr(_compat_mkldnn, "_stable_abi", lambda: None)
+    assert torch.equal(layer(x).to_dense(), expected)
+
+
+def test_mkldnn_input_has_second_derivatives():
+    x = torch.randn(4, 3, 5, 5, requires_grad=True)
+    results = []
+    for layout in ("mkldnn", "contiguous"):
+        y = to_dense(mkldnn_bn.batch_norm(to_layout(x, layout), None, None, training=True))
+        (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(dx.square().sum(), x)[0])
+    assert_close(*results, "simd")
+
+
+@pytest.mark.parametrize(
+    ("data", "shape", "block", "error"),
+    [
+        (torch.zeros(2, 1, 4, 8), (2, 9, 4), 8, RuntimeError),
+        (torch.zeros(2, 1, 4, 8), (2, 3, 400), 8, RuntimeError),
+        (torch.zeros(2, 1, 4, 8), (2, 3, 4), 16, RuntimeError),
+        (torch.zeros(2, 1, 4, 4), (2, 3, 4), 4, ValueError),
+        (torch.zeros(2, 0, 4, 8), (2, -3, 4), 8, ValueError),
+        (torch.zeros(2, 8), (2,), 8, ValueError),
+        (torch.zeros(2, 1, 4, 8, dtype=torch.int32), (2, 3, 4), 8, NotImplementedError),
+        ([1.0], (2, 3, 4), 8, TypeError),
+    ],
+)
+def test_malformed_blocked_tensors_raise(data, shape, block, error):
+    blocked, good = BlockedTensor(data, shape, block), torch.randn(2, 3, 4)
+    with pytest.raises(error):
+        to_dense(blocked)
+    with pytest.raises(error):
+        mkldnn_bn.batch_norm(blocked, None, None, training=True)
+    with pytest.raises(error):
+        mkldnn_bn.batch_norm(good, None, None, training=True, residual=blocked)
+
+
+def test_bad_conversion_arguments_raise():
+    x = torch.randn(2, 3, 4)
+    with pytest.raises(ValueError, match="block must be 8 or 16, got 4"):
+        to_blocked(x, 4)
+    with pytest.raises(RuntimeError, match="memory_format"):
+        to_dense(to_blocked(x), torch.channels_last)
+    with pytest.raises(TypeError, match="input must be a Tensor"):
+        to_blocked([1.0])

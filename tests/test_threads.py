@@ -1,0 +1,160 @@
+"""Threads, forks and OpenMP settings; and how work is split on larger servers."""
+
+import math
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import assert_matches, check, make_case, reference, run, run_python
+
+import mkldnn_bn
+from mkldnn_bn._native import Geometry
+from mkldnn_bn.bench.cases import OTHER_SHAPES, RESNET50
+
+SHAPE = (8, 20, 48, 48)
+
+
+@pytest.mark.parametrize("engine", ["simd", "onednn"])
+def test_concurrent_python_threads(engine):
+    cases = [make_case(SHAPE, layout=layout) for layout in ("blocked8", "blocked8", "contiguous")]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: run(case, engine), cases * 8))
+    for actual, expected in zip(results, [reference(case) for case in cases] * 8, strict=True):
+        assert_matches(actual, expected)
+
+
+def test_thread_count_may_change_between_forward_and_backward():
+    case = make_case(SHAPE, layout="blocked8")
+    for before, after in [(1, 5), (5, 2), (3, 1)]:
+        torch.set_num_threads(before)
+
+        def change(tensor, threads=after):
+            torch.set_num_threads(threads)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, change):
+            check(case, "onednn")
+
+
+def test_kernels_release_the_gil():
+    # With this interval, the other thread runs only when this one lets go.
+    interval, inside, seen, stop = sys.getswitchinterval(), [], [], threading.Event()
+    forward = mkldnn_bn._native.library._C.forward
+
+    def watch():
+        while not stop.wait(1e-4):
+            seen.extend(inside)
+
+    def profile(frame, event, function):
+        if function is forward:
+            inside[:] = [True] * (event == "c_call")
+
+    thread, x = threading.Thread(target=watch), torch.randn(32, 64, 56, 56)
+    sys.setswitchinterval(100)
+    thread.start()
+    sys.setprofile(profile)
+    try:
+        for _ in range(20):
+            mkldnn_bn.batch_norm(x, None, None, training=True)
+    finally:
+        sys.setprofile(None)
+        sys.setswitchinterval(interval)
+        stop.set()
+        thread.join()
+    assert seen
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"OMP_THREAD_LIMIT": "1", "OMP_NUM_THREADS": "2"},
+        {"OMP_THREAD_LIMIT": "3", "OMP_NUM_THREADS": "8"},
+        {"OMP_DYNAMIC": "true", "OMP_NUM_THREADS": "16"},
+        {"OMP_MAX_ACTIVE_LEVELS": "0", "OMP_NUM_THREADS": "2"},
+    ],
+)
+def test_team_smaller_than_asked_for(variables):
+    code = """
+        import os
+        from helpers import *
+        for layout in LAYOUTS:
+            for channels in (3, 12, 16):
+                torch.set_num_threads(1)
+                case = make_case((8, channels, 40, 40), layout=layout)
+                expected = reference(case)
+                for engine in ("simd", "onednn"):
+                    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+                    results = run(case, engine)
+                    torch.set_num_threads(1)
+                    assert_matches(results, expected)
+    """
+    run_python(code, timeout=120, **variables)
+
+
+def test_threads_follow_torch_and_share_its_openmp_runtime():
+    code = """
+        import mkldnn_bn, os, threading, torch
+        x = torch.randn(2, 1, 100000)
+        def work(count):
+            torch.set_num_threads(count)
+            before = len(os.listdir("/proc/self/task"))
+            mkldnn_bn.batch_norm(x, None, None, training=True)
+            print(len(os.listdir("/proc/self/task")) - before)
+        for count in (1, 5):
+            thread = threading.Thread(target=work, args=(count,))
+            thread.start()
+            thread.join()
+        print(len(mkldnn_bn._info.openmp_runtimes()))
+    """
+    assert run_python("        import mkldnn_bn._info" + code).stdout.split() == ["0", "4", "1"]
+
+
+def test_forked_workers():
+    code = """
+        import os, threading
+        from helpers import *
+        from torch.utils.data import DataLoader
+        case, stop = make_case((8, 20, 48, 48), layout="blocked8"), threading.Event()
+        expected = check(case)
+        def keep_busy():
+            while not stop.is_set():
+                run(case)
+        thread = threading.Thread(target=keep_busy)
+        thread.start()
+        for _ in range(4):
+            options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+            for output in DataLoader(range(2), collate_fn=lambda _: run(case)["output"], **options):
+                assert_close(output, expected["output"], "simd")
+        stop.set()
+        thread.join()
+        if os.fork() == 0:  # a child that keeps its parent's thread count
+            mkldnn_bn.batch_norm(mkldnn_bn.to_blocked(case.input), None, None, training=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_python(code, timeout=120)
+
+
+@pytest.mark.parametrize("threads", [2, 8, 56, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_thread_gets_much_more_than_its_share(isa, dtype, threads):
+    for shape in (*RESNET50, *OTHER_SHAPES):
+        last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape))
+        layouts = [(block, torch.contiguous_format) for block in (0, 8, 16)]
+        for layout in layouts + [(0, last)] * (last is not None):
+            geometry = Geometry.of(shape, dtype, *layout)
+            shares = geometry.native.work_shares(threads)
+            assert abs(sum(shares) - math.prod(geometry.size)) <= len(shares)
+            if math.prod(shape) * dtype.itemsize > 1e6:
+                assert max(shares) <= 1.25 * sum(shares) / threads, (shape, layout)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("channels", [1, 3, 64, 257])
+def test_merging_sums_does_not_grow_with_the_tensor(channels, memory_format):
+    """It is the one step besides per-channel arithmetic that a single thread may be left with."""
+    for size in ((32, 56), (3200, 56), (1, 20000)):
+        shape = (size[0], channels, size[1], size[1])
+        assert Geometry.of(shape, torch.float32, 0, memory_format).native.chunks() <= 2 * 768

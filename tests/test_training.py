@@ -1,0 +1,31 @@
+"""The same network, trained with stock layers and with ours."""
+
+import importlib.util
+
+import torch
+from helpers import ROOT, run_python
+
+import mkldnn_bn
+from mkldnn_bn._state import recording
+
+
+def test_network_converges_alike():
+    spec = importlib.util.spec_from_file_location("demo", ROOT / "examples/demo.py")
+    demo = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(demo)
+    train, held_out = demo.load_digits()
+    with recording() as records:
+        stock, ours = demo.train_both(train, steps=100, width=8, batch=32)
+    assert any(isinstance(layer, mkldnn_bn.BatchNorm2d) for layer in ours.model.modules())
+    assert {record.engine for record in records} == {"simd"}
+    # The runs start out equal, and drift apart as training amplifies rounding.
+    torch.testing.assert_close(ours.losses[:2], stock.losses[:2], rtol=1e-4, atol=0)
+    accuracies = [demo.accuracy(run.model, held_out) for run in (stock, ours)]
+    assert min(accuracies) > 0.85
+    assert abs(accuracies[0] - accuracies[1]) < 0.04
+
+
+def test_demo_prints_its_results_and_draws_them(tmp_path):
+    result = run_python(None, ROOT / "examples/demo.py", "--steps", "3", cwd=tmp_path)
+    assert result.stdout.count("held-out accuracy") == 2
+    assert (tmp_path / "demo_loss.png").read_bytes().startswith(b"\x89PNG")

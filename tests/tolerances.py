@@ -1,0 +1,31 @@
+"""Every tolerance that the tests use, with its reason and the worst error measured.
+
+An error is the largest absolute difference over the reference's largest magnitude, per result.
+`pytest` prints the worst error of its run under each name; those here are the worse of an
+AVX-512 Xeon's and an AVX2 EPYC's.
+"""
+
+from collections import defaultdict
+
+TOLERANCES = {
+    # A few float32 roundings per element; sums are merged in float64. Worst: 2.5e-6.
+    "simd": 1e-5,
+    # oneDNN's backward adds a channel up in float32 from end to end. Worst: 2.5e-5.
+    "onednn": 1e-4,
+    # With at most 2048 values per channel those sums are short. Worst: 1.8e-6.
+    "onednn_small": 1e-5,
+    # A mean of 1000 standard deviations is itself rounded by 1e-13 of one. Worst: 1.9e-13.
+    "float64": 1e-10,
+    # One rounding of the result, after float32 arithmetic. Worst: 3.8e-3 and 4.8e-4.
+    "bfloat16": 2**-8 + 1e-5,
+    "float16": 2**-11 + 1e-5,
+    # Stock's own error on well-conditioned float32 input, plus ours. Worst: 2.6e-6.
+    "stock": 2e-5,
+    # Whole float64 models, where rounding differences grow from layer to layer. Worst: 1.8e-14.
+    "model": 1e-10,
+    # Losses of a float32 network over several steps, in which a few values cross a ReLU's kink.
+    # Worst: 2.1e-5.
+    "fine_tuning": 1e-3,
+}
+
+worst = defaultdict(float)
