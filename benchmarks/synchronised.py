@@ -1,0 +1,80 @@
+"""SyncBatchNorm beside our unsynchronised layer, and beside a version in plain torch ops.
+
+torchrun --nproc-per-node=2 benchmarks/synchronised.py
+"""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.nn.functional import all_reduce
+
+import mkldnn_bn
+from mkldnn_bn._table import format_table
+from mkldnn_bn.bench.cases import FORMATS, RESNET50, disagreement
+from mkldnn_bn.bench.timing import interleave
+
+BATCH = 16
+
+
+class InTorchOps(nn.BatchNorm2d):
+    """For equal batches, with one differentiable collective."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        local = torch.stack([input.mean((0, 2, 3)), input.square().mean((0, 2, 3))])
+        mean, square = all_reduce(local) / distributed.get_world_size()
+        scale = self.weight * (square - mean.square() + self.eps).rsqrt()
+        return torch.addcmul((self.bias - mean * scale)[:, None, None], input, scale[:, None, None])
+
+
+def step(layer: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    y = layer(x)
+    return y, torch.autograd.grad(y, [x, *layer.parameters()], dy)[0]
+
+
+def two_collectives(channels: int) -> None:
+    for _ in range(2):
+        rows = torch.zeros(distributed.get_world_size(), 2 * channels, dtype=torch.float64)
+        distributed.all_to_all_single(torch.empty_like(rows), rows)
+
+
+def measure(shape: tuple[int, ...], memory_format: torch.memory_format) -> dict[str, float]:
+    x, dy = (torch.randn(shape).contiguous(memory_format=memory_format) for _ in range(2))
+    layers = {"local": mkldnn_bn.BatchNorm2d, "sync": mkldnn_bn.SyncBatchNorm, "plain": InTorchOps}
+    steps = {
+        name: partial(step, cls(shape[1]), x.requires_grad_(), dy) for name, cls in layers.items()
+    }
+    if disagreement(steps["sync"](), steps["plain"]()) > 1e-4:
+        raise SystemExit(f"The two synchronised layers disagree on {shape}.")
+    # Every rank must make the same calls, so their number is fixed. Each sample follows a
+    # barrier, or it would include the other rank's lag in the sample before.
+    timed: dict[str, Callable[[], object]] = {**steps, "wire": partial(two_collectives, shape[1])}
+    timings = interleave(timed, 0, rounds=12, calls=1, before=distributed.barrier)
+    return {name: timing.seconds for name, timing in timings.items()}
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo")
+    torch.manual_seed(distributed.get_rank())
+    rows = [["case", "unsynchronised ms", "2 collectives alone ms", "SyncBatchNorm", "torch ops"]]
+    for layout, memory_format in FORMATS.items():
+        ratios = []
+        for _, *sizes in RESNET50:
+            times = measure((BATCH, *sizes), memory_format)
+            ratios.append([times[name] / times["local"] for name in ("sync", "plain")])
+            case = f"{'x'.join(map(str, (BATCH, *sizes)))} {layout}"
+            milliseconds = [f"{times[name] * 1e3:.2f}" for name in ("local", "wire")]
+            rows.append([case, *milliseconds, *(f"{ratio:.2f}x" for ratio in ratios[-1])])
+        means = [f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True)]
+        rows.append([f"geometric mean, {layout}", "", "", *means])
+    if distributed.get_rank() == 0:
+        print(format_table(rows))
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
