@@ -22,7 +22,7 @@ from helpers import (
     to_layout,
     tolerance_for,
 )
-from models import small_net
+from models import Block, small_net
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -101,6 +101,16 @@ def subgroups():
             mkldnn_bn.SyncBatchNorm(4, process_group=group)(case.input)
 
 
+def check_step(parallel, ours, stock):
+    x = torch.randn(RANKS * 2, 3, 4, 4, dtype=torch.float64)
+    parallel(x.chunk(RANKS)[RANK]).square().mean().backward()
+    stock(x).square().mean().backward()
+    gradients = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, stock)]
+    assert_close(*gradients, "model")
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    return x
+
+
 def data_parallel():
     stock = randomised(small_net())
     for_gpus = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
@@ -108,12 +118,7 @@ def data_parallel():
     assert (ours[1].activation, ours[3].bn2.activation) == ("silu", "relu")
     parallel = DistributedDataParallel(ours)
     for model in (parallel, torch.compile(parallel, backend="aot_eager")):
-        x = torch.randn(RANKS * 2, 3, 4, 4, dtype=torch.float64)
-        model(x.chunk(RANKS)[RANK]).square().mean().backward()
-        stock(x).square().mean().backward()
-        gradients = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, stock)]
-        assert_close(*gradients, "model")
-        torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+        x = check_step(model, ours, stock)
     assert type(mkldnn_bn.revert(ours)[1]) is nn.SyncBatchNorm
 
     unsynchronised = [mkldnn_bn.convert(copy.deepcopy(stock)), copy.deepcopy(stock)]
@@ -121,6 +126,18 @@ def data_parallel():
         parallel = DistributedDataParallel(model)
         parallel(x.chunk(RANKS)[RANK]).square().mean().backward()
     assert_close(*(model[1].weight.grad for model in unsynchronised), "model")
+
+
+def hook_on_one_rank():
+    for hooked in ("0.bn2", "0.conv2", "0.relu", "1.bn2"):
+        stock = randomised(nn.Sequential(Block(3, 4), Block(4, 4)))
+        ours = mkldnn_bn.convert(copy.deepcopy(stock), sync=True)
+        if RANK == 0:
+            ours.get_submodule(hooked).register_forward_hook(lambda *_: None)
+        # From the second step on, each parameter's all-reduce lies between the layers' collectives.
+        parallel = DistributedDataParallel(ours, bucket_cap_mb=1e-6)
+        for _ in range(2):
+            check_step(parallel, ours, stock)
 
 
 def collectives():

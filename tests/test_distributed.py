@@ -8,7 +8,15 @@ from helpers import ROOT, run_python
 
 import mkldnn_bn
 
-CHECKS = ["whole_batch", "subgroups", "data_parallel", "collectives", "refusals", "lost_rank"]
+CHECKS = [
+    "whole_batch",
+    "subgroups",
+    "data_parallel",
+    "hook_on_one_rank",
+    "collectives",
+    "refusals",
+    "lost_rank",
+]
 
 
 def torchrun(ranks, *arguments):

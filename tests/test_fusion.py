@@ -115,6 +115,27 @@ def layer_ends_a_sequential(self, x):
 
 
 @fuses("+relu")
+def product_after_the_layer(self, x):
+    return F.relu(self.bn(x) + x * self.conv.bias[:, None, None])
+
+
+@fuses("+relu")
+def product_before_the_use(self, x):
+    y = self.bn(x)
+    return F.relu(x * self.conv.bias[:, None, None] + y)
+
+
+@fuses("+relu")
+def shortcut_in_either_branch(self, x):
+    y = self.bn(self.conv(x))
+    if self.option is not None:  # noqa: SIM108
+        shortcut = self.option(x)
+    else:
+        shortcut = self.bn2(self.other(x))
+    return F.relu(y + shortcut)
+
+
+@fuses("+relu")
 def absent_option(self, x):
     y = self.bn(x)
     if self.option is not None:
@@ -344,6 +365,32 @@ def test_fused_code_compiles_whole(name):
     ours, stock = both(CASES[name][0]())
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same_step(ours, stock, images(), call=compiled)
+
+
+def order_of_backward(model):
+    """The order in which the parameters' owners get their gradients."""
+    order = []
+    for name, parameter in model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda _, n=name: order.append(n.split(".")[:-1])
+        )
+    model(images()).sum().backward()
+    return order
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_synchronised_layers_run_in_the_order_that_they_were_written(name):
+    """A rank with a hook runs unfused, and its collectives must still meet the other ranks'."""
+    stock = randomised(CASES[name][0]())
+    ours = mkldnn_bn.convert(copy.deepcopy(stock), sync=True)
+    assert order_of_backward(ours) == order_of_backward(stock)
+
+
+def test_synchronised_layer_keeps_its_residual_unless_a_shortcut_runs_first():
+    model = mkldnn_bn.convert(randomised(nn.Sequential(Block(3, 4), Block(4, 4))), sync=True)
+    assert fusions(model, images()) == ("relu", "relu", "+relu")
+    assert "shares statistics" in mkldnn_bn.explain(model, images()).rows[1].reason
+    assert fusions(model.eval(), images()) == ("relu", "+relu", "relu", "+relu")
 
 
 def test_input_modified_before_the_activation_is_not_fused():

@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import _compat
 from . import deferred, derived, edits
-from .scope import LOOPS, Scope, calls, mentions
+from .scope import LOOPS, Scope, calls, mentions, start_of
 from .source import Edit
 
 NO_ACTIVATION = "no activation that can be fused follows it"
@@ -49,7 +49,8 @@ class Chain:
 
     activation: str = ""
     residual: bool = False
-    exposed: bool = False  # other code runs while the layer's call is pending
+    exposed: bool = False  # other code is called while the layer's call is pending
+    interrupted: bool = False  # something is computed meanwhile, whichever branches are taken
     edits: dict[ast.AST, Edit] = field(default_factory=dict)
 
 
@@ -88,7 +89,7 @@ def follow(scope: Scope, start: ast.Call) -> Chain:
         callees = scope.resolve(start.func)
         if not all(deferred.is_sequential(m) and _ends_privately(m) for m in callees):
             raise Unfusable(EXPOSED)
-    chain.edits[start] = edits.defer(producer, chain.exposed)
+    chain.edits[start] = edits.defer(producer, chain.exposed, chain.interrupted)
     return chain
 
 
@@ -183,6 +184,7 @@ def _add(scope: Scope, chain: Chain, later_operand: ast.AST | None) -> None:
         raise Unfusable("more than one tensor is added to it")
     if later_operand is not None:
         _pass_over(scope, chain, calls(later_operand))
+        chain.interrupted |= bool(scope.operations(later_operand))
     chain.residual = True
 
 
@@ -248,14 +250,27 @@ def _next_use(scope: Scope, chain: Chain, node: ast.AST) -> ast.Name:
             if not _only_binds_names(statement):
                 raise Unfusable(CONTROL_FLOW)
             _pass_over(scope, chain, calls(statement))
+            _interrupt(scope, chain, statement, name)
         elif any(value is None for value in _option(scope, statement)):
-            chain.edits[statement] = edits.force_in(name, "body")
+            chain.edits[statement] = edits.apply_in("force", name, "body")
         elif isinstance(statement, ast.If) and _is_present_option(scope, statement):
-            chain.edits[statement] = edits.force_in(name, "orelse")
+            chain.edits[statement] = edits.apply_in("force", name, "orelse")
             return _only_use(scope, chain, statement.body[0], name)
         else:
             return _only_use(scope, chain, statement, name)
     raise Unfusable(CONTROL_FLOW)
+
+
+def _interrupt(scope: Scope, chain: Chain, statement: ast.stmt, name: str) -> None:
+    """Notes what a statement computes while the variable `name` is pending."""
+    if chain.interrupted or not scope.operations(statement):
+        return
+    if isinstance(statement, ast.If) and not scope.operations(statement.test):
+        blocks = {"body": statement.body, "orelse": statement.orelse}
+        busy = [branch for branch, block in blocks.items() if any(map(scope.operations, block))]
+        chain.edits[statement] = edits.apply_in("keep_order", name, *busy)
+    else:
+        chain.interrupted = True
 
 
 def _only_binds_names(statement: ast.stmt) -> bool:
@@ -310,6 +325,8 @@ def _only_use(scope: Scope, chain: Chain, statement: ast.stmt, name: str) -> ast
     if not (updated or rebound or _is_dead_after(scope, statement, name)):
         raise Unfusable(USED_ELSEWHERE)
     _pass_over(scope, chain, [call for call in calls(statement) if call not in around])
+    others = [node for node in scope.operations(statement) if node not in around]
+    chain.interrupted |= any(start_of(node) < start_of(use) for node in others)
     return use
 
 
@@ -320,7 +337,7 @@ def _is_dead_after(scope: Scope, statement: ast.stmt, name: str) -> bool:
     end = (statement.end_lineno or 0, statement.end_col_offset or 0)
     if scope.in_loop(statement):
         return sum(isinstance(use.ctx, ast.Load) for use in uses) == 1 and len(uses) == 2
-    return not any((use.lineno, use.col_offset) >= end for use in uses)
+    return not any(start_of(use) >= end for use in uses)
 
 
 def _producer(scope: Scope, start: ast.Call) -> ast.expr | None:

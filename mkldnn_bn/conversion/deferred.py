@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _activation, _compat, _native
+from ..distributed import SyncBatchNorm
 from ..layout import BlockedTensor
 from ..modules import Layer
 
@@ -162,6 +163,19 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
 
 def force(value: Any) -> Any:
     return value.run(None, _activation.DEFAULT_SLOPE) if isinstance(value, Pending) else value
+
+
+def communicates(layer: Layer) -> bool:
+    return isinstance(layer, SyncBatchNorm) and layer.training and not layer._frozen
+
+
+def keep_order(value: Any) -> Any:
+    """Runs a pending layer that shares statistics, since something else is about to be computed.
+
+    A rank with a hook runs the code as it was written. Were the other ranks to run the layer
+    later, their collectives would pair with the wrong ones, in forward or in backward.
+    """
+    return force(value) if isinstance(value, Pending) and communicates(value.layer) else value
 
 
 def _options(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

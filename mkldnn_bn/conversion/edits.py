@@ -29,10 +29,15 @@ def import_helpers(definition: ast.FunctionDef) -> ast.AST:
     return definition
 
 
-def defer(producer: ast.expr | None, exposed: bool) -> Edit:
+def defer(producer: ast.expr | None, exposed: bool, interrupted: bool) -> Edit:
     """`layer(x)`"""
     extra = (producer or ast.Constant(None), ast.Constant(exposed))
-    return lambda node: _invoke("defer", node.func, node.args[0], *extra)
+
+    def edit(node: ast.Call) -> ast.AST:
+        result = _invoke("defer", node.func, node.args[0], *extra)
+        return _invoke("keep_order", result) if interrupted else result
+
+    return edit
 
 
 def call(*, last: bool, in_place: bool = False) -> Edit:
@@ -75,12 +80,13 @@ def assign(name: str) -> Edit:
     return lambda node: _store(name, node.value)
 
 
-def force_in(name: str, branch: str) -> Edit:
-    """An `if` with a branch that leaves the chain, and so needs the variable `name` computed."""
+def apply_in(helper: str, name: str, *branches: str) -> Edit:
+    """An `if`, some of whose branches must first pass the variable `name` through `helper`."""
 
     def edit(node: ast.If) -> ast.AST:
-        value = _invoke("force", ast.Name(name, ast.Load()))
-        getattr(node, branch).insert(0, _store(name, value))
+        for branch in branches:
+            value = _invoke(helper, ast.Name(name, ast.Load()))
+            getattr(node, branch).insert(0, _store(name, value))
         return node
 
     return edit

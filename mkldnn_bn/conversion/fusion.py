@@ -17,7 +17,7 @@ from .. import _compat
 from ..modules import Fusion, Layer
 from . import chains, deferred, derived, edits
 from .layers import WithDropAndAct
-from .scope import Scope, calls
+from .scope import Scope, calls, start_of
 from .source import Edit, Source, source_of
 
 UNREADABLE = "the code that calls it cannot be read or rewritten"
@@ -74,7 +74,7 @@ def _methods(cls: type[nn.Module]) -> Iterator[Source]:
 def _method_sites(owner: nn.Module, source: Source) -> Iterator[Site]:
     scope = Scope(source, owner)
     taken: set[ast.AST] = set()
-    for call in sorted(calls(source.definition), key=lambda n: (n.lineno, n.col_offset)):
+    for call in sorted(calls(source.definition), key=start_of):
         callees = scope.resolve(call.func)
         layers = [layer for layer in map(deferred.last_layer, callees) if layer is not None]
         if not layers:

@@ -93,6 +93,8 @@ def _reason(module: nn.Module, outcomes: dict[Layer, Fusion | str]) -> str:
         return outcome
     if module._fusion is None:
         return "convert(model) would fuse it"
+    if deferred.communicates(module):
+        return "it shares statistics, so it cannot wait for code that comes before its activation"
     return "it was not called in the way that convert fused"
 
 

@@ -18,7 +18,12 @@ from .source import Source
 
 LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Subscript)
 _UNKNOWN = object()
+
+
+def start_of(node: ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset
 
 
 def mentions(node: ast.AST, name: str) -> list[ast.Name]:
@@ -65,6 +70,10 @@ class Scope:
 
     def in_loop(self, node: ast.AST) -> bool:
         return any(isinstance(n, LOOPS) for n in self.ancestors(node))
+
+    def operations(self, node: ast.AST) -> list[ast.expr]:
+        """The parts of `node` that may compute a tensor, rather than look an object up."""
+        return [n for n in ast.walk(node) if isinstance(n, _OPERATIONS) and not self.resolve(n)]
 
     def is_private_variable(self, name: str) -> bool:
         """A local variable that no nested function can see."""
