@@ -17,15 +17,19 @@ NAMES = tuple(MODULES.values())
 DEFAULT_SLOPE = 0.01
 
 
+def name_of(module: Any) -> str | None:
+    """The activation that `module` computes. By exact type: a subclass may compute another."""
+    if type(module) is nn.ReLU6 and (module.min_val, module.max_val) != (0, 6):
+        return None
+    return MODULES.get(type(module))
+
+
 def parse(activation: Any) -> tuple[str | None, float]:
     """The name and negative slope for an `activation=` argument."""
     if activation is None or (isinstance(activation, str) and activation in NAMES):
         return activation, DEFAULT_SLOPE
-    # By exact type: a subclass may compute something else.
-    if type(activation) in MODULES:
-        return MODULES[type(activation)], float(
-            getattr(activation, "negative_slope", DEFAULT_SLOPE)
-        )
+    if name := name_of(activation):
+        return name, float(getattr(activation, "negative_slope", DEFAULT_SLOPE))
     raise ValueError(
         f"activation must be one of {', '.join(map(repr, NAMES))} or an instance of the matching "
         f"torch.nn class, got {activation!r}. Apply other activations as a separate layer."

@@ -93,8 +93,8 @@ def layer_tensors(layer: nn.Module) -> tuple[Any, ...]:
         mean, var = state["running_mean"], state["running_var"]
         return parameters["weight"], parameters["bias"], mean, var, state["num_batches_tracked"]
     except KeyError:  # pruning and parametrisations move tensors elsewhere
-        names = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-        return tuple([getattr(layer, name) for name in names])
+        counter = getattr(layer, "num_batches_tracked", None)  # stock can do without, in eval mode
+        return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

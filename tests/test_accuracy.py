@@ -87,6 +87,14 @@ def test_gradient_of_a_mean_sums_accurately(engine, layout):
 
 
 @everywhere
+@pytest.mark.parametrize("shape", [(8, 16, 16, 16), (8, 19, 33, 31), (32, 16, 56, 56)])
+def test_gradient_with_a_mean_of_three_standard_deviations(engine, layout, shape):
+    case = make_case(shape, layout=layout)
+    case.grad += 3
+    check(case, engine)
+
+
+@everywhere
 @pytest.mark.parametrize("training", [True, False])
 def test_large_mean_with_a_gradient_that_follows_the_input(engine, layout, training):
     case = make_case((8, 5, 14, 14), mean=1000, layout=layout, training=training)

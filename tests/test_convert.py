@@ -3,7 +3,9 @@
 import copy
 import io
 import pickle
+import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same_step, assert_state_is, randomised, run_python, state_of
@@ -114,9 +116,11 @@ def test_copies_stay_fused_and_independent(clone, sync):
     original = mkldnn_bn.convert(copy.deepcopy(stock), sync=sync)
     ours, state = clone(original), state_of(original)
     assert isinstance(ours[3], Block)
-    assert fused_calls(ours) == ["silu", "relu", "relu"]
+    # A layer that may communicate does not wait for the block's projection shortcut.
+    assert fused_calls(ours) == (["silu", "relu"] if sync else ["silu", "relu", "relu"])
     assert_same_step(ours, stock, images())
     assert_state_is(original, state)
+    assert fused_calls(ours.eval()) == ["silu", "relu", "relu"]
 
 
 @pytest.mark.parametrize("sync", [False, True])
@@ -163,6 +167,31 @@ def test_scripted_and_compiled_parts_are_no_obstacle():
     state = state_of(mkldnn_bn.convert(model))
     assert [row.engine for row in mkldnn_bn.explain(model, images().float())] == ["simd"] * 4
     assert_state_is(model, state)
+
+
+def test_layer_with_an_activation_attribute_of_the_users_is_left_alone():
+    layer = nn.BatchNorm2d(3)
+    layer.activation = nn.Tanh()
+    assert type(mkldnn_bn.convert(layer).activation) is nn.Tanh
+
+
+def test_layer_without_a_counter_runs_in_eval_mode():
+    stock = randomised(nn.BatchNorm2d(3)).eval()
+    del stock.num_batches_tracked
+    assert_same_step(mkldnn_bn.convert(copy.deepcopy(stock)), stock, images())
+
+
+def test_explain_undoes_changes_to_parameters_and_to_other_generators():
+    def draw(*_):
+        draws.append((random.random(), np.random.rand()))
+
+    model, draws = nn.Sequential(nn.Embedding(5, 4, max_norm=0.1), nn.BatchNorm1d(4)), []
+    model.register_forward_hook(draw)
+    state, address = state_of(model), model[0].weight.data_ptr()
+    mkldnn_bn.explain(model, torch.arange(5))
+    draw()
+    assert_state_is(model, state)
+    assert (model[0].weight.data_ptr(), draws[0]) == (address, draws[1])
 
 
 def test_explain_reports_each_layer_and_changes_nothing():

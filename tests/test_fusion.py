@@ -430,10 +430,17 @@ def double(module, args, output):
     return output * 2 - 1
 
 
+def relu1():
+    module = nn.ReLU6()
+    module.max_val = 1.0
+    return module
+
+
 CHANGES = {
     "activation_replaced": lambda m: setattr(m[3], "relu", nn.GELU()),
     "activation_removed": lambda m: setattr(m[3], "relu", nn.Identity()),
     "other_activation": lambda m: setattr(m[3], "relu", nn.LeakyReLU(0.5)),
+    "relu6_with_other_bounds": lambda m: m.__setitem__(2, relu1()),
     "sequential_item_replaced": lambda m: m.__setitem__(2, nn.Tanh()),
     "sequential_item_inserted": lambda m: m.insert(2, nn.Tanh()),
     "layer_replaced": lambda m: setattr(m[3], "bn2", nn.Identity()),
@@ -525,6 +532,32 @@ def test_classes_that_would_notice_a_subclass_stay_unfused():
         assert type(ours) is cls
         assert_same_step(ours, stock, images())
     assert not registry
+
+
+def count_by_type(self, x):
+    type(self).calls += 1
+    return F.relu(self.bn(x))
+
+
+def count_through_a_variable(self, x):
+    cls = self.__class__
+    cls.calls += 1
+    return F.relu(self.bn(x))
+
+
+def count_in_a_class_method(self, x):
+    self.count()
+    return F.relu(self.bn(x))
+
+
+@pytest.mark.parametrize(
+    "forward", [count_by_type, count_through_a_variable, count_in_a_class_method]
+)
+def test_state_kept_on_the_class_stays_there(forward):
+    count = classmethod(lambda cls: setattr(cls, "calls", cls.calls + 1))
+    cls = type("Counting", (Base,), {"forward": forward, "calls": 0, "count": count})
+    mkldnn_bn.convert(cls())(images().float())
+    assert cls.calls == 1
 
 
 def test_class_whose_exact_type_is_tested_stays_unfused():

@@ -8,6 +8,7 @@ import torch
 from helpers import LAYOUTS, assert_close, assert_state_is, randomised, state_of, to_layout
 from models import small_net
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
@@ -61,6 +62,36 @@ def test_freeze_without_running_statistics_raises_and_changes_nothing():
     assert model[0].weight.requires_grad
 
 
+def parametrise(layer):
+    scaling = nn.PReLU().requires_grad_(False)
+    parametrize.register_parametrization(layer, "weight", nn.Sequential(scaling, nn.PReLU()))
+
+
+@pytest.mark.parametrize("change", [lambda m: prune.identity(m, "weight"), parametrise])
+def test_freeze_reaches_the_parameters_behind_a_computed_weight(change):
+    layer = mkldnn_bn.BatchNorm2d(3)
+    change(layer)
+    layer(images().float()).sum().backward()
+    trainable = [p.requires_grad for p in layer.parameters()]
+    mkldnn_bn.freeze(layer)
+    assert all(not p.requires_grad and p.grad is None for p in layer.parameters())
+    assert [p.requires_grad for p in mkldnn_bn.unfreeze(layer).parameters()] == trainable
+
+
+def test_unfreeze_finds_a_weight_that_was_pruned_meanwhile():
+    layer = prune.identity(mkldnn_bn.freeze(nn.BatchNorm2d(3)), "weight")
+    assert mkldnn_bn.unfreeze(layer).weight_orig.requires_grad
+
+
+@pytest.mark.parametrize("build", [torch.jit.script, lambda m: torch.jit.trace(m, images())])
+def test_torchscript_layers_are_not_passed_over_in_silence(build):
+    model = nn.Sequential(nn.BatchNorm2d(3), build(nn.Sequential(nn.BatchNorm2d(3)).double()))
+    with pytest.raises(TypeError, match=r"Layer '1\.0'"):
+        mkldnn_bn.freeze(model)
+    with pytest.warns(UserWarning, match=r"Layer '1\.0'.*will not share"):
+        mkldnn_bn.convert(model, sync=True)
+
+
 def test_no_stats_update_uses_batch_statistics():
     layer, x = randomised(mkldnn_bn.BatchNorm2d(3, momentum=None)), images()
     before = state_of(layer)
@@ -82,6 +113,15 @@ def test_no_stats_update_stops_checkpointing_from_updating_twice():
     stock(x).square().sum().backward()
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     assert_close(ours[1].weight.grad, 2 * stock[1].weight.grad, "model")
+
+
+def test_compiled_checkpointing_updates_once_without_a_context():
+    stock = randomised(small_net())
+    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), images()
+    step = torch.compile(lambda x: checkpoint(ours, x, use_reentrant=False), backend="aot_eager")
+    step(x).square().sum().backward()
+    stock(x)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -12,7 +12,7 @@ TOLERANCES = {
     "simd": 1e-5,
     # oneDNN's backward adds a channel up in float32 from end to end. Worst: 2.5e-5.
     "onednn": 1e-4,
-    # With at most 2048 values per channel those sums are short. Worst: 1.8e-6.
+    # With at most 2048 values per channel those sums are short. Worst: 3.2e-6.
     "onednn_small": 1e-5,
     # A mean of 1000 standard deviations is itself rounded by 1e-13 of one. Worst: 1.9e-13.
     "float64": 1e-10,

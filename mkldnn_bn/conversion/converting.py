@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .. import _compat
 from ..modules import Layer
 from . import derived, fusion, layers
 
@@ -46,7 +45,7 @@ def convert(
 
 
 def _is_foreign(module: nn.Module) -> bool:
-    return isinstance(module, _compat.BatchNormBase) and not layers.is_synchronised(module)
+    return layers.is_batch_norm(module) and not layers.is_synchronised(module)
 
 
 def revert(model: Model) -> Model:

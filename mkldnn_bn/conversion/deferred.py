@@ -81,7 +81,7 @@ class Pending:
 
 def activation_of(function: Any) -> str | None:
     if isinstance(function, nn.Module):
-        return _activation.MODULES.get(type(function))
+        return _activation.name_of(function)
     for known, name, _ in _FUNCTIONS:
         if function is known:
             return name

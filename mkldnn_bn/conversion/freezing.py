@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
 from torch import nn
 
-from .. import _compat
 from ..modules import Layer
 from . import layers
 from .converting import Model
 
 
+def _role(name: str) -> str:
+    """Pruning and parametrisations make a weight or a bias from parameters with longer names."""
+    return re.split("[._]", name.removeprefix("parametrizations."))[0]
+
+
 def _parameters(layer: nn.Module) -> dict[str, nn.Parameter]:
-    candidates = {"weight": layer.weight, "bias": layer.bias}
-    return {name: value for name, value in candidates.items() if isinstance(value, nn.Parameter)}
+    return {name: p for name, p in layer.named_parameters() if _role(name) in ("weight", "bias")}
 
 
 def freeze(model: Model) -> Model:
@@ -23,7 +28,7 @@ def freeze(model: Model) -> Model:
     frozen = []
     with layers.transaction(model):
         for name, module in model.named_modules():
-            if not isinstance(module, _compat.BatchNormBase) or getattr(module, "_frozen", False):
+            if not layers.is_batch_norm(module) or getattr(module, "_frozen", False):
                 continue
             stock = not isinstance(module, Layer)
             if stock and not layers.adopt(module, sync=type(module) is nn.SyncBatchNorm):
@@ -36,10 +41,13 @@ def freeze(model: Model) -> Model:
                     f"Layer {name!r} must have running statistics to be frozen, got "
                     "track_running_stats=False. Freeze the other parts of the model separately."
                 )
-            trainable = [key for key, value in _parameters(module).items() if value.requires_grad]
-            vars(module).update(
-                _frozen=True, _before_freeze={"stock": stock, "trainable": trainable}
-            )
+            parameters = _parameters(module).items()
+            before = {
+                "stock": stock,
+                "trainable": [_role(key) for key, value in parameters if value.requires_grad],
+                "fixed": [key for key, value in parameters if not value.requires_grad],
+            }
+            vars(module).update(_frozen=True, _before_freeze=before)
             frozen.append(module)
     for layer in frozen:
         for parameter in _parameters(layer).values():
@@ -55,7 +63,8 @@ def unfreeze(model: Model) -> Model:
         if isinstance(module, Layer) and module._frozen:
             before = module._before_freeze
             for name, parameter in _parameters(module).items():
-                parameter.requires_grad_(name in before["trainable"])
+                fixed = name in before.get("fixed", ())
+                parameter.requires_grad_(_role(name) in before["trainable"] and not fixed)
             module._frozen, module._before_freeze = False, None
             if before["stock"]:
                 layers.restore(module)

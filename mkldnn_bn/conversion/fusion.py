@@ -95,6 +95,18 @@ def _method_sites(owner: nn.Module, source: Source) -> Iterator[Site]:
             yield Site(owner, layers, Fusion(chain.activation, chain.residual), source, chain.edits)
 
 
+def _uses_own_class(cls: type[nn.Module], source: Source) -> bool:
+    """Whether a method does more with its class than read attributes, and so needs that class."""
+    code = source.function.__code__
+    if any(isinstance(inspect.getattr_static(cls, n, None), classmethod) for n in code.co_names):
+        return True
+    nodes = list(ast.walk(source.definition))
+    read = {n.value for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load)}
+    forms = [form for me in code.co_varnames[:1] for form in (f"type({me})", f"{me}.__class__")]
+    candidates = (n for n in nodes if isinstance(n, (ast.Call, ast.Attribute)) and n not in read)
+    return any(ast.unparse(node) in forms for node in candidates)
+
+
 def _sites(owner: nn.Module) -> list[Site]:
     base = derived.base_class(owner)
     if isinstance(owner, WithDropAndAct):
@@ -105,7 +117,12 @@ def _sites(owner: nn.Module) -> list[Site]:
         sites = list(_sequential_sites(owner))
     else:
         sites = [site for source in _methods(base) for site in _method_sites(owner, source)]
-    if "forward" in vars(owner) or derived.is_patched(owner) or not derived.can_derive(base):
+    if sites and (
+        "forward" in vars(owner)
+        or derived.is_patched(owner)
+        or not derived.can_derive(base)
+        or any(_uses_own_class(base, source) for source in _methods(base))
+    ):
         return [Site(owner, site.layers, UNREADABLE) for site in sites]
     return sites
 

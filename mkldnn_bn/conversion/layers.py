@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from .. import _compat
 from ..distributed import SyncBatchNorm
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 from . import deferred, derived
@@ -53,6 +54,13 @@ def new_timm_layer(base: Any, sync: bool) -> nn.Module:
     return object.__new__(_timm_class(base, sync))
 
 
+def is_batch_norm(module: nn.Module) -> bool:
+    """Of any kind, those that we cannot convert included."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in module.original_name
+    return isinstance(module, _compat.BatchNormBase)
+
+
 def is_synchronised(module: nn.Module) -> bool:
     return isinstance(module, SyncBatchNorm)
 
@@ -73,6 +81,8 @@ def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> b
     sync = sync or is_synchronised(module)
     if stock is None or (stock is nn.SyncBatchNorm and not sync) or derived.is_patched(module):
         return False
+    if not isinstance(module, Layer) and hasattr(module, "activation"):
+        return False  # our attribute of that name would hide the user's
     state = vars(module)
     state.update({**Layer.DEFAULTS, **state})
     if state["_before_freeze"] is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -98,6 +100,24 @@ def _reason(module: nn.Module, outcomes: dict[Layer, Fusion | str]) -> str:
     return "it was not called in the way that convert fused"
 
 
+def _undo_at_exit(stack: ExitStack, model: nn.Module) -> None:
+    """Whatever a forward pass does to the model and to the global random generators."""
+    stack.enter_context(layers.transaction(model, keep=False))
+    stack.enter_context(torch.random.fork_rng(devices=[]))
+    stack.callback(random.setstate, random.getstate())
+    if numpy := sys.modules.get("numpy"):
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+    for parameter in model.parameters():  # Embedding(max_norm=...) changes its own
+        stack.callback(setattr, parameter, "data", parameter.data)
+        parameter.data = parameter.data.clone()
+    for module in model.modules():
+        buffers = _compat.buffers(module)
+        for name, buffer in list(buffers.items()):
+            if buffer is not None:
+                stack.callback(buffers.__setitem__, name, buffer)
+                buffers[name] = buffer.detach().clone()
+
+
 def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> list[_state.Record]:
     def watch_stock(module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(x := args[0], Tensor):
@@ -108,17 +128,11 @@ def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> list[_state.Record]:
             records.append(_state.Record("forward", "torch", layout, shape, None, False, module))
 
     with ExitStack() as stack:
-        stack.enter_context(layers.transaction(model, keep=False))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        _undo_at_exit(stack, model)
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         records = stack.enter_context(_state.recording())
         for module in model.modules():
-            buffers = _compat.buffers(module)
-            for name, buffer in list(buffers.items()):
-                if buffer is not None:
-                    stack.callback(buffers.__setitem__, name, buffer)
-                    buffers[name] = buffer.clone()
             if layers.is_synchronised(module):
                 # As an ordinary layer, so that one rank can call this alone.
                 vars(module)["_share"] = _routing.run
