@@ -40,6 +40,19 @@ def test_blocked_form_and_round_trip(dtype, block, layout):
             assert torch.equal(dense, x)
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("threads", [2, 3, 56])
+def test_conversions_may_be_cut_anywhere_between_threads(threads, memory_format):
+    torch.set_num_threads(threads)
+    # More threads than positions, a cut inside an image, and one among streaming stores.
+    for shape in [(1, 1003, 7, 7), (5, 43, 13, 11), (3, 256, 54, 49)]:
+        x = torch.randn(shape).contiguous(memory_format=memory_format)
+        blocked = to_blocked(x, 8)
+        padded = nn.functional.pad(x, (0, 0, 0, 0, 0, -shape[1] % 8))
+        assert torch.equal(blocked.data, padded.unflatten(1, (-1, 8)).movedim(2, -1))
+        assert torch.equal(to_dense(blocked, memory_format), x)
+
+
 def test_blocked_tensor_is_a_pytree_and_pickles():
     blocked = to_blocked(torch.randn(2, 5, 3))
     doubled = pytree.tree_map(lambda data: data * 2, pickle.loads(pickle.dumps(blocked)))

@@ -16,7 +16,7 @@ namespace mkldnn_bn::simd {
 namespace {
 
 constexpr Index kSpanElements = 4096;  // of one item of work in NCHW
-constexpr Index kSpanPositions = 32;   // and in channels-last
+constexpr Index kSpanPositions = 32;   // moved together in channels-last
 constexpr Index kSpanGroups = 8;       // read side by side
 
 // A matrix whose rows are contiguous, addressed in elements of `Size` bytes.
@@ -126,7 +126,6 @@ void reorder_channels_last(const Reorder& job, Worker worker, bool stream) {
   const Index group_bytes = blocked.spatial * BlockBytes;
   const Index whole_groups = row_bytes / BlockBytes;
   const Index rest = row_bytes % BlockBytes;
-  const Index spans = ceil_div(blocked.spatial, kSpanPositions);
   const auto move = [stream](char* to, const char* from) {
 #pragma GCC unroll 8
     for (Index i = 0; i < BlockBytes; i += kBytes) {
@@ -134,11 +133,12 @@ void reorder_channels_last(const Reorder& job, Worker worker, bool stream) {
       stream ? store_streaming(to + i, vector) : store(to + i, vector);
     }
   };
-  const Range items = worker.share(blocked.batch * spans);
-  for (Index item = items.begin; item < items.end; ++item) {
-    const Index image = item / spans;
-    const Index start = item % spans * kSpanPositions;
-    const Index positions = std::min(kSpanPositions, blocked.spatial - start);
+  for (Range left = worker.share(values_per_channel(blocked)); left.begin < left.end;) {
+    const Index image = left.begin / blocked.spatial;
+    const Index start = left.begin % blocked.spatial;
+    const Index positions = std::min(
+        {kSpanPositions - start % kSpanPositions, blocked.spatial - start, left.end - left.begin});
+    left.begin += positions;
     const Index in_dense = (image * blocked.spatial + start) * row_bytes;
     const Index in_blocked = image * blocked.groups * group_bytes + start * BlockBytes;
     const char* from = job.source + (job.blocking ? in_dense : in_blocked);
