@@ -16,22 +16,23 @@ from mkldnn_bn.bench.harness import Result, Run
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
+HEADLINES = {"headline": RESULTS, "avx512": RESULTS / "avx512"}
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def load(suite: str) -> list[Result]:
-    return Run.load(RESULTS / f"{suite}.json").results
+def load(suite: str, folder: Path = RESULTS) -> list[Result]:
+    return Run.load(folder / f"{suite}.json").results
 
 
-def headline() -> str:
-    tuned = load("tuned")
+def headline(folder: Path) -> str:
+    resnet, tuned = load("resnet", folder), load("tuned", folder)
     lines = [
-        ("Batch norm", load("resnet"), "stock"),
-        ("Batch norm + ReLU", load("relu"), "stock"),
-        ("Batch norm, bfloat16", load("bfloat16"), "stock"),
+        ("Batch norm", resnet, "stock"),
+        ("Batch norm + ReLU", load("relu", folder), "stock"),
+        ("Batch norm, bfloat16", load("bfloat16", folder), "stock"),
         ("Batch norm, tuned allocator", [r for r in tuned if not r.case.activation], "stock"),
         ("Batch norm + ReLU, tuned allocator", [r for r in tuned if r.case.activation], "stock"),
-        ("Our batch norm's time over the memory floor", load("resnet"), "floor"),
+        ("Our batch norm's time over the memory floor", resnet, "floor"),
     ]
     rows = [["Speed-up over stock, forward + backward", "NCHW", "channels-last", "blocked"]]
     for title, results, name in lines:
@@ -67,8 +68,8 @@ def opaque() -> str:
 
 
 def block(name: str) -> str:
-    if name == "headline":
-        return headline()
+    if name in HEADLINES:
+        return headline(HEADLINES[name])
     if name == "opaque":
         return opaque()
     if name == "machine":
