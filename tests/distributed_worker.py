@@ -15,6 +15,7 @@ from helpers import (
     LAYOUTS,
     assert_close,
     assert_state_is,
+    both,
     make_case,
     randomised,
     reference,
@@ -130,8 +131,7 @@ def data_parallel():
 
 def hook_on_one_rank():
     for hooked in ("0.bn2", "0.conv2", "0.relu", "1.bn2"):
-        stock = randomised(nn.Sequential(Block(3, 4), Block(4, 4)))
-        ours = mkldnn_bn.convert(copy.deepcopy(stock), sync=True)
+        ours, stock = both(nn.Sequential(Block(3, 4), Block(4, 4)), sync=True)
         if RANK == 0:
             ours.get_submodule(hooked).register_forward_hook(lambda *_: None)
         # From the second step on, each parameter's all-reduce lies between the layers' collectives.

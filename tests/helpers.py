@@ -1,6 +1,7 @@
 """One way to build a case, run it, and compare it with the float64 formula."""
 
 import copy
+import importlib.util
 import os
 import subprocess
 import sys
@@ -213,6 +214,16 @@ def randomised(model):
     return model
 
 
+def both(model, training=True, sync=False):
+    """A converted copy of the randomised model, and that model."""
+    stock = randomised(model).train(training)
+    return mkldnn_bn.convert(copy.deepcopy(stock), sync=sync), stock
+
+
+def images(batch=4, size=5):
+    return torch.randn(batch, 3, size, size, dtype=torch.float64)
+
+
 def step_results(model, x, call=None):
     """The output, the gradients and the buffers of one step, from one seed."""
     torch.manual_seed(1)
@@ -238,6 +249,13 @@ def state_of(model):
 
 def assert_state_is(model, state):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def load_module(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def run_python(code=None, *args, timeout=300, check=True, cwd=None, **variables):

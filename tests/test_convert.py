@@ -8,17 +8,21 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_step, assert_state_is, randomised, run_python, state_of
+from helpers import (
+    assert_same_step,
+    assert_state_is,
+    both,
+    images,
+    randomised,
+    run_python,
+    state_of,
+)
 from models import Block, small_net
 from torch import nn
 
 import mkldnn_bn
 from mkldnn_bn._state import recording
 from mkldnn_bn.conversion import fusion
-
-
-def images():
-    return torch.randn(4, 3, 5, 5, dtype=torch.float64)
 
 
 def fused_calls(model):
@@ -55,8 +59,7 @@ def test_convert_keeps_objects_hooks_and_mode():
 
 def test_shared_layer_stays_shared_and_unfused():
     layer = nn.BatchNorm2d(3)
-    stock = randomised(nn.Sequential(layer, nn.ReLU(), nn.Sequential(layer, nn.SiLU())))
-    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    ours, stock = both(nn.Sequential(layer, nn.ReLU(), nn.Sequential(layer, nn.SiLU())))
     assert ours[0] is ours[2][0]
     assert ours[0].activation is None
     assert_same_step(ours, stock, images())
@@ -112,8 +115,7 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize("clone", [copy.deepcopy, saved_and_loaded])
 @pytest.mark.parametrize("sync", [False, True])
 def test_copies_stay_fused_and_independent(clone, sync):
-    stock = randomised(small_net())
-    original = mkldnn_bn.convert(copy.deepcopy(stock), sync=sync)
+    original, stock = both(small_net(), sync=sync)
     ours, state = clone(original), state_of(original)
     assert isinstance(ours[3], Block)
     # A layer that may communicate does not wait for the block's projection shortcut.

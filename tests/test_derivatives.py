@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_same_step,
     assert_state_is,
+    both,
     formula,
     randomised,
     state_of,
@@ -158,8 +159,8 @@ def test_transform_matches_the_formula(transform, layout, training):
 
 
 def test_gradient_penalty_trains_like_stock():
-    stock = randomised(small_net())
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), doubles(4, 3, 4, 4).requires_grad_()
+    ours, stock = both(small_net())
+    x = doubles(4, 3, 4, 4).requires_grad_()
     for model in (ours, stock):
         optimizer, penalties = torch.optim.SGD(model.parameters(), lr=1e-3), []
         for _ in range(5):
@@ -219,8 +220,8 @@ def test_ensemble_updates_its_stacked_statistics():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
-    stock = randomised(small_net())
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), doubles(4, 3, 4, 4)
+    ours, stock = both(small_net())
+    x = doubles(4, 3, 4, 4)
     inputs = [x.clone().requires_grad_() for _ in range(2)]
     checkpoint(ours, inputs[0], use_reentrant=reentrant).square().sum().backward()
     stock(inputs[1]).square().sum().backward()
@@ -228,8 +229,8 @@ def test_activation_checkpointing(reentrant):
 
 
 def test_saved_tensor_hooks_may_change_the_strides():
-    stock = randomised(small_net()).to(memory_format=torch.channels_last)
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), doubles(4, 3, 4, 4)
+    ours, stock = both(small_net().to(memory_format=torch.channels_last))
+    x = doubles(4, 3, 4, 4)
 
     def call(x):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):

@@ -1,14 +1,13 @@
 """`convert` fuses code as people write it, and never changes what it computes."""
 
 import copy
-import importlib.util
 import pickle
 import traceback
 from functools import wraps
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_step, randomised
+from helpers import assert_close, assert_same_step, both, images, load_module, randomised
 from models import Block, small_net
 from torch import nn
 from torch.nn import functional as F
@@ -335,20 +334,11 @@ def fusions(model, x):
     return tuple("+" * r.residual + r.activation for r in records if r.activation)
 
 
-def both(model):
-    stock = randomised(model)
-    return mkldnn_bn.convert(copy.deepcopy(stock)), stock
-
-
-def images():
-    return torch.randn(4, 3, 5, 5, dtype=torch.float64)
-
-
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", CASES)
 def test_forward_is_fused_as_expected_and_computes_the_same(name, training):
     cls, expected = CASES[name]
-    ours, stock = both(cls().train(training))
+    ours, stock = both(cls(), training)
     assert fusions(ours, images()) == expected
     assert_same_step(ours, stock, images())
     assert isinstance(ours, cls)
@@ -381,8 +371,7 @@ def order_of_backward(model):
 @pytest.mark.parametrize("name", CASES)
 def test_synchronised_layers_run_in_the_order_that_they_were_written(name):
     """A rank with a hook runs unfused, and its collectives must still meet the other ranks'."""
-    stock = randomised(CASES[name][0]())
-    ours = mkldnn_bn.convert(copy.deepcopy(stock), sync=True)
+    ours, stock = both(CASES[name][0](), sync=True)
     assert order_of_backward(ours) == order_of_backward(stock)
 
 
@@ -445,7 +434,7 @@ CHANGES = {
     "sequential_item_inserted": lambda m: m.insert(2, nn.Tanh()),
     "layer_replaced": lambda m: setattr(m[3], "bn2", nn.Identity()),
     "shortcut_replaced": lambda m: setattr(m[3], "downsample", nn.ZeroPad3d((0, 0, 0, 0, 0, 1))),
-    "hook_on_layer": lambda m: [m[i].register_forward_hook(double) for i in (1,)],
+    "hook_on_layer": lambda m: m[1].register_forward_hook(double),
     "hook_on_residual_layer": lambda m: m[3].bn2.register_forward_hook(double),
     "hook_on_activation": lambda m: m[3].relu.register_forward_pre_hook(lambda _, a: a[0] - 1),
     "backward_hook": lambda m: m[2].register_full_backward_hook(lambda _, g, __: (g[0] * 3,)),
@@ -615,9 +604,7 @@ def test_missing_or_stale_source_stays_unfused(tmp_path):
     )
     path, namespace = tmp_path / "stale.py", {}
     path.write_text(text)
-    spec = importlib.util.spec_from_file_location("stale", path)
-    stale = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(stale)
+    stale = load_module(path)
     path.write_text(text.replace("2", "3"))
     exec(text, namespace)
     for model in (stale.Model(), namespace["Model"]()):

@@ -10,7 +10,8 @@ from helpers import (
     assert_close,
     assert_same_step,
     assert_state_is,
-    randomised,
+    both,
+    images,
     run_python,
     state_of,
 )
@@ -27,15 +28,6 @@ modes = pytest.mark.parametrize("training", [True, False])
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def both(model, training=True):
-    stock = randomised(model).train(training)
-    return mkldnn_bn.convert(copy.deepcopy(stock)), stock
-
-
-def images(batch=4, size=5):
-    return torch.randn(batch, 3, size, size, dtype=torch.float64)
 
 
 def without(names, layer):

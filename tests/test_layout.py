@@ -18,6 +18,14 @@ from mkldnn_bn._compat_mkldnn import mkldnn_memory
 from mkldnn_bn._state import recording
 
 
+def in_blocks(x, block):
+    """The blocked form as it is defined."""
+    groups = -(-x.shape[1] // block)
+    padded = x.new_zeros(len(x), groups * block, *x.shape[2:])
+    padded[:, : x.shape[1]] = x
+    return padded.unflatten(1, (groups, block)).movedim(2, -1)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("block", [8, 16])
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -27,11 +35,8 @@ def test_blocked_form_and_round_trip(dtype, block, layout):
     for shape in [*shapes, (3, 160, 50, 46), (3, 168, 49, 47)]:
         x = to_layout(torch.randn(shape).to(dtype), layout)
         blocked = to_blocked(x, block)
-        groups = -(-shape[1] // block)
-        padded = x.new_zeros(shape[0], groups * block, *shape[2:])
-        padded[:, : shape[1]] = x
         assert (blocked.shape, blocked.block) == (x.shape, block)
-        assert torch.equal(blocked.data, padded.unflatten(1, (groups, block)).movedim(2, -1))
+        assert torch.equal(blocked.data, in_blocks(x, block))
         assert torch.equal(to_dense(blocked), x)
         assert torch.equal(to_dense(to_blocked(blocked, 24 - block)), x)
         if memory_format := {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape)):
@@ -48,8 +53,7 @@ def test_conversions_may_be_cut_anywhere_between_threads(threads, memory_format)
     for shape in [(1, 1003, 7, 7), (5, 43, 13, 11), (3, 256, 54, 49)]:
         x = torch.randn(shape).contiguous(memory_format=memory_format)
         blocked = to_blocked(x, 8)
-        padded = nn.functional.pad(x, (0, 0, 0, 0, 0, -shape[1] % 8))
-        assert torch.equal(blocked.data, padded.unflatten(1, (-1, 8)).movedim(2, -1))
+        assert torch.equal(blocked.data, in_blocks(x, 8))
         assert torch.equal(to_dense(blocked, memory_format), x)
 
 

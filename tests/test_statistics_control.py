@@ -5,17 +5,22 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import LAYOUTS, assert_close, assert_state_is, randomised, state_of, to_layout
+from helpers import (
+    LAYOUTS,
+    assert_close,
+    assert_state_is,
+    both,
+    images,
+    randomised,
+    state_of,
+    to_layout,
+)
 from models import small_net
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
-
-
-def images():
-    return torch.randn(4, 3, 5, 5, dtype=torch.float64)
 
 
 @pytest.mark.parametrize("converted", [True, False])
@@ -104,8 +109,8 @@ def test_no_stats_update_uses_batch_statistics():
 
 
 def test_no_stats_update_stops_checkpointing_from_updating_twice():
-    stock = randomised(small_net())
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), images()
+    ours, stock = both(small_net())
+    x = images()
     contexts = lambda: (nullcontext(), mkldnn_bn.no_stats_update())  # noqa: E731
     loss = checkpoint(ours, x, use_reentrant=False, context_fn=contexts).square().sum()
     loss.backward(retain_graph=True)
@@ -116,8 +121,8 @@ def test_no_stats_update_stops_checkpointing_from_updating_twice():
 
 
 def test_compiled_checkpointing_updates_once_without_a_context():
-    stock = randomised(small_net())
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), images()
+    ours, stock = both(small_net())
+    x = images()
     step = torch.compile(lambda x: checkpoint(ours, x, use_reentrant=False), backend="aot_eager")
     step(x).square().sum().backward()
     stock(x)

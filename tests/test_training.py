@@ -1,18 +1,14 @@
 """The same network, trained with stock layers and with ours."""
 
-import importlib.util
-
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, load_module, run_python
 
 import mkldnn_bn
 from mkldnn_bn._state import recording
 
 
 def test_network_converges_alike():
-    spec = importlib.util.spec_from_file_location("demo", ROOT / "examples/demo.py")
-    demo = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(demo)
+    demo = load_module(ROOT / "examples/demo.py")
     train, held_out = demo.load_digits()
     with recording() as records:
         stock, ours = demo.train_both(train, steps=100, width=8, batch=32)

@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import assert_close, assert_same_step, randomised
+from helpers import assert_close, assert_same_step, both
 from timm.layers import BatchNormAct2d
 from torch import nn
 
@@ -56,8 +56,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_model_computes_the_same(name):
-    stock = randomised(build(name)).train()
-    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    ours, stock = both(build(name))
     x = torch.randn(4, 3, 64, 64, dtype=torch.float64)
     assert list(ours.state_dict()) == list(stock.state_dict())
     assert all(isinstance(a, type(b)) for a, b in zip(ours.modules(), stock.modules(), strict=True))
@@ -81,8 +80,8 @@ def test_model_computes_the_same(name):
     [{}, {"act_layer": nn.GELU}, {"apply_act": False}, {"drop_layer": lambda: nn.Dropout(0.5)}],
 )
 def test_timm_layer_keeps_its_activation_and_drop(options, sync):
-    stock = randomised(nn.Sequential(BatchNormAct2d(3, **options), nn.LeakyReLU()))
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock), sync=sync), torch.randn(4, 3, 5, 5).double()
+    ours, stock = both(nn.Sequential(BatchNormAct2d(3, **options), nn.LeakyReLU()), sync=sync)
+    x = torch.randn(4, 3, 5, 5).double()
     assert ours[0].activation == (None if options else "relu")
     assert_same_step(copy.deepcopy(ours), copy.deepcopy(stock), x)
     for graph in (torch.jit.script(ours.eval()), torch.fx.symbolic_trace(ours)):
@@ -92,8 +91,8 @@ def test_timm_layer_keeps_its_activation_and_drop(options, sync):
 
 @pytest.mark.parametrize("name", ["torchvision/resnet18", "timm/mobilenetv3_small_050"])
 def test_converted_model_compiles_and_scripts(name):
-    stock = randomised(build(name))
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), torch.randn(4, 3, 64, 64).double()
+    ours, stock = both(build(name))
+    x = torch.randn(4, 3, 64, 64).double()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_same_step(ours, stock, x, call=compiled)
     assert_same_step(torch.jit.script(ours), stock, x)
