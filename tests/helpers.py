@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -241,6 +242,21 @@ def assert_same_step(ours, theirs, x, tolerance="model", call=None):
     pairs = zip(step_results(ours, x, call), step_results(theirs, x), strict=True)
     for index, (actual, expected) in enumerate(pairs):
         assert_close(actual, expected, tolerance, f"result {index}")
+
+
+def check_stored_models(name):
+    """Loads a release's pickles. Each computes and fuses what it did, then trains and reverts."""
+    stored = torch.load(ROOT / "tests/data" / name, weights_only=False)
+    for kind, entry in stored.items():
+        model = entry["model"]
+        with recording() as records:
+            assert_close(model(entry["input"]), entry["output"], "model", kind)
+        assert [record.activation for record in records] == entry["activations"], kind
+        mkldnn_bn.unfreeze(model)(entry["input"]).sum().backward()
+        assert all(parameter.grad is not None for parameter in model.parameters()), kind
+        if kind != "built":
+            assert b"mkldnn_bn" not in pickle.dumps(mkldnn_bn.revert(model)), kind
+    return stored
 
 
 def state_of(model):

@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import assert_close, assert_same_step, both
+from helpers import assert_close, assert_same_step, both, check_stored_models
 from timm.layers import BatchNormAct2d
 from torch import nn
 
@@ -115,3 +115,7 @@ def test_pretrained_model_fine_tunes_alike():
     assert_close(*curves, "fine_tuning")
     stock.load_state_dict(ours.state_dict())
     assert_close(ours.eval()(x), stock.eval()(x), "stock")
+
+
+def test_timm_layers_pickled_by_release_0_1_load():
+    assert len(check_stored_models("timm_models_0_1.pt")) == 3
