@@ -24,6 +24,7 @@ KERNELS = "src/simd/kernels.cpp"
 
 COMPILE_FLAGS = [
     "-std=c++17",
+    "-Isrc",
     "-O2",
     "-g0",
     "-fopenmp",

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <vector>
 
-#include "../buffer_pool.h"
-#include "../channels.h"
-#include "../padding.h"
-#include "../threading.h"
+#include "norm/channels.h"
+#include "norm/padding.h"
 #include "primitives.h"
+#include "runtime/buffer_pool.h"
+#include "runtime/threading.h"
 
 namespace mkldnn_bn::onednn {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <string>
 
-#include "../problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn::onednn {
 

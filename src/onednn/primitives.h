@@ -5,7 +5,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 #include <string>
 
-#include "../problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn::onednn {
 

@@ -1,7 +1,7 @@
 #include "engine.h"
 
-#include "../channels.h"
 #include "dispatch.h"
+#include "norm/channels.h"
 #include "pipeline.h"
 
 namespace mkldnn_bn::simd {

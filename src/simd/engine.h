@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn::simd {
 

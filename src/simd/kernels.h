@@ -1,7 +1,7 @@
 // The boundary between portable code and the kernels, which are built once per instruction set.
 #pragma once
 
-#include "../problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn::simd {
 

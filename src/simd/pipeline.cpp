@@ -3,7 +3,7 @@
 #include <atomic>
 #include <numeric>
 
-#include "../padding.h"
+#include "norm/padding.h"
 
 namespace mkldnn_bn::simd {
 namespace {

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <utility>
 
-#include "../threading.h"
 #include "kernels.h"
+#include "runtime/threading.h"
 
 #define MKLDNN_BN_VECTOR_BYTES 16
 #include "vec.h"

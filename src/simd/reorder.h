@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn::simd {
 

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "../threading.h"
 #include "kernels.h"
+#include "runtime/threading.h"
 
 namespace mkldnn_bn::simd {
 

@@ -8,8 +8,8 @@
 
 #include <type_traits>
 
-#include "../half.h"
-#include "../problem.h"
+#include "norm/half.h"
+#include "norm/problem.h"
 
 #define MKLDNN_BN_INLINE __attribute__((always_inline)) inline
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "problem.h"
+#include "norm/problem.h"
 
 namespace mkldnn_bn {
 

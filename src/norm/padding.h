@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "problem.h"
-#include "threading.h"
+#include "runtime/threading.h"
 
 namespace mkldnn_bn {
 

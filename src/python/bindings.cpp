@@ -3,11 +3,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "batch_norm.h"
-#include "buffer_pool.h"
-#include "channels.h"
 #include "dlpack_abi.h"
+#include "norm/batch_norm.h"
+#include "norm/channels.h"
 #include "onednn/engine.h"
+#include "runtime/buffer_pool.h"
 #include "simd/dispatch.h"
 #include "simd/engine.h"
 #include "simd/reorder.h"
