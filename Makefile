@@ -4,7 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
-KERNEL_TESTS := tests/test_kernels.py tests/test_layout.py tests/test_strides.py
+KERNEL_TESTS := tests/test_kernels.py tests/test_layout.py tests/test_strides.py \
+  tests/test_arena_properties.py tests/sanitizer
 
 .PHONY: demo test test-slow test-ecosystem test-install sanitize lint format wheel bench clean
 
@@ -51,7 +52,7 @@ bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/memory_bound.py > benchmarks/results/memory_bound.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
-	.venv-ecosystem/bin/python benchmarks/models.py > benchmarks/results/models.md
+	.venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
 	$(BIN)/python benchmarks/update_docs.py
 
 clean:

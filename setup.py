@@ -37,9 +37,11 @@ COMPILE_FLAGS = [
     # GCC 12 warns about its own AVX-512 headers.
     "-Wno-uninitialized",
 ]
-LINK_FLAGS = ["-fopenmp"]
+LINK_FLAGS = ["-fopenmp", "-ldl"]
 if SANITIZE:
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    # We call torch's allocator through our own declaration of its class.
+    SANITIZERS.append("-fno-sanitize=vptr")
     COMPILE_FLAGS += [*SANITIZERS, "-O1", "-g1"]
     LINK_FLAGS += SANITIZERS
 

@@ -1,6 +1,6 @@
 """Fast, accurate batch normalisation for training PyTorch models on CPU."""
 
-from ._native import CacheInfo, cache_info, empty_cache, set_cache_limit
+from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit
 from ._state import engine, no_stats_update
 from ._version import __version__
 from .conversion import Report, convert, explain, freeze, revert, unfreeze
@@ -8,6 +8,7 @@ from .distributed import SyncBatchNorm
 from .functional import batch_norm
 from .layout import BlockedTensor, to_blocked, to_dense
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .process import disable, enable
 
 __all__ = [
     "BatchNorm1d",
@@ -21,7 +22,9 @@ __all__ = [
     "batch_norm",
     "cache_info",
     "convert",
+    "disable",
     "empty_cache",
+    "enable",
     "engine",
     "explain",
     "freeze",

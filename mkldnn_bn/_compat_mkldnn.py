@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +17,6 @@ class MkldnnMemory(NamedTuple):
     nbytes: int
     strides: tuple[int, ...]
     block: int  # of the channels; 0 for a plain layout
-    descriptor: bytes
 
 
 # The head of oneDNN's serialised memory descriptor: version, rank, dims, dtype, padded dims,
@@ -49,48 +46,16 @@ def mkldnn_memory(tensor: Tensor) -> MkldnnMemory | None:
     )
     if not understood:
         return None
-    return MkldnnMemory(
-        address, nbytes, fields[41 : 41 + rank], fields[54] if blocks else 0, descriptor
-    )
+    return MkldnnMemory(address, nbytes, fields[41 : 41 + rank], fields[54] if blocks else 0)
 
 
-@cache
-def _stable_abi() -> Any:
-    """torch's C interface, or None."""
-    try:
-        return ctypes.PyDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
-    except OSError:
-        return None
+def mkldnn_empty_like(tensor: Tensor, plain: bool) -> Tensor:
+    """A new tensor in the same layout, which `torch.empty_like` cannot make.
 
-
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
-_ALLOCATE = ctypes.c_void_p(-1)  # oneDNN's DNNL_MEMORY_ALLOCATE: it allocates, and owns the memory
-
-
-def mkldnn_empty_like(tensor: Tensor, memory: MkldnnMemory) -> Tensor:
-    """A new tensor in the same layout, which `torch.empty_like` cannot make."""
-    abi, handle, rank = _stable_abi(), ctypes.c_void_p(), tensor.dim()
-    try:
-        failed = abi.aoti_torch_create_tensor_from_blob_v2(
-            _ALLOCATE,
-            ctypes.c_int64(rank),
-            (ctypes.c_int64 * rank)(*tensor.shape),
-            (ctypes.c_int64 * rank)(*memory.strides),
-            ctypes.c_int64(0),  # storage offset
-            getattr(abi, f"aoti_torch_dtype_{str(tensor.dtype).removeprefix('torch.')}")(),
-            abi.aoti_torch_device_type_cpu(),
-            -1,  # device index
-            ctypes.byref(handle),
-            abi.aoti_torch_layout__mkldnn(),
-            memory.descriptor,
-            ctypes.c_int64(len(memory.descriptor)),
-        )
-        if not failed:
-            # The form for one handle never frees it.
-            capsules = [_new_capsule(handle, None, None)]
-            return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)[0]
-    except AttributeError:
-        pass
-    return tensor.detach().clone()  # which costs a pass over memory
+    torch itself must allocate it. A reshaped tensor keeps its source's memory alive only if that
+    belongs to torch's wrapper, so any other owner means a use after free. The one way to have
+    torch allocate a layout other than the `plain` one is a copy, which costs a pass over memory.
+    """
+    if plain:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, layout=tensor.layout, device="cpu")
+    return tensor.detach().clone()

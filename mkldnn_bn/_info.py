@@ -47,8 +47,9 @@ def describe(facts: dict[str, str]) -> str:
 
 
 def report() -> str:
+    failure, limit = _native.arena.install(), _native.cache_info().limit_bytes
     extra = {
         "OpenMP runtime": ", ".join(openmp_runtimes()) or "not found",
-        "pool limit": f"{_native.cache_info().limit_bytes >> 20} MiB idle",
+        "arena": f"not in use: {failure}" if failure else f"keeps up to {limit >> 20} MiB idle",
     }
     return describe({**environment(), **extra})

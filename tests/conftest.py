@@ -9,10 +9,11 @@ from mkldnn_bn._native.library import _C
 @pytest.fixture(autouse=True)
 def _seeded_and_restored():
     torch.manual_seed(0)
-    threads, limit = torch.get_num_threads(), mkldnn_bn.cache_info().limit_bytes
+    threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-    mkldnn_bn.set_cache_limit(limit)
+    mkldnn_bn.set_cache_limit(None)
+    mkldnn_bn.disable()
 
 
 @pytest.fixture(params=_C.available_isas())

@@ -5,8 +5,10 @@ import shutil
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, run_python
 
+import mkldnn_bn
 from mkldnn_bn.__main__ import main
 from mkldnn_bn.bench import harness
 from mkldnn_bn.bench.cases import Case, Contenders
@@ -101,3 +103,15 @@ def test_sources_without_the_compiled_module_say_so(tmp_path):
         import mkldnn_bn
     """
     assert "run Python from another directory" in run_python(code, check=False, cwd=tmp_path).stderr
+
+
+def test_baseline_never_runs_on_our_arena(monkeypatch):
+    def measure(*_):
+        tensor = torch.empty(1 << 20)
+        return mkldnn_bn.cache_info().live_bytes < before + tensor.nbytes
+
+    before = mkldnn_bn.cache_info().live_bytes
+    monkeypatch.setattr(harness, "measure", measure)
+    with mkldnn_bn.enable():
+        assert harness.run([Case((4, 8))], [], 0).results == [True]
+        assert not measure()

@@ -219,7 +219,9 @@ def test_explain_reports_each_layer_and_changes_nothing():
     ]
     for text in ("(4, 4, 5, 5)", "residual + relu", "Custom is not converted", "channels_last"):
         assert text in str(report)
-    channels_last = mkldnn_bn.explain(model, x.contiguous(memory_format=torch.channels_last))
+    assert "mkldnn_bn.enable()" in str(report)
+    with mkldnn_bn.enable():
+        channels_last = mkldnn_bn.explain(model, x.contiguous(memory_format=torch.channels_last))
     assert {row.layout for row in channels_last} == {"channels_last"}
     assert not channels_last.suggestions
     assert "mkldnn_bn.convert" in str(mkldnn_bn.explain(small_net(), x.float()))

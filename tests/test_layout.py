@@ -1,9 +1,8 @@
 """Blocked tensors, and PyTorch's own `to_mkldnn()` tensors."""
 
 import copy
+import gc
 import pickle
-import resource
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import mkldnn_bn
-from mkldnn_bn import BlockedTensor, _compat_mkldnn, to_blocked, to_dense
+from mkldnn_bn import BlockedTensor, to_blocked, to_dense
 from mkldnn_bn._compat_mkldnn import mkldnn_memory
 from mkldnn_bn._state import recording
 
@@ -129,23 +128,36 @@ def test_unknown_mkldnn_descriptor_goes_through_dense(monkeypatch):
     check(make_case((4, 20, 5, 6), layout="mkldnn"))
 
 
-def resident_pages():
-    return int(Path("/proc/self/statm").read_text().split()[1])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("blocked", [False, True])
+def test_reshaped_mkldnn_result_keeps_its_memory_alive(blocked, size, direction):
+    x = torch.randn(4096 // size**2, 16, size, size).to_mkldnn()
+    x = (nn.Conv2d(16, 16, 1)(x) if blocked else x).detach().requires_grad_()
+    gc.collect()
+    before = mkldnn_bn.cache_info().live_bytes
+    result = mkldnn_bn.BatchNorm2d(16)(x)
+    if direction == "backward":
+        (result,) = torch.autograd.grad(result, x, torch.randn(x.shape).to_mkldnn())
+    assert mkldnn_bn.cache_info().live_bytes > before
+    expected, flat = result.to_dense().detach().flatten(), result.detach().reshape(-1)
+    del result
+    mkldnn_bn.empty_cache()
+    assert torch.equal(flat.to_dense(), expected)
+    del flat
+    assert mkldnn_bn.cache_info().live_bytes == before
 
 
-def test_mkldnn_output_is_allocated_without_a_copy_and_freed(monkeypatch):
-    x = nn.Conv2d(16, 64, 1)(torch.randn(8, 16, 128, 128).to_mkldnn()).detach()
-    layer = mkldnn_bn.BatchNorm2d(64).requires_grad_(False)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "clone", None)
-        expected = layer(x).to_dense()
-        assert (layer(x).device, layer(x).is_inference()) == (x.device, False)
-        before = resident_pages()
-        for _ in range(20):
-            layer(x)
-        assert (resident_pages() - before) * resource.getpagesize() < 3 * expected.nbytes
-    monkeypatch.setattr(_compat_mkldnn, "_stable_abi", lambda: None)
-    assert torch.equal(layer(x).to_dense(), expected)
+def test_model_with_a_head_trains_on_mkldnn_tensors():
+    stock = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10))
+    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), torch.randn(8, 16, 8, 8)
+    assert_same_step(ours, stock, x, "stock", call=lambda x: ours(x.to_mkldnn()).to_dense())
+
+
+def test_plain_mkldnn_output_is_allocated_without_a_copy(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "clone", None)
+    y = mkldnn_bn.BatchNorm2d(3)(torch.randn(4, 3, 5, 5).to_mkldnn())
+    assert (y.device, y.is_inference()) == (torch.device("cpu"), False)
 
 
 def test_mkldnn_input_has_second_derivatives():

@@ -1,10 +1,10 @@
-"""The pool of output memory."""
+"""The arena: what comes from it, and what it keeps."""
 
 import gc
 
 import pytest
 import torch
-from helpers import run_python
+from torch import nn
 
 import mkldnn_bn
 from mkldnn_bn import cache_info
@@ -17,8 +17,9 @@ def output(mebibytes=2):
 
 
 @pytest.fixture(autouse=True)
-def _empty_pool():
+def _empty_arena():
     gc.collect()
+    assert cache_info().live_bytes == 0
     mkldnn_bn.empty_cache()
 
 
@@ -67,59 +68,98 @@ def test_idle_memory_keeps_to_its_limit():
             mkldnn_bn.set_cache_limit(bad)
 
 
-def test_small_outputs_are_ordinary_and_pooled_ones_can_be_shared():
-    small = mkldnn_bn.batch_norm(torch.randn(8, 3), None, None, training=True)
-    assert small.resize_(100).numel() == 100
-    y = output()
+def result(kind):
+    x = torch.randn(2, 4, MIB // 16, requires_grad=True)
+    if kind == "blocked":
+        return mkldnn_bn.to_blocked(x.detach(), 8).data
+    y = mkldnn_bn.BatchNorm1d(4)(x)
+    return y.detach() if kind == "output" else torch.autograd.grad(y, x, x.detach())[0]
+
+
+@pytest.mark.parametrize("kind", ["output", "gradient", "blocked"])
+def test_results_have_ordinary_storage(kind):
+    y = result(kind)
+    assert cache_info().live_bytes == y.nbytes
+    values = y.clone()
+    lazy = torch._lazy_clone(y).add_(1)
+    assert torch.equal(lazy, values + 1)
+    assert torch.equal(y.resize_(2 * y.numel())[: values.numel()], values.flatten())
+    assert torch.add(torch.ones(MIB * 3), 1, out=result(kind).resize_(0)).eq(2).all()
+    assert result(kind).untyped_storage().resize_(0).nbytes() == 0
+    y = result(kind)
     assert torch.equal(y.clone(), y.share_memory_())
 
 
-MEASURING = """
-        import random, resource, torch, mkldnn_bn
-        def megabytes(field):
-            pages = int(open("/proc/self/statm").read().split()[field])
-            return pages * resource.getpagesize() / 2**20
-"""
+@pytest.mark.parametrize("switch", [mkldnn_bn.enable, mkldnn_bn.disable])
+def test_memory_profiler_sees_the_output(switch):
+    x = torch.randn(4, 4, MIB // 16)
+    with switch(), torch.profiler.profile(profile_memory=True) as profile:
+        mkldnn_bn.batch_norm(x, None, None, training=True)
+    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    assert (max(sizes), min(sizes)) == (4 * MIB, -4 * MIB)
 
 
-def test_memory_levels_off():
-    code = """
-        def growth(shapes, kind):
-            sizes = []
-            for shape in shapes:
-                x = kind(torch.ones(shape, requires_grad=True))
-                y = mkldnn_bn.BatchNorm1d(shape[1])(x)
-                mkldnn_bn.to_dense(y).sum().backward()
-                del x, y
-                sizes.append(megabytes(1))
-            half = len(sizes) // 2
-            return max(sizes[half:]) - max(sizes[:half])
-        small = [(2 + i % 10, 1 + i // 10 % 20, 1 + i // 200) for i in range(5000)]
-        random.seed(0)
-        random.shuffle(small)
-        large = [(4, 16, random.randrange(5000, 100000)) for _ in range(200)]
-        print(growth(small, mkldnn_bn.to_blocked), growth(large, lambda x: x))
-        print(mkldnn_bn.cache_info().idle_bytes / 2**20)
-    """
-    # A fixed threshold keeps glibc's own heap from adding noise.
-    result = run_python(MEASURING + code, MALLOC_MMAP_THRESHOLD_="131072")
-    small, large, idle = map(float, result.stdout.split())
-    assert small < 8
-    assert large < 25  # one block of the largest size
-    assert idle < 2 * 3 * 25  # twice the three that are ever live together
+def test_enable_puts_large_tensors_of_every_kind_in_the_arena():
+    before = [torch.ones(MIB), torch.ones(MIB).to_mkldnn()]
+    with mkldnn_bn.enable():
+        del before  # these are freed through our allocator, which never saw them
+        tensors = [torch.ones(MIB), torch.ones(MIB).to_mkldnn(), torch.ones(100)]
+        assert cache_info().live_bytes == 8 * MIB
+        assert cache_info().idle_bytes == 4 * MIB
+    assert cache_info().idle_bytes == 0
+    tensors.append(torch.ones(MIB))
+    assert cache_info().live_bytes == 8 * MIB
+    assert all(tensor.to_dense().eq(1).all() for tensor in tensors)
+    del tensors
+    assert cache_info()[:2] == (0, 0)
 
 
-def test_running_out_of_memory_empties_the_pool_and_then_raises():
-    code = """
-        import pytest
-        layer, x = mkldnn_bn.BatchNorm1d(4), torch.ones(400, 4, 1 << 16)
-        layer(x[:300])
-        limit = int((megabytes(0) + 200) * 2**20)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        y = layer(x)
-        assert mkldnn_bn.cache_info()[:2] == (400 << 20, 0)
-        with pytest.raises(torch.OutOfMemoryError, match="could not allocate"):
-            layer(x)
-        print(int(layer.num_batches_tracked))
-    """
-    assert run_python(MEASURING + code).stdout == "2\n"
+def test_with_restores_what_was_before():
+    def served():
+        tensor = torch.empty(MIB)
+        return cache_info().live_bytes == tensor.nbytes
+
+    mkldnn_bn.enable()
+    with mkldnn_bn.enable():
+        with mkldnn_bn.disable():
+            assert not served()
+        assert served()
+    assert served()
+    mkldnn_bn.disable()
+    with pytest.raises(KeyError), mkldnn_bn.enable():
+        raise KeyError
+    assert not served()
+
+
+def test_neighbouring_blocks_join():
+    with mkldnn_bn.enable():
+        blocks = [torch.empty(MIB) for _ in range(8)]
+        start = blocks[0].data_ptr()
+        del blocks[::2], blocks
+        whole = torch.empty(8 * MIB)
+        assert (whole.data_ptr(), cache_info().idle_bytes) == (start, 0)
+
+
+def test_changing_image_sizes_take_what_the_largest_takes():
+    steps = [(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(5)]
+    model = mkldnn_bn.convert(nn.Sequential(*(module for step in steps for module in step)))
+
+    def held_after(sizes):
+        with mkldnn_bn.enable():
+            for size in sizes:
+                model(torch.ones(2, 32, size, size)).sum().backward()
+            return sum(cache_info()[:2])
+
+    assert held_after([96, 200, 131, 240, 117, 256, 170, 250]) <= 1.05 * held_after([256])
+
+
+def test_memory_that_recent_steps_have_not_used_goes_back():
+    def steps(count, blocks):
+        for _ in range(count):
+            tensors = [torch.empty(MIB) for _ in range(blocks)]
+            del tensors
+        return cache_info().idle_bytes
+
+    with mkldnn_bn.enable():
+        assert {steps(1, 40) for _ in range(40)} == {160 * MIB}
+        assert steps(100, 10) == 40 * MIB

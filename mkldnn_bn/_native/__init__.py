@@ -1,19 +1,11 @@
 """The only importer of the native module, and the only code that touches a pointer."""
 
-from .library import (
-    CacheInfo,
-    best_block,
-    cache_info,
-    empty_cache,
-    isa,
-    onednn_version,
-    set_cache_limit,
-)
+from .arena import cache_info, empty_cache
+from .library import best_block, isa, onednn_version
 from .memory import Geometry, geometry_of, increment, layout_name, memory_format_of, relayout
 from .steps import Step, backward, forward, locate_vectors, plan
 
 __all__ = [
-    "CacheInfo",
     "Geometry",
     "Step",
     "backward",
@@ -30,5 +22,4 @@ __all__ = [
     "onednn_version",
     "plan",
     "relayout",
-    "set_cache_limit",
 ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import torch  # noqa: F401  # first, so that both use torch's OpenMP runtime
 
@@ -29,33 +28,6 @@ __all__ = ["_C"]
 ISAS = ("baseline", "avx2", "avx512")
 
 
-class CacheInfo(NamedTuple):
-    """The pool of output memory, in bytes."""
-
-    live_bytes: int
-    idle_bytes: int
-    limit_bytes: int
-
-
-def cache_info() -> CacheInfo:
-    """How much pooled memory tensors hold, how much is idle, and the bound on the idle part."""
-    return CacheInfo(*_C.pool_state())
-
-
-def empty_cache() -> None:
-    """Returns the pool's idle memory to the operating system."""
-    _C.empty_pool()
-
-
-def set_cache_limit(idle_bytes: int) -> None:
-    """Bounds the memory that the pool keeps while no tensor uses it. 0 turns recycling off."""
-    if not isinstance(idle_bytes, int):
-        raise TypeError(f"idle_bytes must be an int, got {idle_bytes!r}.")
-    if not 0 <= idle_bytes < 2**63:
-        raise ValueError(f"idle_bytes must be between 0 and 2**63 - 1, got {idle_bytes}.")
-    _C.set_pool_limit(idle_bytes)
-
-
 def isa() -> str:
     return _C.current_isa()
 
@@ -75,11 +47,6 @@ def _configure() -> None:
     allowed = ISAS[: ISAS.index(cap) + 1]
     _C.select_isa([name for name in _C.available_isas() if name in allowed][-1])
     _C.configure_onednn(cap)
-
-    if limit := os.environ.get("MKLDNN_BN_CACHE_LIMIT_MB"):
-        if not limit.isdecimal():
-            raise ValueError(f"MKLDNN_BN_CACHE_LIMIT_MB must be a whole number, got {limit!r}.")
-        set_cache_limit(int(limit) << 20)
 
 
 _configure()

@@ -6,7 +6,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -14,11 +14,10 @@ from torch.autograd.graph import increment_version
 
 from .. import _checks, _compat
 from .._compat_mkldnn import mkldnn_empty_like, mkldnn_memory
+from . import arena
 from .library import _C
 
 CPU = torch.device("cpu")
-# Smaller outputs come from torch's allocator, which recycles them well, and stay resizable.
-POOLED_BYTES = 1 << 20
 Tensors = tuple[Tensor | None, ...]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _COUNTER = _C.Expectation(Tensor, (), (), -2)
@@ -110,15 +109,6 @@ def _alias(owner: Tensor, geometry: Geometry, address: int) -> Tensor:
     return flat.as_strided_(geometry.size, geometry.strides)
 
 
-def _pooled(expectation: _C.Expectation, nbytes: int) -> Tensor:
-    try:
-        return expectation.allocate(nbytes)
-    except (MemoryError, TypeError):
-        raise torch.OutOfMemoryError(
-            f"mkldnn_bn could not allocate {nbytes} bytes, even after emptying its pool."
-        ) from None
-
-
 @lru_cache(maxsize=1024)
 def _template(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """One element, expanded: `empty_like` of it is contiguous, and quicker than `torch.empty`."""
@@ -128,28 +118,19 @@ def _template(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def empty(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A small or short-lived contiguous tensor from torch's allocator."""
-    try:
-        if min(size) > 1:  # or the template's strides of 0 would carry over
-            return torch.empty_like(_template(size, dtype))
-        return torch.empty(size, dtype=dtype, device=CPU)
-    except RuntimeError:
-        _C.empty_pool()
-        return torch.empty(size, dtype=dtype, device=CPU)
+    if min(size) > 1:  # or the template's strides of 0 would carry over
+        return torch.empty_like(_template(size, dtype))
+    return torch.empty(size, dtype=dtype, device=CPU)
 
 
 def allocate_bytes(nbytes: int) -> Tensor:
-    if nbytes < POOLED_BYTES:
-        return empty((nbytes,), torch.uint8)
-    return _pooled(vector_expectation(nbytes, torch.uint8), nbytes)
+    return arena.allocator(partial(empty, (nbytes,), torch.uint8), nbytes)()
 
 
 def allocate(geometry: Geometry) -> Tensor:
-    if geometry.nbytes >= POOLED_BYTES:
-        return _pooled(geometry.expectation, geometry.nbytes)
-    tensor = empty(geometry.size, geometry.dtype)
-    if geometry.memory_format != torch.contiguous_format:
-        tensor.as_strided_(geometry.size, geometry.strides)
-    return tensor
+    size, strides, dtype = geometry.size, geometry.strides, geometry.dtype
+    make = partial(torch.empty_strided, size, strides, dtype=dtype, device=CPU)
+    return arena.allocator(make, geometry.nbytes)()
 
 
 def allocate_like(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -157,8 +138,8 @@ def allocate_like(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     if not like.is_mkldnn:
         tensor = allocate(geometry)
         return tensor, tensor
-    memory = mkldnn_memory(like)
-    result = like if memory is None else mkldnn_empty_like(like, memory)
+    plain = not geometry.block and geometry.memory_format == torch.contiguous_format
+    result = arena.allocator(partial(mkldnn_empty_like, like, plain), geometry.nbytes)()
     located = _locate(result)
     if located is None or located[0].strides != geometry.strides:
         raise RuntimeError(

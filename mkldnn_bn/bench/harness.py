@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _info, _native
+from .. import _info, _native, process
 from .cases import Case, Contenders, Step, disagreement
 from .timing import Timing, interleave, progress
 
@@ -104,10 +104,11 @@ def run(cases: Sequence[Case], peers: Sequence[str], seconds: float) -> Run:
     """Measures each case for about `seconds`."""
     results, threads = [], torch.get_num_threads()
     try:
-        for case in progress(cases):
-            torch.set_num_threads(case.threads or threads)
-            results.append(measure(case, peers, seconds))
-            _native.empty_cache()
+        with process.disable():  # or stock would run on our arena
+            for case in progress(cases):
+                torch.set_num_threads(case.threads or threads)
+                results.append(measure(case, peers, seconds))
+                _native.empty_cache()
     finally:
         torch.set_num_threads(threads)
     return Run(environment(), results)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, _routing, _state
+from .. import _compat, _routing, _state, process
 from .._table import format_table
 from ..modules import Fusion, Layer
 from . import chains, deferred, fusion, layers
@@ -143,6 +143,8 @@ def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> list[_state.Record]:
 
 
 def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
+    if not process.is_enabled():
+        yield "Call mkldnn_bn.enable(), so that convolutions too stop faulting in fresh memory."
     if any(row.engine == "torch" for row in rows) and not any(
         isinstance(module, Layer) for module in model.modules()
     ):

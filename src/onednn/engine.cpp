@@ -6,7 +6,7 @@
 #include "norm/channels.h"
 #include "norm/padding.h"
 #include "primitives.h"
-#include "runtime/buffer_pool.h"
+#include "runtime/arena.h"
 #include "runtime/threading.h"
 
 namespace mkldnn_bn::onednn {
@@ -195,14 +195,14 @@ void gradient_sums(const Problem& problem, const Backward& call) {
   std::vector<GradientSums> totals(padded_channels(shape));
   // oneDNN cannot compute the sums without an input gradient, which here is of no use.
   const Index position_bytes = padded_channels(shape) * size_of(shape.dtype);
-  const PooledBuffer unused(std::min(bytes(shape), kShortSum * position_bytes));
+  const auto unused = arena::scratch(std::min(bytes(shape), kShortSum * position_bytes));
 
   const FixedTeam team(threads_for(bytes(shape), call.threads));
   for_each_slice(shape, kShortSum, [&](const Slice& slice) {
     Buffers buffers = vectors.bind(slice.first_channel);
     buffers.input = advance(call.input, slice.byte_offset);
     buffers.grad_output = advance(call.grad_output, slice.byte_offset);
-    buffers.output = unused.data();
+    buffers.output = unused.get();
     cached_primitive(slice.shape, Pass::backward_constant, team.size())->run(buffers);
     for (Index i = 0; i < padded_channels(slice.shape); ++i) {
       totals[slice.first_channel + i].plain += buffers.grad_shift[i];

@@ -7,7 +7,9 @@
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "onednn/engine.h"
-#include "runtime/buffer_pool.h"
+#include "runtime/arena.h"
+#include "runtime/headroom.h"
+#include "runtime/torch_allocator.h"
 #include "simd/dispatch.h"
 #include "simd/engine.h"
 #include "simd/reorder.h"
@@ -137,27 +139,6 @@ class Expectation {
     }
   }
 
-  // A new tensor like that, of `nbytes` from the pool. It is no view, and the block goes back when
-  // the last user of its storage is gone.
-  [[nodiscard]] py::object allocate(std::size_t nbytes) const {
-    struct Owner {
-      PooledBuffer buffer;
-      dlpack::ManagedTensor managed;
-    };
-    auto* owner = new Owner{PooledBuffer(nbytes), {}};
-    const auto release = [](dlpack::ManagedTensor* self) {
-      delete static_cast<Owner*>(self->owner);
-    };
-    const auto rank = static_cast<std::int32_t>(shape_.size());
-    const auto bits = static_cast<std::uint8_t>(8 * size_);
-    const dlpack::Tensor view{owner->buffer.data(), dlpack::kCpu,    0, rank, code_, bits, 1,
-                              shape_.data(),        strides_.data(), 0};
-    owner->managed = {dlpack::kMajorVersion, 0, owner, release, 0, view};
-    void* tensor = nullptr;
-    if (exchange_->adopt(&owner->managed, &tensor) != 0 || !tensor) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
-  }
-
   // 0 unless the tensor is as expected and owns that much CPU memory.
   [[nodiscard]] Address address(py::handle tensor) const {
     static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
@@ -218,8 +199,7 @@ void bind_problems(py::module_& module) {
       .def("work_shares", simd::work_shares);
   py::class_<Expectation>(module, "Expectation")
       .def(py::init<const py::type&, std::vector<Index>, std::vector<Index>, int>())
-      .def("addresses", &Expectation::addresses)
-      .def("allocate", &Expectation::allocate);
+      .def("addresses", &Expectation::addresses);
   py::class_<Problem>(module, "Problem")
       .def(py::init([](const Shape& shape, int vector_dtype, int activation, double negative_slope,
                        int source, double eps) {
@@ -232,13 +212,25 @@ void bind_problems(py::module_& module) {
       }));
 }
 
-void bind_pool(py::module_& module) {
-  module.def("pool_state", [] {
-    const PoolState state = pool_state();
+void bind_arena(py::module_& module) {
+  module.def("arena_state", [] {
+    const arena::State state = arena::state();
     return std::tuple(state.live_bytes, state.idle_bytes, state.limit_bytes);
   });
-  module.def("set_pool_limit", set_pool_limit);
-  module.def("empty_pool", empty_pool);
+  module.def("set_arena_limit", arena::set_limit);
+  module.def("empty_arena", arena::empty);
+  module.def("drain_arena", arena::drain);
+  module.def("headroom", [](const std::string& root) {
+    const Headroom headroom = read_headroom(root);
+    return std::pair(headroom.total, headroom.available);
+  });
+  module.def("install_allocator", torch_allocator::install);
+  module.def("serve_everything", torch_allocator::serve_everything);
+  module.def("in_arena", [](const py::object& make) {
+    const torch_allocator::Scope scope;
+    return make();
+  });
+  module.attr("ARENA_MIN_BYTES") = arena::kMinBytes;
 }
 
 }  // namespace
@@ -248,7 +240,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace mkldnn_bn;
   const py::call_guard<py::gil_scoped_release> without_gil;
   bind_problems(module);
-  bind_pool(module);
+  bind_arena(module);
   module.def("forward", run_forward, without_gil);
   module.def("backward", run_backward, without_gil);
   module.def("statistics", run_statistics, without_gil);

@@ -1,5 +1,5 @@
 // The part of DLPack 1.x's C exchange interface that we use. Through it, a tensor describes itself
-// in nanoseconds, and our memory becomes a tensor, with no link to torch.
+// in nanoseconds, with no link to torch.
 #pragma once
 
 #include <cstdint>
@@ -26,22 +26,12 @@ struct Tensor {
   std::uint64_t byte_offset;
 };
 
-struct ManagedTensor {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  void* owner;
-  void (*release)(ManagedTensor* self);  // may be called on any thread, without the GIL
-  std::uint64_t flags;
-  Tensor tensor;
-};
-
 // Each function returns 0, or sets a Python exception.
 struct Exchange {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const void* older_version;
-  const void* unused_functions[2];
-  int (*adopt)(ManagedTensor* tensor, void** python_tensor);
+  const void* unused_functions[3];
   int (*describe)(void* python_tensor, Tensor* result);
 };
 

@@ -1,0 +1,240 @@
+"""The arena among the rest of a process: limits, forks, other allocators and other torches."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, run_python
+
+from mkldnn_bn._native.library import _C
+
+MEASURING = """
+        import ctypes, os, random, resource, sys, pytest, torch, mkldnn_bn
+        from torch import nn
+        def megabytes(name, file="status"):
+            return int(open(f"/proc/self/{file}").read().split(f"{name}:")[1].split()[0]) / 1024
+        def limit_address_space(more):
+            limit = int((megabytes("VmSize") + more) * 2**20)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        def block(mebibytes):
+            return torch.ones(mebibytes << 20, dtype=torch.uint8)
+"""
+
+
+def test_memory_levels_off():
+    code = """
+        def growth(shapes, kind):
+            sizes = []
+            for shape in shapes:
+                x = kind(torch.ones(shape, requires_grad=True))
+                y = mkldnn_bn.BatchNorm1d(shape[1])(x)
+                mkldnn_bn.to_dense(y).sum().backward()
+                del x, y
+                sizes.append(megabytes("VmRSS"))
+            half = len(sizes) // 2
+            return max(sizes[half:]) - max(sizes[:half])
+        small = [(2 + i % 10, 1 + i // 10 % 20, 1 + i // 200) for i in range(5000)]
+        random.seed(0)
+        random.shuffle(small)
+        large = [(4, 16, random.randrange(5000, 100000)) for _ in range(200)]
+        print(growth(small, mkldnn_bn.to_blocked), growth(large, lambda x: x))
+        print(mkldnn_bn.cache_info().idle_bytes / 2**20)
+    """
+    # A fixed threshold keeps glibc's own heap from adding noise.
+    result = run_python(MEASURING + code, MALLOC_MMAP_THRESHOLD_="131072")
+    small, large, idle = map(float, result.stdout.split())
+    assert small < 8
+    assert large < 25  # one block of the largest size
+    assert idle < 2 * 3 * 25  # twice the three that are ever live together
+
+
+def test_running_out_of_memory_returns_the_idle_part_and_then_raises():
+    code = """
+        layer, x = mkldnn_bn.BatchNorm1d(4), torch.ones(400, 4, 1 << 16)
+        first, second = layer(x[:290]), layer(x[:10])
+        del first
+        limit_address_space(200)
+        y = layer(x)
+        assert mkldnn_bn.cache_info().live_bytes == 410 << 20
+        assert mkldnn_bn.cache_info().idle_bytes < 2 << 20
+        with pytest.raises(torch.OutOfMemoryError, match="could not allocate"):
+            layer(x)
+        print(int(layer.num_batches_tracked))
+    """
+    assert run_python(MEASURING + code).stdout == "3\n"
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_idle_memory_gives_way_to_torch(switch):
+    code = f"""
+        mkldnn_bn.{switch}()
+        layer, x = mkldnn_bn.BatchNorm1d(4), torch.ones(100, 4, 1 << 16)
+        outputs = [layer(x) for _ in range(7)]
+        del outputs[::2]
+        assert mkldnn_bn.cache_info().idle_bytes >= 400 << 20
+        limit_address_space(100)
+        large = block(400)
+        with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
+            block(400)
+        print(int(large[-1]))
+    """
+    assert run_python(MEASURING + code).stdout == "1\n"
+
+
+def test_kernel_may_take_idle_memory_when_little_is_spare():
+    code = """
+        block(1)
+        limit_address_space(1200)
+        mkldnn_bn.enable()
+        block(400)
+        _, idle, limit = mkldnn_bn.cache_info()
+        assert 400 << 20 <= idle <= limit <= 610 << 20
+        assert megabytes("LazyFree", "smaps_rollup") > 380
+        assert block(400).min() == 1
+    """
+    run_python(MEASURING + code)
+
+
+V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, (8192, 4096)),
+        ({f"{V2}/a/b/memory.max": "max"}, (8192, 4096)),
+        ({f"{V2}/a/b/memory.max": 3000, f"{V2}/a/b/memory.current": 1000}, (3000, 2000)),
+        ({f"{V2}/a/memory.high": 3000, f"{V2}/a/memory.current": 3500}, (3000, 0)),
+        (
+            {
+                f"{V2}/memory.max": 3000,
+                f"{V2}/memory.current": 2500,
+                f"{V2}/memory.stat": "anon 1\ninactive_file 2000",
+            },
+            (3000, 2500),
+        ),
+        ({f"{V1}/c/memory.limit_in_bytes": 2**63 - 4096}, (8192, 4096)),
+        (
+            {f"{V1}/c/memory.limit_in_bytes": 6000, f"{V1}/c/memory.usage_in_bytes": 5000},
+            (6000, 1000),
+        ),
+    ],
+)
+def test_headroom_is_the_least_that_the_machine_and_the_cgroups_allow(files, expected, tmp_path):
+    machine = {
+        "proc/meminfo": "MemTotal:  8 kB\nMemFree: 1 kB\nMemAvailable:  4 kB",
+        "proc/self/cgroup": "4:memory:/c\n0::/a/b",
+    }
+    for name, text in {**machine, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert _C.headroom(str(tmp_path)) == expected
+
+
+def test_forked_child_gets_no_idle_memory_and_the_parent_keeps_its_huge_pages():
+    code = """
+        torch.set_num_threads(1)
+        mkldnn_bn.enable()
+        shared = block(100)
+        block(300)
+        resident, huge = megabytes("RssAnon"), megabytes("AnonHugePages", "smaps_rollup")
+        wait, go = os.pipe()
+        if (child := os.fork()) == 0:
+            fine = mkldnn_bn.cache_info().idle_bytes == 0 and megabytes("RssAnon") < resident - 290
+            os.read(wait, 1)
+            os._exit(0 if fine and shared.max() == 1 and block(350).min() == 1 else 1)
+        assert mkldnn_bn.cache_info().idle_bytes == 300 << 20
+        shared += 1
+        del shared
+        again = block(400)
+        os.write(go, b"x")
+        assert os.waitpid(child, 0)[1] == 0
+        assert megabytes("AnonHugePages", "smaps_rollup") >= 0.9 * huge
+        if os.fork() == 0:  # what was idle at the first fork is inherited now that it is live
+            os._exit(int(again.min() != 1))
+        assert os.wait()[1] == 0
+    """
+    run_python(MEASURING + code)
+
+
+def test_arena_steps_around_memory_that_is_not_its_own():
+    code = """
+        import mmap
+        mkldnn_bn.enable()
+        first = block(2)
+        libc, wish = ctypes.CDLL(None), first.data_ptr() + (4 << 20)
+        libc.mmap.restype = ctypes.c_void_p
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        assert libc.mmap(ctypes.c_void_p(wish), 4096, 3, flags, -1, 0) == wish
+        others = [block(size) for size in (8, 1, 3, 8)]
+        assert mkldnn_bn.cache_info().live_bytes == 22 << 20
+        del others
+        mkldnn_bn.empty_cache()
+        assert ctypes.string_at(wish, 4096) == bytes(4096)
+    """
+    run_python(MEASURING + code)
+
+
+def test_tensors_may_outlive_the_interpreter():
+    code = """
+        import atexit, threading
+        mkldnn_bn.enable()
+        kept = [block(2), block(2).float().to_mkldnn()]
+        kept.append(kept)
+        threading.local().tensor = block(2)
+        atexit.register(lambda: print(int(block(4)[0])))
+    """
+    assert run_python(MEASURING + code).stdout == "1\n"
+
+
+def test_import_leaves_torchs_allocator_alone():
+    code = """
+        c10 = ctypes.CDLL("libc10.so")
+        current, standard = c10._ZN3c1015GetCPUAllocatorEv, c10._ZN3c1022GetDefaultCPUAllocatorEv
+        current.restype = standard.restype = ctypes.c_void_p
+        print(current() == standard())
+        mkldnn_bn.enable()
+        print(current() == standard())
+    """
+    assert run_python(MEASURING + code).stdout.split() == ["True", "False"]
+
+
+def compile_native(name, output, *flags):
+    command = [os.environ.get("CXX", "g++"), "-std=c++20", ROOT / "tests/native" / name]
+    subprocess.run([*command, "-o", output, *flags], check=True)
+
+
+def test_allocator_interface_is_that_of_torchs_headers(tmp_path):
+    home, program = Path(torch.__file__).parent, tmp_path / "abi"
+    includes = [f"-I{home / 'include'}", f"-I{ROOT / 'src'}"]
+    libraries = [f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lc10"]
+    compile_native("allocator_abi.cpp", program, *includes, *libraries)
+    assert subprocess.check_output(program, text=True) == "slots 1 fields 1\n"
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [("libm.so.6", "has no symbol"), ("absent.so", "not loaded"), (None, "other virtual")],
+)
+def test_unknown_allocator_interface_costs_only_the_arena(library, reason, tmp_path):
+    if library is None:
+        library = tmp_path / "other.so"
+        compile_native("other_allocator.cpp", library, "-shared", "-fPIC")
+    code = """
+        from helpers import check, make_case
+        from mkldnn_bn.__main__ import main
+        if os.path.exists(sys.argv[1]):
+            ctypes.CDLL(sys.argv[1])
+        mkldnn_bn._native.arena._TORCH_LIBRARY = sys.argv[1]
+        for _ in range(2):
+            with mkldnn_bn.enable():
+                kept = check(make_case((8, 16, 64, 64)))
+                assert mkldnn_bn.cache_info()[:2] == (0, 0)
+        sys.argv[1] = "info"
+        main()
+    """
+    result = run_python(MEASURING + code, library, PYTHONWARNINGS="always::RuntimeWarning")
+    assert result.stderr.count("leaves memory to torch's own allocator") == 1
+    assert reason in result.stdout.partition("not in use: ")[2]
