@@ -1,0 +1,39 @@
+"""One contender of models.py. It takes a training step for each line of its input."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torchvision
+
+BATCH = 32
+
+
+def main(name: str, layout: str, contender: str) -> None:
+    if contender not in ("default", "tuned"):  # a baseline never loads the package
+        import mkldnn_bn
+
+        mkldnn_bn.enable()
+    torch.manual_seed(0)
+    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    model = torchvision.models.get_model(name).to(memory_format=memory_format)
+    images = torch.randn(BATCH, 3, 224, 224).contiguous(memory_format=memory_format)
+    labels = torch.randint(1000, (BATCH,))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    if contender in ("convert", "unfused"):
+        mkldnn_bn.convert(model, fuse=contender == "convert")
+
+    for _ in sys.stdin:
+        optimizer.zero_grad()
+        logits = model(images.to_mkldnn()).to_dense() if layout == "mkldnn" else model(images)
+        loss = torch.nn.functional.cross_entropy(logits, labels)
+        loss.backward()
+        optimizer.step()
+        # Not getrusage, whose figure starts from the parent's.
+        peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        print(json.dumps({"loss": loss.item(), "peak_mib": int(peak) / 1024}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
