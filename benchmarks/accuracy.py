@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import mkldnn_bn
-from mkldnn_bn._table import format_table
+from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench.timing import progress
 
 LARGE = (32, 16, 224, 224)

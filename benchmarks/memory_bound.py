@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import torch
 
 import mkldnn_bn
-from mkldnn_bn._table import format_table
+from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench.cases import FORMATS, LAYOUTS, RESNET50, Case, Contenders
 from mkldnn_bn.bench.timing import interleave, progress
 

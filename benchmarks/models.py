@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import baselines
-import torch
 import torchvision
 
 from mkldnn_bn.bench.harness import environment

@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed.nn.functional import all_reduce
 
 import mkldnn_bn
-from mkldnn_bn._table import format_table
+from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench.cases import FORMATS, RESNET50, disagreement
 from mkldnn_bn.bench.timing import interleave
 

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from mkldnn_bn import _info
-from mkldnn_bn._table import format_table
+from mkldnn_bn._cli import info
+from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench import present
 from mkldnn_bn.bench.cases import LAYOUTS
 from mkldnn_bn.bench.harness import Result, Run
@@ -73,7 +73,7 @@ def block(name: str) -> str:
     if name == "opaque":
         return opaque()
     if name == "machine":
-        return f"```text\n{_info.describe(Run.load(RESULTS / 'resnet.json').environment)}\n```"
+        return f"```text\n{info.describe(Run.load(RESULTS / 'resnet.json').environment)}\n```"
     if name in ("resnet", "shapes"):
         return present.details(load(name))
     if (RESULTS / f"{name}.json").exists():

@@ -1,7 +1,7 @@
 """Fast, accurate batch normalisation for training PyTorch models on CPU."""
 
+from ._core.settings import engine, no_stats_update
 from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit
-from ._state import engine, no_stats_update
 from ._version import __version__
 from .conversion import Report, convert, explain, freeze, revert, unfreeze
 from .distributed import SyncBatchNorm

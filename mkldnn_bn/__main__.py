@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import argparse
 
-from . import _info
-from .bench import command
+from ._cli import bench, info
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m mkldnn_bn")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, CPU, instruction set, threads and OpenMP")
-    bench = commands.add_parser("bench", help="time our layer beside stock PyTorch's")
-    command.add_arguments(bench)
+    timer = commands.add_parser("bench", help="time our layer beside stock PyTorch's")
+    bench.add_arguments(timer)
     arguments = parser.parse_args()
     if arguments.command == "info":
-        print(_info.report())
+        print(info.report())
     else:
-        command.run(bench, arguments)
+        bench.run(timer, arguments)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from . import _routing
-from ._call import Call
+from . import _routes
+from ._core.call import Call
 from .modules import Layer
 
 
@@ -50,7 +50,7 @@ class SyncBatchNorm(Layer):
 
     def _dispatch(self, call: Call) -> Any:
         if not (distributed.is_available() and distributed.is_initialized()):
-            return _routing.run(call)
+            return _routes.run(call)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._share)(call)
         return self._share(call)
@@ -62,4 +62,4 @@ class SyncBatchNorm(Layer):
             raise ValueError("process_group must be a group that this rank belongs to.")
         if ranks > 1:
             call.group = group
-        return _routing.run(call)
+        return _routes.run(call)

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, cast
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _activation, _checks, _routing
-from ._call import Call
+from . import _routes
+from ._core import activations, checks
+from ._core.call import Call
 from .layout import BlockedTensor
 
 Input = TypeVar("Input", Tensor, BlockedTensor)
@@ -45,7 +46,7 @@ def batch_norm(
         tracer: Any = call.input.tracer
         return cast(Input, tracer.create_proxy("call_function", batch_norm, args, options))
     if type(momentum) is not float:
-        call.momentum = _checks.number("momentum", momentum)
-    call.activation, call.negative_slope = _activation.parse(activation)
+        call.momentum = checks.number("momentum", momentum)
+    call.activation, call.negative_slope = activations.parse(activation)
     call.residual = residual
-    return cast(Input, _routing.run(call))
+    return cast(Input, _routes.run(call))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _checks, _compat, _native, _reference
+from . import _compat, _native
+from ._core import blocking, checks
 from ._native import Geometry
 
 BLOCKS = (8, 16)
@@ -28,7 +29,7 @@ class BlockedTensor:
     def __init__(self, data: Tensor, shape: Sequence[int], block: int | None = None) -> None:
         # Checked on use instead of here, since pytree functions put any object in `data`.
         if block is None:
-            _checks.tensor("data", data)
+            checks.tensor("data", data)
             block = data.shape[-1] if data.dim() else 0
         self.data = data
         self.shape = torch.Size(shape)
@@ -76,7 +77,7 @@ def _check_rank(shape: Sequence[int]) -> None:
 
 
 def check_blocked(blocked: BlockedTensor) -> None:
-    _checks.tensor("BlockedTensor.data", blocked.data)
+    checks.tensor("BlockedTensor.data", blocked.data)
     _check_block(blocked.block)
     _check_rank(blocked.shape)
     batch, channels, *spatial = blocked.shape
@@ -87,7 +88,7 @@ def check_blocked(blocked: BlockedTensor) -> None:
             f"{list(blocked.shape)} and block {blocked.block}, got {list(blocked.data.shape)} "
             f"with layout {blocked.data.layout}."
         )
-    _checks.dtype(blocked.data)
+    checks.dtype(blocked.data)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -135,7 +136,7 @@ def _reorder(input: Tensor, source: Geometry, target: Geometry) -> Tensor:
 def from_dense(input: Tensor, block: int) -> Tensor:
     """The `data` of a dense tensor's blocked form."""
     if not is_plain(input):
-        return _reference.to_blocked(input, block)
+        return blocking.to_blocked(input, block)
     source = _native.geometry_of(input)
     assert source is not None
     return _reorder(input, source, blocked_geometry(input.shape, input.dtype, block))
@@ -155,7 +156,7 @@ def to_blocked(input: Tensor | BlockedTensor, block: int | None = None) -> Block
         return input
     dense = as_dense(input)
     _check_rank(dense.shape)
-    _checks.dtype(dense)
+    checks.dtype(dense)
     return BlockedTensor(from_dense(dense, block), dense.shape, block)
 
 
@@ -174,7 +175,7 @@ def to_dense(
         return input.contiguous(memory_format=memory_format)
     check_blocked(input)
     if not is_plain(input.data):
-        dense = _reference.to_dense(input.data, input.shape[1])
+        dense = blocking.to_dense(input.data, input.shape[1])
         if memory_format == torch.contiguous_format:
             return dense
         # By permuting, since vmap has no rule for other memory formats.
@@ -188,7 +189,7 @@ def as_dense(input: Any, name: str = "input") -> Tensor:
     """Like `to_dense`, but a dense tensor keeps its strides."""
     if isinstance(input, BlockedTensor):
         return to_dense(input)
-    _checks.tensor(name, input)
+    checks.tensor(name, input)
     tensor: Tensor = input
     if tensor.is_nested or tensor.layout not in (torch.strided, _compat.MKLDNN):
         raise NotImplementedError(

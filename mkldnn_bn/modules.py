@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _activation, _compat, _routing, _standard
-from ._call import Call
+from . import _compat, _routes
+from ._core import activations
+from ._core.call import Call
+from ._routes import standard
 from .layout import BlockedTensor
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Layer(_compat.BatchNormBase):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "skip_nonfinite": False,
         "_activation": None,
-        "_negative_slope": _activation.DEFAULT_SLOPE,
+        "_negative_slope": activations.DEFAULT_SLOPE,
         "_frozen": False,
         "_before_freeze": None,
         "_fusion": None,
@@ -72,7 +74,7 @@ class Layer(_compat.BatchNormBase):
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
         )
-        self._activation, self._negative_slope = _activation.parse(activation)
+        self._activation, self._negative_slope = activations.parse(activation)
         self.skip_nonfinite = bool(skip_nonfinite)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -81,7 +83,7 @@ class Layer(_compat.BatchNormBase):
     def __setattr__(self, name: str, value: Any) -> None:
         # Not a property setter: Module would first register an activation module as a child.
         if name == "activation":
-            self._activation, self._negative_slope = _activation.parse(value)
+            self._activation, self._negative_slope = activations.parse(value)
             self._fusion = None
         else:
             super().__setattr__(name, value)
@@ -129,7 +131,7 @@ class Layer(_compat.BatchNormBase):
             if bias is not None:
                 bias = bias.detach()  # type: ignore[assignment]
         keep = self.track_running_stats or not training
-        output = _standard.batch_norm(
+        output = standard.batch_norm(
             input,
             mean if keep else None,
             var if keep else None,
@@ -141,7 +143,7 @@ class Layer(_compat.BatchNormBase):
             float(self.eps),
             self.skip_nonfinite,
         )
-        return _activation.apply(output, residual, self._activation, self._negative_slope)
+        return activations.apply(output, residual, self._activation, self._negative_slope)
 
     def _check_scriptable(self, training: bool) -> None:
         pass
@@ -180,11 +182,11 @@ class Layer(_compat.BatchNormBase):
             None,
             self,
         )
-        return self._dispatch(call) if training else _routing.run(call)
+        return self._dispatch(call) if training else _routes.run(call)
 
     def _dispatch(self, call: Call) -> Any:
         """Runs a call in training mode."""
-        return _routing.run(call)
+        return _routes.run(call)
 
     def _as_fx_leaf(self, input: Proxy, residual: Any) -> Any:
         tracer: Any = input.tracer

@@ -28,7 +28,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 

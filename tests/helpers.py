@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 ROOT = Path(__file__).parents[1]
 LAYOUTS = ("contiguous", "channels_last", "blocked8", "blocked16")

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import mkldnn_bn
-from mkldnn_bn._info import openmp_runtimes
-from mkldnn_bn._state import recording
+from mkldnn_bn._cli.info import openmp_runtimes
+from mkldnn_bn._core.settings import recording
 
 assert Path(mkldnn_bn.__file__).is_relative_to(sys.prefix)
 names = {file.name for file in metadata.files("mkldnn_bn")}

@@ -21,7 +21,7 @@ from models import Block, small_net
 from torch import nn
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 from mkldnn_bn.conversion import fusion
 
 

@@ -23,7 +23,7 @@ from torch.autograd.functional import hessian, jacobian
 from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 FUSIONS = [(None, False), ("relu", True), ("silu", True), ("hardswish", False)]
 modes = pytest.mark.parametrize("training", [True, False])

@@ -6,8 +6,8 @@ from helpers import check, make_case, run, run_python
 
 import mkldnn_bn
 from mkldnn_bn import _native
+from mkldnn_bn._core.settings import recording
 from mkldnn_bn._native.library import _C, ISAS
-from mkldnn_bn._state import recording
 
 
 def test_auto_uses_onednn_only_for_blocked_input_with_a_jit_kernel():

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 
 class Base(nn.Module):

@@ -20,7 +20,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 modes = pytest.mark.parametrize("training", [True, False])
 

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 import mkldnn_bn
 from mkldnn_bn import BlockedTensor, to_blocked, to_dense
-from mkldnn_bn._compat_mkldnn import mkldnn_memory
-from mkldnn_bn._state import recording
+from mkldnn_bn._compat.mkldnn import mkldnn_memory
+from mkldnn_bn._core.settings import recording
 
 
 def in_blocks(x, block):

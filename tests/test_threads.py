@@ -95,7 +95,7 @@ def test_team_smaller_than_asked_for(variables):
 
 def test_threads_follow_torch_and_share_its_openmp_runtime():
     code = """
-        import mkldnn_bn._info, os, threading, torch
+        import mkldnn_bn._cli.info, os, threading, torch
         x = torch.randn(2, 1, 100000)
         def work(count):
             torch.set_num_threads(count)
@@ -106,7 +106,7 @@ def test_threads_follow_torch_and_share_its_openmp_runtime():
             thread = threading.Thread(target=work, args=(count,))
             thread.start()
             thread.join()
-        print(len(mkldnn_bn._info.openmp_runtimes()))
+        print(len(mkldnn_bn._cli.info.openmp_runtimes()))
     """
     assert run_python(code).stdout.split() == ["0", "4", "1"]
 

@@ -4,7 +4,7 @@ import torch
 from helpers import ROOT, load_module, run_python
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 
 def test_network_converges_alike():

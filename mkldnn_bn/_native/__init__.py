@@ -3,7 +3,7 @@
 from .arena import cache_info, empty_cache
 from .library import best_block, isa, onednn_version
 from .memory import Geometry, geometry_of, increment, layout_name, memory_format_of, relayout
-from .steps import Step, backward, forward, locate_vectors, plan
+from .plans import Step, backward, forward, locate_vectors, plan
 
 __all__ = [
     "Geometry",

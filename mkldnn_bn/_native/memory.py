@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .. import _checks, _compat
-from .._compat_mkldnn import mkldnn_empty_like, mkldnn_memory
+from .. import _compat
+from .._compat.mkldnn import mkldnn_empty_like, mkldnn_memory
+from .._core import checks
 from . import arena
 from .library import _C
 
@@ -47,11 +48,11 @@ class Geometry:
         size = (batch, -(-channels // block), *spatial, block) if block else tuple(shape)
         strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
         nbytes = math.prod(size) * dtype.itemsize
-        native, code = None, _checks.DTYPES.index(dtype)
+        native, code = None, checks.DTYPES.index(dtype)
         if nbytes:
             layout = 2 if block else int(memory_format != torch.contiguous_format)
             native = _C.Shape(batch, channels, math.prod(spatial), layout, block, code)
-        count = _checks.values_per_channel(shape)
+        count = checks.values_per_channel(shape)
         expectation = _C.Expectation(Tensor, size, strides, code)
         facts = (shape, dtype, block, memory_format, size, strides, nbytes, count)
         return Geometry(*facts, native, expectation)
@@ -152,7 +153,7 @@ def allocate_like(like: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
 def conform(name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
     """`tensor`'s values as an ordinary tensor that lies as `geometry` says; a copy if need be."""
     if tensor.is_mkldnn:
-        _checks.matches(name, tensor, geometry.shape, geometry.dtype)
+        checks.matches(name, tensor, geometry.shape, geometry.dtype)
         located = _locate(tensor)
         if located is None:
             source = Geometry.of(geometry.shape, geometry.dtype, 0, torch.contiguous_format)
@@ -164,7 +165,7 @@ def conform(name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
 
     if geometry.expectation.addresses((tensor,)):
         return tensor
-    _checks.matches(name, tensor, geometry.size, geometry.dtype)
+    checks.matches(name, tensor, geometry.size, geometry.dtype)
     return _copy(tensor, allocate(geometry))
 
 
@@ -197,7 +198,7 @@ def addresses(tensors: Tensors, geometry: Geometry, keep: list[Tensor]) -> Seque
 
 @lru_cache(maxsize=1024)
 def vector_expectation(length: int, dtype: torch.dtype) -> _C.Expectation:
-    code = -1 if dtype == torch.uint8 else _checks.DTYPES.index(dtype)
+    code = -1 if dtype == torch.uint8 else checks.DTYPES.index(dtype)
     return _C.Expectation(Tensor, (length,), (1,), code)
 
 
@@ -212,7 +213,7 @@ def vector_addresses(
     if others:
         return [vector_addresses((each,), length, dtype, keep)[0] for each in tensors]
     assert tensor is not None
-    _checks.matches("A saved vector", tensor, (length,), dtype)
+    checks.matches("A saved vector", tensor, (length,), dtype)
     keep.append(_copy(tensor, empty((length,), dtype)))
     return [keep[-1].data_ptr()]
 

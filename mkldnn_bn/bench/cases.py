@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _activation, _compat, _state
+from .. import _compat
+from .._core import activations, settings
 from ..layout import BlockedTensor, to_blocked, to_dense
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
 
@@ -114,7 +115,7 @@ class Contenders:
         layer: nn.Module = getattr(nn, _LAYERS[len(shape)].__name__)(shape[1])
         if name is None:
             return layer
-        (activation,) = (cls for cls, known in _activation.MODULES.items() if known == name)
+        (activation,) = (cls for cls, known in activations.MODULES.items() if known == name)
         return nn.Sequential(layer, activation(inplace=True))
 
     def stock(self) -> Step:
@@ -140,7 +141,7 @@ class Contenders:
         ours = self.ours()
 
         def step() -> Sequence[Any]:
-            with _state.engine(engine):
+            with settings.engine(engine):
                 return ours()
 
         return step

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from .. import _info, _native, process
+from .. import _native, process
+from .._cli import info
 from .cases import Case, Contenders, Step, disagreement
 from .timing import Timing, interleave, progress
 
@@ -75,7 +76,7 @@ class Run:
 
 def environment() -> dict[str, str]:
     tuned = [f"{name}={os.environ[name]}" for name in _ALLOCATOR_VARIABLES if name in os.environ]
-    return {**_info.environment(), "allocator": " ".join(tuned) or "default"}
+    return {**info.environment(), "allocator": " ".join(tuned) or "default"}
 
 
 def measure(case: Case, peers: Sequence[str], seconds: float) -> Result:

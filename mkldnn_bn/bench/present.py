@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from .._table import format_table
+from .._core.table import format_table
 from .harness import Result, Run
 
 LEGEND = (

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._fusion import derived
 from ..modules import Layer
-from . import derived, fusion, layers
+from . import fusion, layers
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -14,11 +14,12 @@ from typing import Any
 from torch import nn
 
 from .. import _compat
+from .._fusion import derived, runtime
+from .._fusion.rewrite import chains, edits
+from .._fusion.rewrite.scope import Scope, calls, start_of
+from .._fusion.rewrite.source import Edit, Source, source_of
 from ..modules import Fusion, Layer
-from . import chains, deferred, derived, edits
 from .layers import WithDropAndAct
-from .scope import Scope, calls, start_of
-from .source import Edit, Source, source_of
 
 UNREADABLE = "the code that calls it cannot be read or rewritten"
 REUSED = "it is called more than once"
@@ -40,7 +41,7 @@ def _after(following: list[nn.Module], watched: list[nn.Module]) -> Fusion | str
     for module in following:
         watched = [*watched, module]
         if type(module) is not nn.Identity:
-            name = deferred.activation_of(module)
+            name = runtime.activation_of(module)
             if name is None:
                 break
             return chains.HOOKED if any(map(chains.is_hooked, watched)) else Fusion(name, False)
@@ -50,7 +51,7 @@ def _after(following: list[nn.Module], watched: list[nn.Module]) -> Fusion | str
 def _sequential_sites(owner: nn.Sequential) -> Iterator[Site]:
     children = list(owner)
     for index, child in enumerate(children):
-        layer = deferred.last_layer(child)
+        layer = runtime.last_layer(child)
         following = children[index + 1 :]
         # A layer at the end is for whoever calls this Sequential to fuse.
         if layer is not None and any(type(module) is not nn.Identity for module in following):
@@ -76,7 +77,7 @@ def _method_sites(owner: nn.Module, source: Source) -> Iterator[Site]:
     taken: set[ast.AST] = set()
     for call in sorted(calls(source.definition), key=start_of):
         callees = scope.resolve(call.func)
-        layers = [layer for layer in map(deferred.last_layer, callees) if layer is not None]
+        layers = [layer for layer in map(runtime.last_layer, callees) if layer is not None]
         if not layers:
             continue
         try:
@@ -113,7 +114,7 @@ def _sites(owner: nn.Module) -> list[Site]:
         return [Site(owner, [owner], _after([owner.drop, owner.act], []))]
     if not any(isinstance(module, Layer) for module in owner.modules() if module is not owner):
         return []
-    if isinstance(owner, nn.Sequential) and deferred.is_sequential(owner):
+    if isinstance(owner, nn.Sequential) and runtime.is_sequential(owner):
         sites = list(_sequential_sites(owner))
     else:
         sites = [site for source in _methods(base) for site in _method_sites(owner, source)]
@@ -162,7 +163,7 @@ def _fused_class(base: type[nn.Module], sites: list[Site]) -> type[nn.Module]:
             by_source.setdefault(site.source, {}).update(site.edits)
     key = (base, *((source, frozenset(changes)) for source, changes in by_source.items()))
     if key not in _classes:
-        namespace: dict[str, Any] = {} if by_source else {"forward": deferred.sequential_forward}
+        namespace: dict[str, Any] = {} if by_source else {"forward": runtime.sequential_forward}
         for source, changes in by_source.items():
             for name in dir(base):
                 if inspect.getattr_static(base, name, None) is source.function:

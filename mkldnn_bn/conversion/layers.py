@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .. import _compat
+from .._fusion import derived, runtime
 from ..distributed import SyncBatchNorm
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
-from . import deferred, derived
 
 _OURS: dict[type[nn.Module], type[Layer]] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -34,8 +34,8 @@ class WithDropAndAct(Layer):
         if not torch.jit.is_scripting():
             if isinstance(x, Proxy):
                 return self._as_fx_leaf(x, None)
-            value = deferred.call(self.act, deferred.call(self.drop, deferred.hold(self, x)))
-            return deferred.force(value)  # type: ignore[no-any-return]
+            value = runtime.call(self.act, runtime.call(self.drop, runtime.hold(self, x)))
+            return runtime.force(value)  # type: ignore[no-any-return]
         return self.act(self.drop(self._scripted(x, None)))  # type: ignore[no-any-return]
 
 

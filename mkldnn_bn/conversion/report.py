@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, _routing, _state, process
-from .._table import format_table
+from .. import _compat, _routes, process
+from .._core import settings
+from .._core.table import format_table
+from .._fusion import runtime
+from .._fusion.rewrite import chains
 from ..modules import Fusion, Layer
-from . import chains, deferred, fusion, layers
+from . import fusion, layers
 
 
 class Row(NamedTuple):
@@ -67,7 +70,7 @@ def explain(model: nn.Module, *example_inputs: Any) -> Report:
     calls = {record.layer: record for record in reversed(_observe(model, example_inputs))}
     outcomes = {layer: site.outcome for site in fusion.plan(model) for layer in site.layers}
     for module in model.modules():
-        if deferred.is_sequential(module) and (last := deferred.last_layer(module)):
+        if runtime.is_sequential(module) and (last := runtime.last_layer(module)):
             outcomes.setdefault(last, chains.NO_ACTIVATION)
     if isinstance(model, Layer):
         outcomes.setdefault(model, chains.NO_ACTIVATION)
@@ -95,7 +98,7 @@ def _reason(module: nn.Module, outcomes: dict[Layer, Fusion | str]) -> str:
         return outcome
     if module._fusion is None:
         return "convert(model) would fuse it"
-    if deferred.communicates(module):
+    if runtime.communicates(module):
         return "it shares statistics, so it cannot wait for code that comes before its activation"
     return "it was not called in the way that convert fused"
 
@@ -118,24 +121,24 @@ def _undo_at_exit(stack: ExitStack, model: nn.Module) -> None:
                 buffers[name] = buffer.detach().clone()
 
 
-def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> list[_state.Record]:
+def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> list[settings.Record]:
     def watch_stock(module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(x := args[0], Tensor):
             layout = "contiguous" if x.is_contiguous() else "strided"
             if not x.is_contiguous() and x.dim() > 3 and x.movedim(1, -1).is_contiguous():
                 layout = "channels_last"
             shape = tuple(x.shape)
-            records.append(_state.Record("forward", "torch", layout, shape, None, False, module))
+            records.append(settings.Record("forward", "torch", layout, shape, None, False, module))
 
     with ExitStack() as stack:
         _undo_at_exit(stack, model)
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        records = stack.enter_context(_state.recording())
+        records = stack.enter_context(settings.recording())
         for module in model.modules():
             if layers.is_synchronised(module):
                 # As an ordinary layer, so that one rank can call this alone.
-                vars(module)["_share"] = _routing.run
+                vars(module)["_share"] = _routes.run
             elif isinstance(module, _compat.BatchNormBase) and not isinstance(module, Layer):
                 stack.enter_context(module.register_forward_pre_hook(watch_stock))
         model(*_compat.pytree.tree_map_only(Tensor, Tensor.clone, inputs))

@@ -8,7 +8,7 @@ import torchvision
 from helpers import ROOT, assert_close, randomised, run_python
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 
 @pytest.mark.parametrize(("fuse", "engine"), [(False, "onednn"), (True, "simd")])

@@ -13,7 +13,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 import mkldnn_bn
-from mkldnn_bn._state import recording
+from mkldnn_bn._core.settings import recording
 
 
 class Features(nn.Module):

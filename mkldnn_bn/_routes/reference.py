@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _activation, _checks
-from ._call import Call, Gradients, Needs
+from .._core import activations, checks
+from .._core.call import Call, Gradients, Needs
 
 
 def _per_channel(vector: Tensor, input: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def _sum(tensor: Tensor) -> Tensor:
 
 
 def _mean(tensor: Tensor) -> Tensor:
-    return _per_channel(_sum(tensor) / _checks.values_per_channel(tensor.shape), tensor)
+    return _per_channel(_sum(tensor) / checks.values_per_channel(tensor.shape), tensor)
 
 
 def _normalize(call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,7 +58,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     elif call.activation == "hardswish":
         y = z * F.relu6(z + 3) / 6
     else:
-        y = _activation.apply(z, None, call.activation, call.negative_slope)
+        y = activations.apply(z, None, call.activation, call.negative_slope)
     # The copy lets the output be modified in place even where the last op saved it.
     return y.to(call.input.dtype, copy=True), torch.stack([mean.flatten(), var.flatten()]).detach()
 
@@ -106,19 +106,4 @@ def empty(call: Call) -> Tensor:
     for parameter in (call.weight, call.bias):
         if parameter is not None:
             output = output + parameter.sum()
-    return _activation.apply(output, call.residual, call.activation, call.negative_slope)
-
-
-def to_blocked(input: Tensor, block: int) -> Tensor:
-    batch, channels, *spatial = input.shape
-    groups = -(-channels // block)
-    padded = F.pad(input, [0, 0] * len(spatial) + [0, groups * block - channels])
-    grouped = padded.reshape(batch, groups, block, *spatial)
-    return grouped.permute(0, 1, *range(3, grouped.dim()), 2).contiguous().clone()
-
-
-def to_dense(data: Tensor, channels: int) -> Tensor:
-    batch, groups, *spatial, block = data.shape
-    grouped = data.permute(0, 1, data.dim() - 1, *range(2, data.dim() - 1))
-    padded = grouped.reshape(batch, groups * block, *spatial)
-    return padded.narrow(1, 0, channels).contiguous().clone()
+    return activations.apply(output, call.residual, call.activation, call.negative_slope)

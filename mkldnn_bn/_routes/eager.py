@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _compat, _native, _reference, _state
-from ._call import Call, Gradients, Needs, Saved
-from ._native import Geometry, Step
-from .layout import BlockedTensor, from_dense, is_plain, to_dense
+from .. import _compat, _native
+from .._core import settings
+from .._core.call import Call, Gradients, Needs, Saved
+from .._native import Geometry, Step
+from ..layout import BlockedTensor, from_dense, is_plain, to_dense
+from . import reference
 
 FORWARD = "mkldnn_bn::forward"
 BACKWARD = "mkldnn_bn::backward"
@@ -101,7 +103,7 @@ def _backward_in_torch_ops(ctx: Any, saved: Saved, grad_output: Tensor, needs: N
     else:
         call.activation, call.negative_slope = step.activation, negative_slope
         call.residual = None if saved.residual is None else dense(saved.residual)
-    dx, grad_weight, grad_bias, dr = _reference.backward(call, dy, needs, step.vector_dtype)
+    dx, grad_weight, grad_bias, dr = reference.backward(call, dy, needs, step.vector_dtype)
     return like_input(dx), grad_weight, grad_bias, like_input(dr)
 
 
@@ -110,7 +112,7 @@ _apply = _compat.direct_apply(MkldnnBnBatchNorm)
 
 def run(call: Call, geometry: Geometry) -> Tensor:
     """Runs a checked call whose input and residual are tensors that fit `geometry`."""
-    step = _native.plan(call, geometry, _state.current.engine)
+    step = _native.plan(call, geometry, settings.current.engine)
     tensors = (call.input, call.weight, call.bias, call.residual)
     if torch.is_grad_enabled():
         step.shares_sums = call.group is not None and call.input.requires_grad

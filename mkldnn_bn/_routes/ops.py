@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activation, _checks, _compat, _native, _reference, _state
-from ._autograd import BACKWARD, FORWARD
-from ._call import Call, Gradients, Saved
+from .. import _compat, _native
+from .._core import activations, checks, settings
+from .._core.call import Call, Gradients, Saved
+from . import reference
+from .eager import BACKWARD, FORWARD
 
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
 _OPTIONS = "bool training, float eps, str? activation, float negative_slope, str engine"
@@ -37,7 +39,13 @@ _backward_op = torch.ops.mkldnn_bn.batch_norm_backward.default
 
 def run(call: Call) -> tuple[Tensor, Tensor]:
     running = (None, None) if call.training else (call.running_mean, call.running_var)
-    options = (call.training, call.eps, call.activation, call.negative_slope, _state.current.engine)
+    options = (
+        call.training,
+        call.eps,
+        call.activation,
+        call.negative_slope,
+        settings.current.engine,
+    )
     result: tuple[Tensor, Tensor] = _forward_op(
         call.input, call.weight, call.bias, call.residual, *running, *options
     )
@@ -47,18 +55,18 @@ def run(call: Call) -> tuple[Tensor, Tensor]:
 def _checked(args: tuple[Any, ...], running: tuple[Any, ...]) -> Call:
     input, weight, bias, residual = args[:4]
     training, eps, activation, negative_slope, engine = args[-5:]
-    _activation.parse(activation)
-    _state.check_engine(engine)
+    activations.parse(activation)
+    settings.check_engine(engine)
     call = Call(input, running[0], running[1], weight, bias, training, None, eps)
     call.activation, call.negative_slope, call.residual = activation, negative_slope, residual
-    _checks.call(call, input, input.shape)
+    checks.call(call, input, input.shape)
     if input.numel() == 0 or call.weight is not weight or call.bias is not bias:
         raise RuntimeError(
             "The raw ops need an input with values, and a weight and bias of one dimension, got "
             f"input shape {list(input.shape)}. Use mkldnn_bn.batch_norm."
         )
     if residual is not None:
-        _checks.matches("residual", residual, input.shape, input.dtype)
+        checks.matches("residual", residual, input.shape, input.dtype)
     if training:
         call.running_mean = call.running_var = None
     return call
@@ -74,8 +82,8 @@ def _backward_call(args: tuple[Any, ...]) -> tuple[Call, torch.dtype]:
     dtype = next((vector.dtype for vector in (weight, bias) if vector is not None), input.dtype)
     stand_in = input.new_empty(input.shape[1:2], dtype=dtype)
     call = _checked(args, (stand_in, stand_in))
-    _checks.matches("grad_output", grad_output, input.shape, input.dtype)
-    _checks.matches("statistics", statistics, (2, input.shape[1]), torch.float64)
+    checks.matches("grad_output", grad_output, input.shape, input.dtype)
+    checks.matches("statistics", statistics, (2, input.shape[1]), torch.float64)
     if len(needs) != 4:
         raise RuntimeError(f"output_mask must have 4 entries, got {needs}.")
     call.running_mean, call.running_var = statistics
@@ -137,12 +145,12 @@ def _backward_fake(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
-    return _reference.forward(_forward_call(args))
+    return reference.forward(_forward_call(args))
 
 
 def _backward_reference(*args: Any) -> tuple[Tensor, ...]:
     call, dtype = _backward_call(args)
-    return _filled(_reference.backward(call, args[4], args[6], dtype), call.input)
+    return _filled(reference.backward(call, args[4], args[6], dtype), call.input)
 
 
 class MkldnnBnBatchNormOp(torch.autograd.Function):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from . import _native
-from ._version import __version__
+from .. import _native
+from .._version import __version__
 
 
 def _lines(path: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import Call
+from .call import Call
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the native order
 _HALF = DTYPES[2:]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _compat
+from .. import _compat
 
 
 def next_values(

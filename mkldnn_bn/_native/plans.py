@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from .. import _activation, _checks, _state
-from .._call import Call, Gradients, Needs, Saved
+from .._core import activations, checks, settings
+from .._core.call import Call, Gradients, Needs, Saved
 from . import memory
 from .library import _C
 from .memory import Geometry, addresses, vector_addresses
@@ -52,13 +52,13 @@ def _problem(
 ) -> _C.Problem:
     # A rank with an empty batch runs no kernel, but still updates its running statistics.
     shape = geometry.native or _C.Shape(1, geometry.shape[1], 1, 0, 0, 0)
-    code = _activation.NAMES.index(activation) + 1 if activation else 0
-    return _C.Problem(shape, _checks.DTYPES.index(vector_dtype), code, negative_slope, source, eps)
+    code = activations.NAMES.index(activation) + 1 if activation else 0
+    return _C.Problem(shape, checks.DTYPES.index(vector_dtype), code, negative_slope, source, eps)
 
 
 def locate_vectors(call: Call, channels: int, dtype: torch.dtype) -> None:
     """Sets `call.addresses` if the vectors have the right size and dtype, and no gaps."""
-    if dtype in _checks.DTYPES:
+    if dtype in checks.DTYPES:
         vectors = (call.weight, call.bias, call.running_mean, call.running_var)
         call.addresses = memory.vector_expectation(channels, dtype).addresses(vectors)
 
@@ -75,7 +75,7 @@ def plan(call: Call, geometry: Geometry, engine: str, statistics: Tensor | None 
         geometry,
         _problem(geometry, dtype, call.activation, call.negative_slope, source, call.eps),
         dtype,
-        _state.ENGINES.index(engine),
+        settings.ENGINES.index(engine),
         _buffer_type(2 * geometry.shape[1])(),
         geometry.count,
         call.activation,
@@ -135,8 +135,8 @@ def forward(step: Step, call: Call, masked: bool) -> tuple[Tensor, Tensor | None
         original = call.running_mean if copy.data_ptr() == mean else call.running_var
         assert original is not None
         original.data.copy_(copy)
-    if _state.current.records is not None:
-        _record(_state.current.records, "forward", step, call.layer)
+    if settings.current.records is not None:
+        _record(settings.current.records, "forward", step, call.layer)
     return result, mask, accepted
 
 
@@ -152,7 +152,7 @@ def _check_writable(call: Call) -> None:
 def _share_statistics(step: Step, input: int) -> None:
     """One collective, of each rank's [count, means, variances, wish for the gradient sums]."""
     geometry = step.geometry
-    if _state.ENGINES[step.engine] == "onednn":
+    if settings.ENGINES[step.engine] == "onednn":
         raise RuntimeError(
             "engine 'onednn' cannot run this call: it has no backward from synchronised sums. "
             "Use engine 'auto' or 'simd'."
@@ -168,7 +168,7 @@ def _share_statistics(step: Step, input: int) -> None:
         rows.data_ptr(), len(rows), len(row), channels, ctypes.addressof(step.buffer)
     )
     step.shares_sums = any(rows[:, -1].tolist())
-    _checks.batch_size(int(step.count), geometry.shape)
+    checks.batch_size(int(step.count), geometry.shape)
 
 
 def _gather(row: Tensor, group: Any) -> Tensor:
@@ -216,8 +216,8 @@ def backward(step: Step, saved: Saved, grad_output: Tensor, needs: Needs) -> Gra
         _run_backward(step, operands, (dy, dx, dr, 0, 0, sums.data_ptr()), True)
     else:
         _run_backward(step, operands, (dy, dx, dr, dw, db, 0), False)
-    if _state.current.records is not None:
-        _record(_state.current.records, "backward", step, None)
+    if settings.current.records is not None:
+        _record(settings.current.records, "backward", step, None)
     return grad_input, grad_weight, grad_bias, grad_residual
 
 
@@ -231,11 +231,11 @@ def _run_backward(
         )
 
 
-def _record(records: list[_state.Record], direction: str, step: Step, layer: object) -> None:
+def _record(records: list[settings.Record], direction: str, step: Step, layer: object) -> None:
     geometry = step.geometry
     layout = memory.layout_name(geometry.block, geometry.memory_format)
-    engine = _state.ENGINES[step.engine] if geometry.native else "simd"
+    engine = settings.ENGINES[step.engine] if geometry.native else "simd"
     shape = tuple(geometry.shape)
     records.append(
-        _state.Record(direction, engine, layout, shape, step.activation, step.residual, layer)
+        settings.Record(direction, engine, layout, shape, step.activation, step.residual, layer)
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._activation import DEFAULT_SLOPE
+from .activations import DEFAULT_SLOPE
 
 
 @dataclass(slots=True)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _running
+from . import running
 
 
-def _batch_statistics(input: Tensor, running: list[Tensor]) -> list[Tensor]:
+def _batch_statistics(input: Tensor, old: list[Tensor]) -> list[Tensor]:
     """The mean and unbiased variance; for an empty batch, the running ones."""
     dims = [0] + list(range(2, input.dim()))  # noqa: RUF005  # TorchScript has no unpacking
     var, mean = torch.var_mean(input.to(torch.promote_types(input.dtype, torch.float32)), dims)
     # As a tensor, because a trace would freeze a Python condition.
     filled = input.new_ones([1], dtype=torch.bool).expand_as(input).any()
-    return [torch.where(filled, mean, running[0]), torch.where(filled, var, running[1])]
+    return [torch.where(filled, mean, old[0]), torch.where(filled, var, old[1])]
 
 
 def batch_norm(
@@ -39,9 +39,9 @@ def batch_norm(
     ):
         # The op takes its momentum as a number, which a trace would freeze, and always updates.
         output = F.batch_norm(input, None, None, weight, bias, True, 0.0, eps)
-        running = [running_mean, running_var]
-        batch = _batch_statistics(input.detach(), running)
-        values = _running.next_values(running, counter, batch, momentum, skip_nonfinite)
+        old = [running_mean, running_var]
+        batch = _batch_statistics(input.detach(), old)
+        values = running.next_values(old, counter, batch, momentum, skip_nonfinite)
         running_mean.copy_(values[0])
         running_var.copy_(values[1])
         if counter is not None:

@@ -10,11 +10,12 @@ import os
 import re
 from pathlib import Path
 
-from .. import _activation, _checks, _info
-from . import harness, present
-from .cases import LAYOUTS, MODES, PEERS, RESNET50, Case
+from .._core import activations, checks
+from ..bench import harness, present
+from ..bench.cases import LAYOUTS, MODES, PEERS, RESNET50, Case
+from . import info
 
-_DTYPES = [str(dtype).removeprefix("torch.") for dtype in _checks.DTYPES]
+_DTYPES = [str(dtype).removeprefix("torch.") for dtype in checks.DTYPES]
 _MAX_THREADS = 1024
 
 
@@ -22,7 +23,7 @@ def _shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*){1,4}", text):
         raise argparse.ArgumentTypeError(f"expected 2 to 5 sizes like 32x64x56x56, got {text!r}")
     shape = tuple(map(int, re.split("[x,]", text)))
-    if _checks.values_per_channel(shape) < 2:
+    if checks.values_per_channel(shape) < 2:
         raise argparse.ArgumentTypeError(f"expected more than 1 value per channel, got {text!r}")
     return shape
 
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     add("--dtypes", nargs="+", choices=_DTYPES, default=["float32"])
     add("--threads", nargs="+", type=_threads, default=[None], metavar="N", help="default: torch's")
-    add("--activation", choices=_activation.NAMES, help="fused in ours, a second layer in stock")
+    add("--activation", choices=activations.NAMES, help="fused in ours, a second layer in stock")
     add("--mode", choices=MODES, default="train", help="eval is forward only")
     add("--peers", nargs="*", choices=PEERS, default=[], help="to time besides stock and the floor")
     add("--seconds", type=_seconds, default=1.2, help="per case; at least 5 rounds are run")
@@ -89,7 +90,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
     tables = (present.details(results.results), present.summary(results.results))
-    print(_info.describe(results.environment), *tables, present.LEGEND, sep="\n\n")
+    print(info.describe(results.environment), *tables, present.LEGEND, sep="\n\n")
     for name, why in {item: 0 for result in results.results for item in result.skipped.items()}:
         print(f"{name} could not run some cases: {why}")
     if arguments.json:

@@ -24,7 +24,7 @@ def _store(name: str, value: ast.expr) -> ast.stmt:
 def import_helpers(definition: ast.FunctionDef) -> ast.AST:
     """The method imports `deferred` itself. That leaves the user's globals alone, and works for a
     bound method that outlives the fused class."""
-    statement = ast.ImportFrom(__package__, [ast.alias("deferred", _DEFERRED)], 0)
+    statement = ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("runtime", _DEFERRED)], 0)
     definition.body.insert(ast.get_docstring(definition) is not None, statement)
     return definition
 

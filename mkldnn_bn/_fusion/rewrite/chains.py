@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _compat
-from . import deferred, derived, edits
+from ... import _compat
+from .. import derived, runtime
+from . import edits
 from .scope import LOOPS, Scope, calls, mentions, start_of
 from .source import Edit
 
@@ -87,7 +88,7 @@ def follow(scope: Scope, start: ast.Call) -> Chain:
     producer = _producer(scope, start) if chain.exposed else None
     if chain.exposed and producer is None:
         callees = scope.resolve(start.func)
-        if not all(deferred.is_sequential(m) and _ends_privately(m) for m in callees):
+        if not all(runtime.is_sequential(m) and _ends_privately(m) for m in callees):
             raise Unfusable(EXPOSED)
     chain.edits[start] = edits.defer(producer, chain.exposed, chain.interrupted)
     return chain
@@ -141,7 +142,7 @@ def _take_step(scope: Scope, chain: Chain, node: ast.AST) -> ast.AST | None:
         check_unhooked(callees)
         chain.edits[parent] = edits.call(last=False)
         return parent
-    names = {deferred.activation_of(callee) for callee in callees}
+    names = {runtime.activation_of(callee) for callee in callees}
     name = names.pop()
     if name is None or names:
         return None
@@ -361,7 +362,7 @@ def _producer(scope: Scope, start: ast.Call) -> ast.expr | None:
     if not isinstance(made, ast.Call) or calls(made.func):
         return None
     callees = scope.resolve(made.func)
-    if callees and all(type(callee) in deferred.PRODUCERS for callee in callees):
+    if callees and all(type(callee) in runtime.PRODUCERS for callee in callees):
         check_unhooked(callees)
         return made.func
     return None
@@ -371,4 +372,4 @@ def _ends_privately(sequential: nn.Sequential) -> bool:
     steps = [child for child in sequential if type(child) is not nn.Identity]
     if isinstance(steps[-1], nn.Sequential):
         return _ends_privately(steps[-1])
-    return len(steps) > 1 and type(steps[-2]) in deferred.PRODUCERS
+    return len(steps) > 1 and type(steps[-2]) in runtime.PRODUCERS

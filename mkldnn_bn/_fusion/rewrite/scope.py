@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import _compat
+from ... import _compat
 from .source import Source
 
 LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

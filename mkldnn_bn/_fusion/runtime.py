@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .. import _activation, _compat, _native
+from .. import _compat, _native
+from .._core import activations
 from ..distributed import SyncBatchNorm
 from ..layout import BlockedTensor
 from ..modules import Layer
@@ -81,7 +82,7 @@ class Pending:
 
 def activation_of(function: Any) -> str | None:
     if isinstance(function, nn.Module):
-        return _activation.name_of(function)
+        return activations.name_of(function)
     for known, name, _ in _FUNCTIONS:
         if function is known:
             return name
@@ -162,7 +163,7 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
 
 
 def force(value: Any) -> Any:
-    return value.run(None, _activation.DEFAULT_SLOPE) if isinstance(value, Pending) else value
+    return value.run(None, activations.DEFAULT_SLOPE) if isinstance(value, Pending) else value
 
 
 def communicates(layer: Layer) -> bool:
@@ -180,7 +181,7 @@ def keep_order(value: Any) -> Any:
 
 def _options(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An activation's `negative_slope` and `inplace`, however they were given."""
-    options = {"negative_slope": _activation.DEFAULT_SLOPE, "inplace": False}
+    options = {"negative_slope": activations.DEFAULT_SLOPE, "inplace": False}
     if isinstance(function, nn.Module):
         return {name: getattr(function, name, default) for name, default in options.items()}
     options["inplace"] = any(function is known and always for known, _, always in _FUNCTIONS)

@@ -7,20 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import (
-    _activation,
-    _autograd,
-    _checks,
-    _compat,
-    _native,
-    _ops,
-    _reference,
-    _running,
-    _standard,
-    _state,
-)
-from ._call import Call
-from .layout import (
+from .. import _compat, _native
+from .._core import activations, checks, settings
+from .._core.call import Call
+from ..layout import (
     PLAIN_TYPES,
     BlockedTensor,
     as_dense,
@@ -29,6 +19,7 @@ from .layout import (
     is_plain,
     to_blocked,
 )
+from . import eager, ops, reference, running, standard
 
 
 def run(call: Call) -> Any:
@@ -38,7 +29,7 @@ def run(call: Call) -> Any:
     if blocked:
         check_blocked(input)
     elif not isinstance(input, Tensor):
-        _checks.tensor("input", input)
+        checks.tensor("input", input)
     data = input.data if blocked else input
 
     if (
@@ -67,8 +58,8 @@ def _others_are_plain(call: Call) -> bool:
 
 
 def _prepare(call: Call, data: Tensor, shape: torch.Size) -> None:
-    _checks.call(call, data, shape)
-    if call.training and not _state.current.update_statistics:
+    checks.call(call, data, shape)
+    if call.training and not settings.current.update_statistics:
         call.running_mean = call.running_var = call.counter = call.addresses = None
 
 
@@ -99,7 +90,7 @@ def _run_in_place(call: Call, data: Tensor) -> Tensor | None:
                 residual = residual.contiguous().to_mkldnn()
         call.residual = residual if input is data else to_blocked(residual, input.block).data
     call.input = data
-    return _autograd.run(call, geometry)
+    return eager.run(call, geometry)
 
 
 def _is_alike(residual: Any, input: Any) -> bool:
@@ -117,7 +108,7 @@ def _is_alike(residual: Any, input: Any) -> bool:
 
 def _fitted(residual: Tensor, data: Tensor, shape: torch.Size) -> Tensor | None:
     """`residual` in the input's shape and dtype, or None if adding it would change either."""
-    if _checks.residual(residual, data, shape) != shape:
+    if checks.residual(residual, data, shape) != shape:
         return None
     if residual.dim() and torch.promote_types(residual.dtype, data.dtype) != data.dtype:
         return None
@@ -137,7 +128,7 @@ def _run_dense(call: Call) -> Tensor:
     activation = call.activation
     if _needs_standard_ops(call):
         if residual is not None and not torch.jit.is_tracing():
-            _checks.residual(residual, call.input, call.input.shape)
+            checks.residual(residual, call.input, call.input.shape)
         output = _run_standard(call)
     else:
         _prepare(call, call.input, call.input.shape)
@@ -147,16 +138,16 @@ def _run_dense(call: Call) -> Tensor:
             return _run_fitted(call)
         call.activation = None
         output = _run_fitted(call)
-    return _activation.apply(output, residual, activation, call.negative_slope)
+    return activations.apply(output, residual, activation, call.negative_slope)
 
 
 def _run_standard(call: Call) -> Tensor:
-    if call.training and not _state.current.update_statistics:
+    if call.training and not settings.current.update_statistics:
         call.running_mean = call.running_var = call.counter = None
     _record(call, "standard")
     if call.group is not None and not call.input.is_meta:
         raise _cannot_share()
-    return _standard.batch_norm(
+    return standard.batch_norm(
         call.input,
         call.running_mean,
         call.running_var,
@@ -176,7 +167,7 @@ def _run_fitted(call: Call) -> Tensor:
     if call.group is None and input.numel() == 0:
         if call.counter is not None:
             call.counter.add_(1)
-        return _reference.empty(call)
+        return reference.empty(call)
 
     compiling = torch.compiler.is_compiling()
     transformed = not compiling and _compat.transform_active()
@@ -185,11 +176,11 @@ def _run_fitted(call: Call) -> Tensor:
     if call.group is not None or is_plain(input):
         geometry = _native.geometry_of(input)
         assert geometry is not None
-        return _autograd.run(call, geometry)
+        return eager.run(call, geometry)
 
     if transformed:
         _record(call, "reference")
-    output, statistics = _reference.forward(call) if transformed else _ops.run(call)
+    output, statistics = reference.forward(call) if transformed else ops.run(call)
     if call.training:
         _update_running(call, statistics, transformed)
     return output
@@ -200,14 +191,12 @@ def _update_running(call: Call, statistics: Tensor, transformed: bool) -> None:
     if call.running_mean is None:
         values = [counter + 1 for counter in buffers]
     else:
-        count = _checks.values_per_channel(call.input.shape)
+        count = checks.values_per_channel(call.input.shape)
         batch = [statistics[0], statistics[1] * count / (count - 1)]
-        running = [buffer.detach() for buffer in buffers[:2]]
-        values = _running.next_values(
-            running, call.counter, batch, call.momentum, call.skip_nonfinite
-        )
+        old = [buffer.detach() for buffer in buffers[:2]]
+        values = running.next_values(old, call.counter, batch, call.momentum, call.skip_nonfinite)
     if transformed:
-        _running.store_under_transform(buffers, values)
+        running.store_under_transform(buffers, values)
     else:
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
@@ -221,9 +210,9 @@ def _cannot_share() -> NotImplementedError:
 
 
 def _record(call: Call, route: str) -> None:
-    if torch.compiler.is_compiling() or _state.current.records is None:
+    if torch.compiler.is_compiling() or settings.current.records is None:
         return
     shape, residual = tuple(call.input.shape), call.residual is not None
-    _state.current.records.append(
-        _state.Record("forward", route, "dense", shape, call.activation, residual, call.layer)
+    settings.current.records.append(
+        settings.Record("forward", route, "dense", shape, call.activation, residual, call.layer)
     )

@@ -1,0 +1,1 @@
+"""What every route shares: the call, its checks, the activations and the settings."""

@@ -1,0 +1,1 @@
+"""Fusion at run time. `rewrite` makes the code that calls it."""

@@ -1,0 +1,1 @@
+"""Source analysis: finds where a layer's output has one consumer, and edits those places."""
