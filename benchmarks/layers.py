@@ -1,35 +1,49 @@
 """The longer layer benchmarks. Each suite prints its tables and stores its results as JSON."""
 
 import argparse
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+import baselines
 import torch
 
 from mkldnn_bn.bench import harness, present
-from mkldnn_bn.bench.cases import FORMATS, LAYOUTS, OTHER_SHAPES, RESNET50, Case
+from mkldnn_bn.bench.cases import FORMATS, LAYOUTS, OTHER_SHAPES, RESNET50, SMALL_SHAPES, Case
 
 DENSE = tuple(FORMATS)
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 
 
-def resnet(layouts: tuple[str, ...], **options: str) -> list[Case]:
-    return [Case(shape, layout, **options) for layout in layouts for shape in RESNET50]  # type: ignore[arg-type]
+def cases(
+    layouts: tuple[str, ...], shapes: tuple[tuple[int, ...], ...] = RESNET50, **options: str
+) -> list[Case]:
+    return [Case(shape, layout, **options) for layout in layouts for shape in shapes]  # type: ignore[arg-type]
 
 
-# The cases of each suite, and the peers timed beside stock and the floor.
+# The cases of each suite, and the peers timed beside stock and the floor. Stock is the tuned
+# baseline in all but "default".
 SUITES: dict[str, tuple[list[Case], tuple[str, ...]]] = {
-    "resnet": (resnet(LAYOUTS), ()),
-    "relu": (resnet(LAYOUTS, activation="relu"), ()),
-    "bfloat16": (resnet(DENSE, dtype="bfloat16"), ()),
-    "tuned": (resnet(DENSE) + resnet(DENSE, activation="relu"), ()),
-    "peers": (resnet(DENSE), ("mkldnn", "onednn", "compile")),
-    "blocked": (resnet(("blocked",)), ("mkldnn", "ours_on_mkldnn", "simd")),
-    "inference": (resnet(DENSE, mode="eval") + resnet(DENSE, mode="frozen"), ()),
-    "shapes": ([Case(s, layout) for layout in DENSE for s in (*OTHER_SHAPES, (32, 64))], ()),
+    "default": (cases(DENSE), ()),
+    "resnet": (cases(LAYOUTS), ()),
+    "relu": (cases(LAYOUTS, activation="relu"), ()),
+    "silu": (cases(DENSE, activation="silu"), ()),
+    "bfloat16": (cases(DENSE, dtype="bfloat16"), ()),
+    "peers": (cases(DENSE), ("mkldnn", "onednn", "compile")),
+    "blocked": (cases(("blocked",)), ("mkldnn", "ours_on_mkldnn", "simd")),
+    "inference": (cases(DENSE, mode="eval") + cases(DENSE, mode="frozen"), ()),
+    "small": (cases(DENSE, SMALL_SHAPES) + cases(DENSE, SMALL_SHAPES, activation="relu"), ()),
+    "shapes": (cases(DENSE, OTHER_SHAPES), ()),
 }
+
+
+def run_suite(name: str, seconds: float, folder: Path) -> None:
+    # Grows tcmalloc's heap now, or stock would pay for its page faults in the first case.
+    torch.ones(2 << 30, dtype=torch.uint8)
+    members, peers = SUITES[name]
+    run = harness.run([case for case in members if case.is_possible()], peers, seconds)
+    run.save(folder / f"{name}.json")
+    tables = (present.details(run.results), present.summary(run.results))
+    print(f"## {name}", *tables, sep="\n\n", end="\n\n", flush=True)
 
 
 def main() -> None:
@@ -37,22 +51,14 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=1.0, help="per case")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--here", choices=SUITES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
-    for name in arguments.suites:
-        if name == "tuned" and not TUNED_ALLOCATOR.items() <= os.environ.items():
-            # The allocator reads its settings when the process starts.
-            command = [sys.executable, *sys.argv, "--suites", name]
-            subprocess.run(command, env={**os.environ, **TUNED_ALLOCATOR}, check=True)
-            continue
-        if name == "tuned":
-            # Grows the heap now, or stock would pay for its page faults in the first case.
-            torch.ones(4 << 30, dtype=torch.uint8)
-        cases, peers = SUITES[name]
-        run = harness.run([case for case in cases if case.is_possible()], peers, arguments.seconds)
-        run.save(arguments.folder / f"{name}.json")
-        tables = (present.details(run.results), present.summary(run.results))
-        print(f"## {name}", *tables, sep="\n\n", end="\n\n", flush=True)
+    if arguments.here:
+        return run_suite(arguments.here, arguments.seconds, arguments.folder)
+    environments = {name: baselines.environment(name != "default") for name in arguments.suites}
+    for name, variables in environments.items():
+        subprocess.run([sys.executable, *sys.argv, "--here", name], env=variables, check=True)
 
 
 if __name__ == "__main__":

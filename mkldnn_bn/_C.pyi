@@ -2,64 +2,82 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from ._core.call import Gradients, Needs, Operands, Options, Saved
+
+ACTIVATIONS: list[str]
 ARENA_MIN_BYTES: int
 PRIMITIVE_CACHE_CAPACITY: int
+TABLE_ROWS: dict[str, int]
+
+_Make = Callable[[], Tensor] | None
+
+class TensorSpec:
+    def __init__(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: str, make: _Make, /
+    ) -> None: ...
+    def fits(self, tensor: object, /) -> bool: ...
+    def make(self) -> Tensor: ...
 
 class Shape:
     def __init__(
-        self, batch: int, channels: int, spatial: int, layout: int, block: int, dtype: int, /
+        self, *, batch: int, channels: int, spatial: int, layout: str, block: int, dtype: str
     ) -> None: ...
     def mask_bytes(self) -> int: ...
     def chunks(self) -> int: ...
-    def work_shares(self, threads: int, /) -> list[int]: ...
-
-class Expectation:
-    def __init__(
-        self, tensor_class: type, shape: Sequence[int], strides: Sequence[int], dtype: int, /
-    ) -> None: ...
-    def addresses(self, tensors: tuple[object, ...], /) -> tuple[int, ...] | None: ...
+    def work_shares(self, threads: int, with_sums: bool, /) -> list[int]: ...
 
 class Problem:
     def __init__(
         self,
         shape: Shape,
-        vector_dtype: int,
-        activation: int,
-        negative_slope: float,
-        source: int,
+        *,
+        vector_dtype: str,
+        activation: str,
+        parameter: float,
+        source: str,
         eps: float,
-        /,
     ) -> None: ...
 
-def forward(
-    problem: Problem,
-    operands: Sequence[int],
-    results: Sequence[int],
-    count: float,
-    momentum: float,
-    skip_nonfinite: bool,
-    engine: int,
-    threads: int,
-    /,
-) -> tuple[int, bool]: ...
-def backward(
-    problem: Problem,
-    operands: Sequence[int],
-    gradients: Sequence[int],
-    count: float,
-    sums_given: bool,
-    engine: int,
-    threads: int,
-    /,
-) -> int: ...
-def statistics(shape: Shape, input: int, statistics: int, threads: int, /) -> None: ...
-def merge_statistics(
-    rows: int, parts: int, stride: int, channels: int, statistics: int, /
-) -> float: ...
-def update_running_statistics(
-    problem: Problem, vectors: Sequence[int], count: float, momentum: float, skip_nonfinite: bool, /
-) -> bool: ...
-def reorder(old: Shape, source: int, new: Shape, destination: int, threads: int, /) -> None: ...
+class Plan:
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        engine: str,
+        data: TensorSpec,
+        vector: TensorSpec,
+        mask: TensorSpec,
+    ) -> None: ...
+    def forward(
+        self,
+        operands: Operands,
+        options: Options,
+        differentiated: bool,
+        step: Step | None,
+        make: _Make,
+        /,
+    ) -> tuple[Tensor, Tensor | None, Step] | None: ...
+
+class Step:
+    def __init__(self, plan: Plan, /) -> None: ...
+    @property
+    def engine(self) -> str: ...
+    @property
+    def count(self) -> float: ...
+    def measure(self, input: Tensor, /) -> None: ...
+    def merge(self, rows: Tensor, parts: int, stride: int, /) -> None: ...
+    def backward(
+        self, saved: Saved, grad_output: Tensor, needs: Needs, make: _Make, /
+    ) -> Gradients | None: ...
+    backward_to_sums = backward
+    backward_from_sums = backward
+
+def use_torch(
+    tensor_class: type, get_num_threads: Callable[[], int], increment_version: object, /
+) -> None: ...
+def reorder(
+    tensor: Tensor, old: Shape, source: TensorSpec, new: Shape, target: TensorSpec, /
+) -> Tensor: ...
 def arena_state() -> tuple[int, int, int]: ...
 def set_arena_limit(idle_bytes: int | None, /) -> None: ...
 def empty_arena() -> bool: ...

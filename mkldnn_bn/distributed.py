@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from . import _routes
-from ._core.call import Call
+from ._core.call import Operands, Options
 from .modules import Layer
 
 
@@ -48,18 +48,19 @@ class SyncBatchNorm(Layer):
                 "model without scripting it."
             )
 
-    def _dispatch(self, call: Call) -> Any:
-        if not (distributed.is_available() and distributed.is_initialized()):
-            return _routes.run(call)
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._share)(call)
-        return self._share(call)
+    def _communicates(self) -> bool:
+        return self.training and not self._frozen
 
-    def _share(self, call: Call) -> Any:
+    def _train(self, operands: Operands, options: Options) -> Any:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return _routes.run(operands, options)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._share)(operands, options)
+        return self._share(operands, options)
+
+    def _share(self, operands: Operands, options: Options) -> Any:
         group = distributed.group.WORLD if self.process_group is None else self.process_group
         ranks = distributed.get_world_size(group)
         if ranks < 0:
             raise ValueError("process_group must be a group that this rank belongs to.")
-        if ranks > 1:
-            call.group = group
-        return _routes.run(call)
+        return _routes.run(operands, options._replace(group=group) if ranks > 1 else options)

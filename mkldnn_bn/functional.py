@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 from . import _routes
 from ._core import activations, checks
-from ._core.call import Call
+from ._core.call import Operands, Options
 from .layout import BlockedTensor
 
 Input = TypeVar("Input", Tensor, BlockedTensor)
@@ -39,14 +39,14 @@ def batch_norm(
 
     The other arguments are those of `torch.nn.functional.batch_norm`.
     """
-    call = Call(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    if isinstance(call.input, Proxy):  # torch.fx records the call as one node
+    if isinstance(proxy := cast(Any, input), Proxy):  # torch.fx records the call as one node
         args = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-        options = {"activation": activation, "residual": residual}
-        tracer: Any = call.input.tracer
-        return cast(Input, tracer.create_proxy("call_function", batch_norm, args, options))
+        keywords = {"activation": activation, "residual": residual}
+        return cast(Input, proxy.tracer.create_proxy("call_function", batch_norm, args, keywords))
     if type(momentum) is not float:
-        call.momentum = checks.number("momentum", momentum)
-    call.activation, call.negative_slope = activations.parse(activation)
-    call.residual = residual
-    return cast(Input, _routes.run(call))
+        momentum = checks.number("momentum", momentum)
+    operands = Operands(input, weight, bias, residual, running_mean, running_var)
+    return cast(
+        Input,
+        _routes.run(operands, Options(training, momentum, eps, activations.parse(activation))),
+    )

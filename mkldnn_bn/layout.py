@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from . import _compat, _native
 from ._core import blocking, checks
-from ._native import Geometry
+from ._native.geometry import Geometry, dense_geometry
+from ._native.memory import relayout
 
 BLOCKS = (8, 16)
 PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -88,19 +89,16 @@ def check_blocked(blocked: BlockedTensor) -> None:
             f"{list(blocked.shape)} and block {blocked.block}, got {list(blocked.data.shape)} "
             f"with layout {blocked.data.layout}."
         )
-    checks.dtype(blocked.data)
+    checks.dtype(blocked.data.dtype)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the kernels can use `tensor`'s memory with no tracer or transform missing it."""
     return (
-        not torch.compiler.is_dynamo_compiling()
+        _compat.mode() == "eager"
         and type(tensor) in PLAIN_TYPES
         and tensor.is_cpu
-        and not _compat.transform_active()
         and not _compat.is_legacy_batched(tensor)
-        and not _compat.dispatch_modes()
-        and not _compat.is_tracing()
     )
 
 
@@ -129,7 +127,7 @@ def _reorder(input: Tensor, source: Geometry, target: Geometry) -> Tensor:
     if input.requires_grad and torch.is_grad_enabled():
         result = MkldnnBnReorder.apply(input, source, target)
     else:
-        result = _compat.profiled("mkldnn_bn::reorder", _native.relayout, input, source, target)
+        result = _compat.profiled("mkldnn_bn::reorder", relayout, input, source, target)
     return result
 
 
@@ -137,8 +135,7 @@ def from_dense(input: Tensor, block: int) -> Tensor:
     """The `data` of a dense tensor's blocked form."""
     if not is_plain(input):
         return blocking.to_blocked(input, block)
-    source = _native.geometry_of(input)
-    assert source is not None
+    source = dense_geometry(input.shape, input.stride(), input.dtype)
     return _reorder(input, source, blocked_geometry(input.shape, input.dtype, block))
 
 
@@ -156,7 +153,7 @@ def to_blocked(input: Tensor | BlockedTensor, block: int | None = None) -> Block
         return input
     dense = as_dense(input)
     _check_rank(dense.shape)
-    checks.dtype(dense)
+    checks.dtype(dense.dtype)
     return BlockedTensor(from_dense(dense, block), dense.shape, block)
 
 
@@ -185,15 +182,29 @@ def to_dense(
     return _reorder(input.data, source, target)
 
 
+def check_kind(value: Any, name: str) -> None:
+    """Raises unless `value` is a valid tensor of one of the three kinds."""
+    if isinstance(value, BlockedTensor):
+        return check_blocked(value)
+    checks.tensor(name, value)
+    if value.is_nested or value.layout not in (torch.strided, _compat.MKLDNN):
+        raise NotImplementedError(
+            f"{name} must be a dense, blocked or to_mkldnn() tensor, got layout {value.layout}"
+            f"{' (nested)' if value.is_nested else ''}."
+        )
+
+
 def as_dense(input: Any, name: str = "input") -> Tensor:
     """Like `to_dense`, but a dense tensor keeps its strides."""
     if isinstance(input, BlockedTensor):
         return to_dense(input)
-    checks.tensor(name, input)
+    check_kind(input, name)
     tensor: Tensor = input
-    if tensor.is_nested or tensor.layout not in (torch.strided, _compat.MKLDNN):
-        raise NotImplementedError(
-            f"{name} must be a dense, blocked or to_mkldnn() tensor, got layout {tensor.layout}"
-            f"{' (nested)' if tensor.is_nested else ''}."
-        )
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def like(model: Any, value: Any) -> Any:
+    """`value`, which is dense or of `model`'s kind, in `model`'s kind."""
+    if isinstance(model, BlockedTensor):
+        return to_blocked(value, model.block)
+    return value if value.layout == model.layout else value.contiguous().to_mkldnn()

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from . import _compat, _routes
-from ._core import activations
-from ._core.call import Call
-from ._routes import standard
+from ._core import activations, freezing
+from ._core.activations import Activation
+from ._core.call import Operands, Options
+from ._routes import fx
+from ._routes.scripted import Scriptable
 from .layout import BlockedTensor
 
 if TYPE_CHECKING:
@@ -27,15 +29,19 @@ class Fusion(NamedTuple):
     residual: bool
 
 
-class Layer(_compat.BatchNormBase):
-    """What our layers add to torch's."""
+class Layer(Scriptable, freezing.Freezable):
+    """What our layers add to torch's.
+
+    Fusion uses three members: `_fusion`, `_normalize` and `_communicates`.
+    """
 
     # The attributes that `convert` adds to a stock layer and `revert` takes away. A pickle from a
     # release that lacks one gets its default.
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "skip_nonfinite": False,
         "_activation": None,
-        "_negative_slope": activations.DEFAULT_SLOPE,
+        "_parameter": 0.0,
+        "_activate": activations.Identity.apply,  # for TorchScript
         "_frozen": False,
         "_before_freeze": None,
         "_fusion": None,
@@ -48,10 +54,7 @@ class Layer(_compat.BatchNormBase):
         "_original_class",
     ]
     if TYPE_CHECKING:
-        skip_nonfinite: bool
         _activation: str | None
-        _negative_slope: float
-        _frozen: bool
         _before_freeze: Any
         _fusion: Fusion | None
         _original_class: type[nn.Module] | None
@@ -74,16 +77,31 @@ class Layer(_compat.BatchNormBase):
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
         )
-        self._activation, self._negative_slope = activations.parse(activation)
+        self._set_activation(activations.parse(activation))
         self.skip_nonfinite = bool(skip_nonfinite)
 
+    def _set_activation(self, activation: Activation) -> None:
+        self._activation, self._parameter = (
+            activations.public_name(activation),
+            activation.parameter,
+        )
+        self._activate = activations.KINDS[activation.name].apply
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_activate"]  # so that a pickle names no private function
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**Layer.DEFAULTS, **state})
+        state = {**Layer.DEFAULTS, **state}
+        parameter = state.pop("_negative_slope", state["_parameter"])  # its name in release 0.1
+        super().__setstate__(state)
+        self._set_activation(Activation(self._activation or activations.NONE.name, parameter))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Not a property setter: Module would first register an activation module as a child.
         if name == "activation":
-            self._activation, self._negative_slope = activations.parse(value)
+            self._set_activation(activations.parse(value))
             self._fusion = None
         else:
             super().__setattr__(name, value)
@@ -97,17 +115,12 @@ class Layer(_compat.BatchNormBase):
         """
         return self._fusion.activation if self._fusion else self._activation
 
-    def reset_running_stats(self) -> None:
-        # swa_utils.update_bn resets every layer, and a frozen one would never fill them again.
-        if not self._frozen:
-            super().reset_running_stats()
-
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
         if self.activation is not None:
             parts.append(f"{'fused' if self._fusion else 'activation'}={self.activation!r}")
-        if self._activation == "leaky_relu":
-            parts.append(f"negative_slope={self._negative_slope}")
+        if self._activation and (name := activations.KINDS[self._activation].parameter):
+            parts.append(f"{name}={self._parameter}")
         if self.skip_nonfinite:
             parts.append("skip_nonfinite=True")
         if self._frozen:
@@ -117,85 +130,43 @@ class Layer(_compat.BatchNormBase):
     def forward(self, input: Input, residual: Residual = None) -> Input:
         """`activation(batch_norm(input) + residual)`, of the same kind as `input`."""
         if not torch.jit.is_scripting():
-            return self._run(input, residual, self._activation, self._negative_slope)  # type: ignore[no-any-return]
+            return self._normalize(input, residual)  # type: ignore[no-any-return]
         return self._scripted(input, residual)  # type: ignore
 
-    def _scripted(self, input: Tensor, residual: Tensor | None) -> Tensor:
-        self._check_input_dim(input)
-        training = self.training and not self._frozen
-        self._check_scriptable(training)
-        mean, var, weight, bias = self.running_mean, self.running_var, self.weight, self.bias
-        if self._frozen:
-            if weight is not None:
-                weight = weight.detach()  # type: ignore[assignment]
-            if bias is not None:
-                bias = bias.detach()  # type: ignore[assignment]
-        keep = self.track_running_stats or not training
-        output = standard.batch_norm(
-            input,
-            mean if keep else None,
-            var if keep else None,
-            self.num_batches_tracked if training and keep else None,
-            weight,
-            bias,
-            training or (mean is None and var is None),
-            None if self.momentum is None else float(self.momentum),
-            float(self.eps),
-            self.skip_nonfinite,
-        )
-        return activations.apply(output, residual, self._activation, self._negative_slope)
-
-    def _check_scriptable(self, training: bool) -> None:
-        pass
-
-    def _run(self, input: Any, residual: Any, activation: str | None, negative_slope: float) -> Any:
+    def _normalize(
+        self, input: Any, residual: Any = None, activation: Activation | None = None
+    ) -> Any:
+        """`forward`, with `activation` in place of the layer's own."""
         if not isinstance(input, (Tensor, BlockedTensor)):
             if isinstance(input, Proxy):
-                return self._as_fx_leaf(input, residual)
+                return fx.call_layer(self, input, residual)
             raise TypeError(
                 f"input must be a Tensor or a BlockedTensor, got {type(input).__name__}."
             )
         self._check_input_dim(input)
-        training = self.training
+        if activation is None:
+            name = self._activation
+            activation = activations.NONE if name is None else Activation(name, self._parameter)
         weight, bias, mean, var, counter = _compat.layer_tensors(self)
-        if self._frozen:
-            training = False
-            weight, bias = (None if p is None else p.detach() for p in (weight, bias))
+        training = self.training and not self._frozen
         if not training:
             counter = None
         elif not self.track_running_stats:
             mean = var = counter = None
-        call = Call(
-            input,
-            mean,
-            var,
-            weight,
-            bias,
-            training or (mean is None and var is None),
-            self.momentum,
-            self.eps,
-            activation,
-            negative_slope,
-            residual,
-            counter,
-            self.skip_nonfinite,
-            None,
-            self,
+        operands = Operands(input, weight, bias, residual, mean, var, counter)
+        batch_statistics = training or (mean is None and var is None)
+        options = Options(
+            batch_statistics, self.momentum, self.eps, activation, self.skip_nonfinite, layer=self
         )
-        return self._dispatch(call) if training else _routes.run(call)
+        if training:
+            return self._train(operands, options)
+        return _routes.run(freezing.fixed(operands) if self._frozen else operands, options)
 
-    def _dispatch(self, call: Call) -> Any:
-        """Runs a call in training mode."""
-        return _routes.run(call)
+    _train = staticmethod(_routes.run)
 
-    def _as_fx_leaf(self, input: Proxy, residual: Any) -> Any:
-        tracer: Any = input.tracer
-        args = (input,) if residual is None else (input, residual)
-        path = tracer.path_of_module(self)
-        if _compat.has_hooks(self):  # they are being traced, so the graph must not run them again
-            layer = tracer.create_proxy("get_attr", path, (), {})
-            return tracer.create_proxy("call_method", "forward", (layer, *args), {})
-        return tracer.create_proxy("call_module", path, args, {})
+    def _communicates(self) -> bool:
+        """Whether a call may wait for other ranks, and so must keep its place in the order."""
+        return False
 
 
 class BatchNorm1d(Layer, nn.BatchNorm1d):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from tolerances import TOLERANCES, worst
+from tolerances import ELEMENTWISE, KINK_MARGIN, TOLERANCES, worst
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -32,6 +32,7 @@ ACTIVATIONS = {
     "hardswish": F.hardswish,
 }
 KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
+HAS_FP16 = "avx512_fp16" in Path("/proc/cpuinfo").read_text()
 LEAVES = ("input", "weight", "bias", "residual")
 
 
@@ -74,7 +75,7 @@ def away_from_kinks(case):
     if case.activation in KINKS:
         z = reference(replace(case, activation=None, needs=()))["output"]
         for kink in KINKS[case.activation]:
-            case.grad = case.grad.masked_fill((z - kink).abs() < 1e-4, 0)
+            case.grad = case.grad.masked_fill((z - kink).abs() < KINK_MARGIN, 0)
     return case
 
 
@@ -139,6 +140,19 @@ def stock(case):
     return _evaluate(case, _unfused(case, F.batch_norm), lambda t: t.contiguous().clone())
 
 
+def chosen_engine(case):
+    """The rule for "auto" that the manual gives."""
+    wide, dtype = mkldnn_bn._native.best_block() == 16, case.input.dtype
+    has_jit_kernel = {
+        "blocked8": dtype == torch.float32,
+        "blocked16": wide and dtype in (torch.float32, torch.bfloat16, *[torch.float16] * HAS_FP16),
+    }.get(case.layout, False)
+    fused = case.activation is not None or case.residual is not None
+    return (
+        "onednn" if has_jit_kernel and not fused and case.input[:, 0].numel() <= 2**20 else "simd"
+    )
+
+
 def run(case, engine=None, expect=None):
     """Runs a case on our code, and checks that native kernels ran each direction."""
     case = replace(
@@ -162,8 +176,7 @@ def run(case, engine=None, expect=None):
     differentiated = any(name.startswith("grad_") for name in results)
     assert [r.direction for r in records] == ["forward", "backward"][: 1 + differentiated]
     (used,) = {record.engine for record in records}
-    assert used in ("simd", "onednn")
-    assert used == (expect or engine or used) or engine == "auto"
+    assert used == (expect or (chosen_engine(case) if engine in (None, "auto") else engine))
     return {**results, "engine": used}
 
 
@@ -264,7 +277,7 @@ def state_of(model):
 
 
 def assert_state_is(model, state):
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), state, **ELEMENTWISE["exact"])
 
 
 def load_module(path):

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
-from helpers import check, make_case, run, run_python
+from helpers import ACTIVATIONS, check, make_case, run, run_python
 
 import mkldnn_bn
 from mkldnn_bn import _native
+from mkldnn_bn._core import activations
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._native.geometry import dense_geometry
 from mkldnn_bn._native.library import _C, ISAS
+from mkldnn_bn._native.plans import Signature, plan_of
 
 
 def test_auto_uses_onednn_only_for_blocked_input_with_a_jit_kernel():
@@ -91,3 +94,15 @@ def test_primitive_cache_is_bounded():
 def test_bad_environment_variable_is_named(variable):
     result = run_python("import mkldnn_bn", check=False, **{variable: "sse9"})
     assert f"ValueError: {variable} must be" in result.stderr
+
+
+def test_kernels_and_python_know_the_same_activations_and_no_others():
+    assert list(activations.KINDS) == _C.ACTIVATIONS
+    assert set(activations.NAMES) == set(ACTIVATIONS) - {None}
+    x, options = torch.randn(4, 3), (True, 1e-5, "tanh", 0.0, "auto")
+    with pytest.raises(ValueError, match="activation must be one of"):
+        torch.ops.mkldnn_bn.batch_norm(x, *[None] * 5, *options)
+    geometry = dense_geometry(x.shape, x.stride(), x.dtype)
+    unknown = activations.Activation("tanh")
+    with pytest.raises(ValueError, match="the kernels know none, relu.* but not 'tanh'"):
+        plan_of(Signature(geometry, x.dtype, "batch", 1e-5, unknown, "auto"))

@@ -174,14 +174,14 @@ def helper_method_and_data_dependent_code(self, x, *, scale=2.0):
     return self.helper(x) * scale
 
 
-@fuses("relu")
+@fuses()
 def broadcast_residual(self, x):
-    return F.relu(self.bn(x).relu() + x.mean(0))
+    return F.relu(self.bn(x) + x.mean(0))
 
 
 @fuses()
 def residual_of_another_shape(self, x):
-    return F.relu(self.bn(x) + x.mean(0)) * 0 + self.bn2(x)
+    return F.relu(self.bn(x) + torch.stack([x, -x]))
 
 
 @fuses()
@@ -342,9 +342,9 @@ def test_forward_is_fused_as_expected_and_computes_the_same(name, training):
     assert fusions(ours, images()) == expected
     assert_same_step(ours, stock, images())
     assert isinstance(ours, cls)
-    assert all(
-        row.activation or row.residual or row.reason for row in mkldnn_bn.explain(ours, images())
-    )
+    rows = mkldnn_bn.explain(ours, images()).rows
+    assert sorted("+" * r.residual + r.activation for r in rows if r.activation) == sorted(expected)
+    assert not any("cannot be read" in row.reason for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from helpers import (
     run,
     stock,
 )
+from tolerances import ELEMENTWISE
 
 import mkldnn_bn
 from mkldnn_bn._native.library import _C
@@ -131,7 +132,7 @@ def test_every_half_precision_value_converts_as_in_torch(isa, dtype):
         ones, weight = torch.ones(1), torch.tensor([scale])
         y = mkldnn_bn.batch_norm(x, ones - 1, ones, weight, eps=0.0)
         torch.testing.assert_close(
-            y, (x.float() * weight).to(dtype), rtol=0, atol=0, equal_nan=True
+            y, (x.float() * weight).to(dtype), equal_nan=True, **ELEMENTWISE["exact"]
         )
 
 

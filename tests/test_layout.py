@@ -124,7 +124,7 @@ def test_resnet_block_trains_on_mkldnn_tensors():
 
 
 def test_unknown_mkldnn_descriptor_goes_through_dense(monkeypatch):
-    monkeypatch.setattr(mkldnn_bn._native.memory, "mkldnn_memory", lambda tensor: None)
+    monkeypatch.setattr(mkldnn_bn._native.geometry, "mkldnn_memory", lambda tensor: None)
     check(make_case((4, 20, 5, 6), layout="mkldnn"))
 
 

@@ -223,6 +223,9 @@ def test_bad_arguments_raise_what_stock_raises(changes, message):
 
     with pytest.raises(Exception, match=".") as stock:
         F.batch_norm(**arguments())
+    good = torch.zeros(3), ones(3), ones(3)
+    for training in (True, False):  # so that the bad call finds a plan waiting
+        mkldnn_bn.batch_norm(torch.randn(4, 3), *good, training=training)
     ours = arguments()
     with pytest.raises(stock.type, match=message) as raised:
         mkldnn_bn.batch_norm(**ours)

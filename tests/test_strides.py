@@ -7,6 +7,7 @@ import torch
 from helpers import ACTIVATIONS, DTYPES, LAYOUTS, away_from_kinks, check, make_case, to_layout
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from tolerances import ELEMENTWISE
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -99,10 +100,10 @@ def test_residual_of_another_shape_dtype_or_layout(layout, shape, dtype):
     options = {"training": True, "activation": "relu", "residual": residual}
     ours = mkldnn_bn.to_dense(mkldnn_bn.batch_norm(to_layout(x, layout), None, None, **options))
     theirs = F.relu(F.batch_norm(x, None, None, training=True) + residual)
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(ours, theirs, **ELEMENTWISE["float32"])
     leaves, grad = [t for t in (x, residual) if t.requires_grad], torch.randn_like(theirs)
     gradients = [torch.autograd.grad(y, leaves, grad) for y in (ours, theirs)]
-    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(*gradients, **ELEMENTWISE["float32"])
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

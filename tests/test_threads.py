@@ -10,7 +10,7 @@ import torch
 from helpers import assert_matches, check, make_case, reference, run, run_python
 
 import mkldnn_bn
-from mkldnn_bn._native import Geometry
+from mkldnn_bn._native.geometry import Geometry
 from mkldnn_bn.bench.cases import OTHER_SHAPES, RESNET50
 
 SHAPE = (8, 20, 48, 48)
@@ -41,7 +41,7 @@ def test_thread_count_may_change_between_forward_and_backward():
 def test_kernels_release_the_gil():
     # With this interval, the other thread runs only when this one lets go.
     interval, inside, seen, stop = sys.getswitchinterval(), [], [], threading.Event()
-    forward = mkldnn_bn._native.library._C.forward
+    forward = mkldnn_bn._native.library._C.Plan.forward.__func__
 
     def watch():
         while not stop.wait(1e-4):
@@ -137,15 +137,16 @@ def test_forked_workers():
     run_python(code, timeout=120)
 
 
+@pytest.mark.parametrize("with_sums", [True, False])
 @pytest.mark.parametrize("threads", [2, 8, 56, 128])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_no_thread_gets_much_more_than_its_share(isa, dtype, threads):
+def test_no_thread_gets_much_more_than_its_share(isa, dtype, threads, with_sums):
     for shape in (*RESNET50, *OTHER_SHAPES):
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape))
         layouts = [(block, torch.contiguous_format) for block in (0, 8, 16)]
         for layout in layouts + [(0, last)] * (last is not None):
             geometry = Geometry.of(shape, dtype, *layout)
-            shares = geometry.native.work_shares(threads)
+            shares = geometry.native.work_shares(threads, with_sums)
             assert abs(sum(shares) - math.prod(geometry.size)) <= len(shares)
             if math.prod(shape) * dtype.itemsize > 1e6:
                 assert max(shares) <= 1.25 * sum(shares) / threads, (shape, layout)

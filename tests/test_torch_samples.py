@@ -8,17 +8,18 @@ import copy
 
 import torch
 from helpers import assert_close, run_python
+from tolerances import ELEMENTWISE
 
 import mkldnn_bn
 
 
 def compare(ours, theirs, our_leaves, their_leaves):
-    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(ours, theirs, **ELEMENTWISE["float64"])
     grad = torch.randn_like(theirs)
     if their_leaves:
         actual = torch.autograd.grad(ours, our_leaves, grad)
         expected = torch.autograd.grad(theirs, their_leaves, grad)
-        torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+        torch.testing.assert_close(actual, expected, **ELEMENTWISE["float64"])
 
 
 def check_op_samples():

@@ -2,6 +2,7 @@
 
 import torch
 from helpers import ROOT, load_module, run_python
+from tolerances import ELEMENTWISE
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -15,7 +16,7 @@ def test_network_converges_alike():
     assert any(isinstance(layer, mkldnn_bn.BatchNorm2d) for layer in ours.model.modules())
     assert {record.engine for record in records} == {"simd"}
     # The runs start out equal, and drift apart as training amplifies rounding.
-    torch.testing.assert_close(ours.losses[:2], stock.losses[:2], rtol=1e-4, atol=0)
+    torch.testing.assert_close(ours.losses[:2], stock.losses[:2], **ELEMENTWISE["first_losses"])
     accuracies = [demo.accuracy(run.model, held_out) for run in (stock, ours)]
     assert min(accuracies) > 0.85
     assert abs(accuracies[0] - accuracies[1]) < 0.04

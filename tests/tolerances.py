@@ -28,4 +28,17 @@ TOLERANCES = {
     "fine_tuning": 1e-3,
 }
 
+# Limits on each element, for `torch.testing.assert_close`.
+ELEMENTWISE = {
+    # Float32 values near 1, each a few roundings from stock's.
+    "float32": {"rtol": 1e-5, "atol": 1e-5},
+    # Float64 results of PyTorch's samples, some of which are zero but for rounding.
+    "float64": {"rtol": 1e-9, "atol": 1e-9},
+    # The first losses of two float32 runs, before training has amplified their rounding.
+    "first_losses": {"rtol": 1e-4, "atol": 0},
+    "exact": {"rtol": 0, "atol": 0},
+}
+# Nearer to a kink than this, float32 and float64 may disagree about the side.
+KINK_MARGIN = 1e-4
+
 worst = defaultdict(float)

@@ -1,4 +1,4 @@
-"""Every private or version-dependent torch call, but those in `_compat_mkldnn`."""
+"""Every private or version-dependent torch call, but those in `mkldnn`."""
 
 from __future__ import annotations
 
@@ -11,24 +11,46 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["BatchNormBase", "pytree", "suggest_memory_format"]
+__all__ = ["BatchNormBase", "profiler", "pytree", "suggest_memory_format"]
 
 MKLDNN: torch.layout = torch._mkldnn  # type: ignore[attr-defined]
 
 functorch_active = torch._C._are_functorch_transforms_active
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_tracing = torch._C._is_tracing
+increment_version = torch._C._increment_version
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 
 
 def transform_active() -> bool:
     """Whether tensors may carry tangents or batch dimensions that a pointer does not show."""
     return forward_ad._current_level >= 0 or functorch_active()
+
+
+def mode() -> str:
+    """What, besides autograd, is watching this thread's ops.
+
+    "eager": nothing. "exporting": a tracer whose graph must run without this package.
+    "transformed": `torch.func` or forward mode. "intercepted": the compiler or a dispatch mode.
+    """
+    if is_dynamo_compiling():
+        return "exporting" if torch.compiler.is_exporting() else "intercepted"
+    if is_tracing():
+        return "exporting"
+    intercepted = dispatch_modes() or _has_key(_PRE_DISPATCH)
+    if intercepted and torch.compiler.is_exporting():
+        return "exporting"
+    if forward_ad._current_level >= 0 or functorch_active():
+        return "transformed"
+    return "intercepted" if intercepted else "eager"
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

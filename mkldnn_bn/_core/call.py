@@ -1,46 +1,42 @@
-"""The arguments of one call, as every route receives them."""
+"""A call, as every route receives it: operands and options. Neither changes once it is made."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .activations import DEFAULT_SLOPE
+from .activations import NONE, Activation
 
 
-@dataclass(slots=True)
-class Call:
-    input: Any
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
+class Operands(NamedTuple):
+    input: Any  # a dense, blocked or `to_mkldnn()` tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Any = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    counter: Tensor | None = None
+
+
+class Options(NamedTuple):
     training: bool
     momentum: float | None  # None: a cumulative average over `counter` batches
     eps: float
-    activation: str | None = None
-    negative_slope: float = DEFAULT_SLOPE
-    residual: Any = None
-    counter: Tensor | None = None
+    activation: Activation = NONE
     skip_nonfinite: bool = False
     group: Any = None  # the process group to share statistics with
-    layer: object = None
-    # Of the weight, bias and running statistics, if the kernels can use them as they are.
-    addresses: tuple[int, ...] | None = None
+    layer: object = None  # whose call it is, for `explain`
 
 
 class Saved(NamedTuple):
-    """The tensors that backward reads."""
+    """The tensors that the kernels' backward reads."""
 
     input: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    residual: Tensor | None
-    mask: Tensor | None
+    residual: Tensor | None = None
+    mask: Tensor | None = None
 
 
 # For the input, weight, bias and residual.
 Needs = tuple[bool, ...]
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+Gradients = tuple[Tensor | None, ...]

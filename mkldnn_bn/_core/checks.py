@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Call
+from .call import Operands, Options
 
-DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the native order
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _HALF = DTYPES[2:]
 _VECTORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -27,10 +27,10 @@ def number(name: str, value: Any) -> Any:
     raise TypeError(f"{name} must be a float, got {value!r}.")
 
 
-def dtype(input: Tensor) -> None:
-    if input.dtype not in DTYPES:
+def dtype(value: torch.dtype) -> None:
+    if value not in DTYPES:
         raise NotImplementedError(
-            f"input must be float32, float64, bfloat16 or float16, got {input.dtype}."
+            f"input must be float32, float64, bfloat16 or float16, got {value}."
         )
 
 
@@ -49,81 +49,74 @@ def values_per_channel(shape: Sequence[int]) -> int:
     return count
 
 
-def call(call: Call, data: Tensor, shape: Sequence[int]) -> None:
-    """Checks all but the residual, and turns what stock would coerce into its plain form.
-
-    `data` holds the input's values and `shape` is its logical shape.
-    """
-    if len(shape) < 2 and (data.numel() or call.group is not None):
-        no_vectors = call.weight is None and call.bias is None and call.running_mean is None
-        raise (IndexError if no_vectors else RuntimeError)(
+def call(operands: Operands, options: Options) -> tuple[Operands, Options]:
+    """Checks all but the residual. Returns the call with what stock would coerce in plain form."""
+    shape, shared = operands.input.shape, options.group is not None
+    vectors = {name: getattr(operands, name) for name in _VECTORS}
+    vectors = {name: vector for name, vector in vectors.items() if vector is not None}
+    if len(shape) < 2 and (operands.input.numel() or shared):
+        raise (RuntimeError if vectors else IndexError)(
             f"input must have at least 2 dimensions, (N, C, ...), got shape {list(shape)}."
         )
     count, channels = values_per_channel(shape), shape[1] if len(shape) > 1 else 0
-    _options(call)
-    if call.training and call.group is None:
+    options = _options(options)
+    if options.training and not shared:
         batch_size(count, shape)
-    vectors = (call.weight, call.bias, call.running_mean, call.running_var)
-    if (count == 0 or channels == 0) and call.group is None:
-        # Stock asks nothing more of an empty batch.
-        for name, vector in zip(_VECTORS, vectors, strict=True):
-            if vector is not None:
-                tensor(name, vector)
-        return
-    if call.addresses is None:
-        _vectors(call, vectors, data, channels)
-    _statistics(call)
+    for name, vector in vectors.items():
+        tensor(name, vector)
+    if (count == 0 or channels == 0) and not shared:
+        return operands, options  # stock asks nothing more of an empty batch
+    dtype(operands.input.dtype)
+    for name, vector in vectors.items():
+        if vector.shape != (channels,):
+            operands = operands._replace(**{name: _reshaped(name, vector, channels)})
+    _types(vectors, operands.input)
+    _statistics(operands.running_mean, operands.running_var, options.training)
+    return operands, options
 
 
-def _vectors(call: Call, vectors: tuple[Any, ...], data: Tensor, channels: int) -> None:
-    dtype(data)
-    expected, device = None, data.device
-    for index, vector in enumerate(vectors):
-        if vector is None:
-            continue
-        if not isinstance(vector, Tensor) or vector.shape != (channels,):
-            _reshape(call, _VECTORS[index], channels)
+def _types(vectors: dict[str, Tensor], input: Any) -> None:
+    expected, device = None, input.device
+    for name, vector in vectors.items():
         if expected is None:
-            mixed = vector.dtype == torch.float32 and data.dtype in _HALF
-            expected = torch.float32 if mixed else data.dtype
+            mixed = vector.dtype == torch.float32 and input.dtype in _HALF
+            expected = torch.float32 if mixed else input.dtype
         if vector.dtype != expected or vector.device != device or vector.layout != torch.strided:
             raise RuntimeError(
-                f"{_VECTORS[index]} must be a dense {expected} tensor on {device}, got "
+                f"{name} must be a dense {expected} tensor on {device}, got "
                 f"{vector.dtype} on {vector.device} with layout {vector.layout}. Parameters and "
-                f"statistics share the input's dtype ({data.dtype}), or are all float32 for a "
+                f"statistics share the input's dtype ({input.dtype}), or are all float32 for a "
                 "half-precision input."
             )
 
 
-def _options(call: Call) -> None:
-    if type(call.training) is not bool:
-        raise TypeError(f"training must be a bool, got {call.training!r}.")
-    if type(call.eps) is not float:
-        call.eps = number("eps", call.eps)
-    if call.momentum is not None and type(call.momentum) is not float:
-        call.momentum = number("momentum", call.momentum)
-    if call.training and call.eps <= 0:
-        raise ValueError(f"batch_norm eps must be positive during training, but got {call.eps}.")
-    if call.eps < 0:
-        raise ValueError(f"batch_norm eps must be non-negative, but got {call.eps}.")
+def _options(options: Options) -> Options:
+    if type(options.training) is not bool:
+        raise TypeError(f"training must be a bool, got {options.training!r}.")
+    if type(options.eps) is not float:
+        options = options._replace(eps=number("eps", options.eps))
+    if options.momentum is not None and type(options.momentum) is not float:
+        options = options._replace(momentum=number("momentum", options.momentum))
+    if options.training and options.eps <= 0:
+        raise ValueError(f"batch_norm eps must be positive during training, but got {options.eps}.")
+    if options.eps < 0:
+        raise ValueError(f"batch_norm eps must be non-negative, but got {options.eps}.")
+    return options
 
 
-def _reshape(call: Call, name: str, channels: int) -> None:
-    vector = getattr(call, name)
-    tensor(name, vector)
+def _reshaped(name: str, vector: Tensor, channels: int) -> Tensor:
     if vector.numel() != channels or name.startswith("running"):
         raise RuntimeError(
             f"{name} should contain {channels} elements, one per channel of the input, "
             f"got shape {list(vector.shape)}."
         )
-    setattr(call, name, vector.reshape(channels))
+    return vector.reshape(channels)
 
 
-def _statistics(call: Call) -> None:
-    mean, var = call.running_mean, call.running_var
+def _statistics(mean: Tensor | None, var: Tensor | None, training: bool) -> None:
     if mean is None or var is None:
         missing = "running_mean" if mean is None else "running_var"
-        if not call.training:
+        if not training:
             raise RuntimeError(f"{missing} must be defined in evaluation mode, got None.")
         if mean is not var:
             raise ValueError(
@@ -137,10 +130,11 @@ def _statistics(call: Call) -> None:
         )
 
 
-def residual(residual: Tensor, data: Tensor, shape: Sequence[int]) -> torch.Size:
+def residual(residual: Tensor, input: Any) -> torch.Size:
     """Returns the shape of the sum."""
-    if residual.device != data.device and not (residual.is_cpu and residual.dim() == 0):
-        raise RuntimeError(f"residual must be on {data.device}, got {residual.device}.")
+    shape = input.shape
+    if residual.device != input.device and not (residual.is_cpu and residual.dim() == 0):
+        raise RuntimeError(f"residual must be on {input.device}, got {residual.device}.")
     if residual.layout != torch.strided or residual.is_complex():
         raise RuntimeError(
             f"residual must be dense and real, got {residual.dtype} with layout {residual.layout}."

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager
 from typing import Any, NamedTuple
 
-ENGINES = ("auto", "simd", "onednn")  # in the order of the native enumeration
+import torch
+
+from .activations import public_name
+from .call import Operands, Options
+
+ENGINES = ("auto", "simd", "onednn")
 
 
 class Record(NamedTuple):
@@ -76,3 +81,12 @@ def recording() -> Iterator[list[Record]]:
     records: list[Record] = []
     with _Override("records", records):
         yield records
+
+
+def record_torch_ops(route: str, operands: Operands, options: Options) -> None:
+    if not torch.compiler.is_compiling() and current.records is not None:
+        shape, residual = tuple(operands.input.shape), operands.residual is not None
+        name = public_name(options.activation)
+        current.records.append(
+            Record("forward", route, "dense", shape, name, residual, options.layer)
+        )

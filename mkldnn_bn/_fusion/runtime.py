@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .. import _compat, _native
+from .. import _compat
 from .._core import activations
-from ..distributed import SyncBatchNorm
+from .._native.geometry import memory_format_of
 from ..layout import BlockedTensor
 from ..modules import Layer
+from .patterns import Pending, Step
 
 # Their output is a new tensor, which no other code can reach to modify.
 PRODUCERS = (
@@ -52,41 +53,20 @@ plus = operator.add
 plus_in_place = operator.iadd
 
 _ADDS = (plus, plus_in_place, add, add_, torch.add)
-# The function, its activation, and whether it always works in place.
-_FUNCTIONS = (
-    (F.relu, "relu", False),
-    (torch.relu, "relu", False),
-    (torch.relu_, "relu", True),
-    (relu, "relu", False),
-    (relu_, "relu", True),
-    (F.relu6, "relu6", False),
-    (F.leaky_relu, "leaky_relu", False),
-    (F.leaky_relu_, "leaky_relu", True),
-    (F.silu, "silu", False),
-    (F.hardswish, "hardswish", False),
-)
-
-
-class Pending:
-    """`layer(input) + residual`, not yet computed. Fused code uses each one exactly once."""
-
-    def __init__(self, layer: Layer, input: Any, private: bool, residual: Any = None) -> None:
-        self.layer = layer
-        self.input = input
-        self.private = private  # whether the input is out of other code's reach
-        self.residual = residual
-
-    def run(self, activation: str | None, negative_slope: float) -> Any:
-        return self.layer._run(self.input, self.residual, activation, negative_slope)
+# Each function that computes an activation, its kind, and whether it always works in place.
+_FUNCTIONS = [
+    (getattr(home, name), kind, name.endswith("_"))
+    for kind in activations.KINDS.values()
+    for name in kind.functions
+    for home in (F, torch)
+    if hasattr(home, name)
+] + [(relu, activations.Relu, False), (relu_, activations.Relu, True)]
 
 
 def activation_of(function: Any) -> str | None:
     if isinstance(function, nn.Module):
-        return activations.name_of(function)
-    for known, name, _ in _FUNCTIONS:
-        if function is known:
-            return name
-    return None
+        return activations.public_name(activations.of_module(function) or activations.NONE)
+    return next((kind.name for known, kind, _ in _FUNCTIONS if function is known), None)
 
 
 def is_sequential(module: Any) -> bool:
@@ -119,7 +99,7 @@ def hold(layer: Layer, input: Any, private: bool = False) -> Any:
     """The batch norm inside `layer`, put off if the layer is fused."""
     if layer._fusion is not None and _can_defer(input):
         return Pending(layer, input, private)
-    return layer._run(input, None, layer._activation, layer._negative_slope)
+    return layer._normalize(input)
 
 
 def defer(module: Any, input: Any, producer: Any = None, needs_private: bool = False) -> Any:
@@ -163,11 +143,7 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
 
 
 def force(value: Any) -> Any:
-    return value.run(None, activations.DEFAULT_SLOPE) if isinstance(value, Pending) else value
-
-
-def communicates(layer: Layer) -> bool:
-    return isinstance(layer, SyncBatchNorm) and layer.training and not layer._frozen
+    return value.run() if isinstance(value, Pending) else value
 
 
 def keep_order(value: Any) -> Any:
@@ -176,17 +152,15 @@ def keep_order(value: Any) -> Any:
     A rank with a hook runs the code as it was written. Were the other ranks to run the layer
     later, their collectives would pair with the wrong ones, in forward or in backward.
     """
-    return force(value) if isinstance(value, Pending) and communicates(value.layer) else value
+    return force(value) if isinstance(value, Pending) and value.layer._communicates() else value
 
 
-def _options(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An activation's `negative_slope` and `inplace`, however they were given."""
-    options = {"negative_slope": activations.DEFAULT_SLOPE, "inplace": False}
+def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An activation's arguments by name, however they were given."""
     if isinstance(function, nn.Module):
-        return {name: getattr(function, name, default) for name, default in options.items()}
-    options["inplace"] = any(function is known and always for known, _, always in _FUNCTIONS)
-    names = list(options)[0 if activation_of(function) == "leaky_relu" else 1 :]
-    return {**options, **dict(zip(names, args, strict=False)), **kwargs}
+        return vars(function)
+    kind, always = next((k, always) for known, k, always in _FUNCTIONS if function is known)
+    return {"inplace": always, **dict(zip(kind.arguments, args, strict=False)), **kwargs}
 
 
 def call(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -197,18 +171,17 @@ def call(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is nn.Identity:
             return value
         name = activation_of(function)
-        # Only ReLU's backward can do without the residual, which later code may modify.
-        if name == "relu" or (name is not None and value.residual is None):
-            slope = _options(function, args, kwargs)["negative_slope"]
-            if isinstance(slope, (int, float)):
-                return value.run(name, float(slope))
+        if name is not None and value.takes(name):
+            activation = activations.KINDS[name].given(_arguments(function, args, kwargs))
+            if activation is not None:
+                return value.then(Step(name, activation))
     return function(force(value), *args, **kwargs)
 
 
 def call_in_place(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What `value` holds after the statement `function(value, ...)`."""
     unobserved = not isinstance(function, nn.Module) or _is_unobserved(function)
-    if activation_of(function) and unobserved and _options(function, args, kwargs)["inplace"]:
+    if activation_of(function) and unobserved and _arguments(function, args, kwargs).get("inplace"):
         return call(function, value, *args, **kwargs)
     value = force(value)
     function(value, *args, **kwargs)
@@ -216,13 +189,13 @@ def call_in_place(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _lies_as_output(tensor: Tensor, input: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=_native.memory_format_of(input))
+    return tensor.is_contiguous(memory_format=memory_format_of(input))
 
 
 def combine(function: Any, left: Any, right: Any) -> Any:
     """`function(left, right)`, where `function` adds and one operand may be pending."""
     value, other = (left, right) if isinstance(left, Pending) else (right, left)
-    if isinstance(value, Pending) and value.residual is None:
+    if isinstance(value, Pending) and value.takes("add"):
         input = value.input
         # Otherwise the sum's shape, dtype or strides would depend on how it is written.
         if (
@@ -231,5 +204,5 @@ def combine(function: Any, left: Any, right: Any) -> Any:
             and (other.shape, other.dtype, other.layout) == (input.shape, input.dtype, input.layout)
             and (input.layout != torch.strided or value is left or _lies_as_output(other, input))
         ):
-            return Pending(value.layer, input, value.private, other)
+            return value.then(Step("add", other))
     return function(force(left), force(right))

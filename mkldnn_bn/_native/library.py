@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import torch  # noqa: F401  # first, so that both use torch's OpenMP runtime
+import torch  # first, so that both use torch's OpenMP runtime
+
+from .. import _compat
 
 try:
     import mkldnn_bn._C as _C
@@ -41,6 +43,7 @@ def best_block() -> int:
 
 
 def _configure() -> None:
+    _C.use_torch(torch.Tensor, torch.get_num_threads, _compat.increment_version)
     cap = os.environ.get("MKLDNN_BN_MAX_ISA", "").lower() or ISAS[-1]
     if cap not in ISAS:
         raise ValueError(f"MKLDNN_BN_MAX_ISA must be one of {', '.join(ISAS)}, got {cap!r}.")

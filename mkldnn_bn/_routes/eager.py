@@ -1,31 +1,114 @@
-"""Eager calls of the native kernels, inside an `autograd.Function` when a gradient is wanted."""
+"""The usual route: the kernels run at once, and an `autograd.Function` then joins the graph."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _compat, _native
+from .. import _compat
 from .._core import settings
-from .._core.call import Call, Gradients, Needs, Saved
-from .._native import Geometry, Step
-from ..layout import BlockedTensor, from_dense, is_plain, to_dense
-from . import reference
+from .._core.call import Gradients, Operands, Options, Saved
+from .._native import plans
+from .._native.geometry import geometry_of
+from .._native.plans import BACKWARD, FORWARD, Plan
+from ..layout import BlockedTensor, blocked_geometry, is_plain
+from . import higher_order
 
-FORWARD = "mkldnn_bn::forward"
-BACKWARD = "mkldnn_bn::backward"
+_MAX_SIGNATURES = 1024
+# The plans of dense calls that passed the checks, by what those look at and a plan does not.
+_checked: dict[tuple[Any, ...], Plan] = {}
 
 
-def _forward(step: Step, call: Call, masked: bool) -> tuple[Tensor, Tensor | None]:
-    counter = call.counter
-    if counter is not None and call.momentum is None:
-        call.momentum = 1.0 / (float(counter) + 1)
-    output, mask, accepted = _compat.profiled(FORWARD, _native.forward, step, call, masked)
-    if counter is not None and accepted:
-        _native.increment(counter)
-    return output, mask
+def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
+    return (
+        input.shape,
+        input.stride(),
+        input.dtype,
+        options.training,
+        options.eps,
+        options.activation,
+        engine,
+    )
+
+
+def _is_differentiated(operands: Operands) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in (operands.input, operands.weight, operands.bias, operands.residual):
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+def run_again(operands: Operands, options: Options) -> Tensor | None:
+    """Runs an unchecked call that is like an earlier one. None, having changed nothing, if not."""
+    input, current = operands.input, settings.current
+    if getattr(input, "layout", None) is not torch.strided or input.is_nested:
+        return None
+    plan = _checked.get(_key(input, options, current.engine))
+    if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
+        return None
+    differentiated = _is_differentiated(operands)
+    result = plan.native.forward(operands, options, differentiated, None, None)
+    if result is None:
+        return None
+    if current.records is not None:
+        plan.record("forward", result[2], operands.residual is not None, options.layer)
+    if not differentiated:
+        return result[0]
+    return _join(input, operands.weight, operands.bias, operands.residual, plan, result, None)  # type: ignore[no-any-return]
+
+
+def run(operands: Operands, options: Options, share: Callable[[Plan], Any] | None = None) -> Any:
+    """Runs a checked call, whose residual is like its input.
+
+    `share` makes the object through which a synchronised layer meets the other ranks.
+    """
+    given, engine = operands.input, settings.current.engine
+    if isinstance(given, BlockedTensor):
+        geometry = blocked_geometry(given.shape, given.dtype, given.block)
+        residual = None if operands.residual is None else operands.residual.data
+        operands = operands._replace(input=given.data, residual=residual)
+    else:
+        geometry = geometry_of(given)  # type: ignore[assignment]
+    plan = plans.plan_for(operands, options, geometry, engine)
+    differentiated = _is_differentiated(operands)
+    if differentiated:
+        operands = _savable(operands, options)
+    ranks = share(plan) if share else None
+    begin = ranks.share_statistics if ranks else None
+    result = _compat.profiled(
+        FORWARD, plans.forward, plan, operands, options, differentiated, begin
+    )
+    if operands.input is given and not given.is_mkldnn and not ranks:
+        if len(_checked) >= _MAX_SIGNATURES:
+            _checked.clear()
+        _checked[_key(given, options, engine)] = plan
+    output, _, step = result
+    plan.record("forward", step, operands.residual is not None, options.layer)
+    if differentiated:
+        leaves = (operands.input, operands.weight, operands.bias, operands.residual)
+        output = _join(*leaves, plan, result, ranks)
+    return (
+        BlockedTensor(output, given.shape, given.block)
+        if geometry.block and operands.input is not given
+        else output
+    )
+
+
+def _savable(operands: Operands, options: Options) -> Operands:
+    """Autograd would object to an inference tensor only after the statistics were updated."""
+    for name in ("input", "weight"):
+        if (tensor := getattr(operands, name)) is not None and tensor.is_inference():
+            raise RuntimeError(
+                f"Inference tensors cannot be saved for backward, got one as {name}. "
+                "Clone it outside inference mode."
+            )
+    if operands.residual is not None and operands.residual.is_inference():
+        return operands._replace(residual=operands.residual.clone())  # torch's add takes one
+    return operands
 
 
 class MkldnnBnBatchNorm(torch.autograd.Function):
@@ -36,93 +119,43 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        step: Step,
-        call: Call,
+        plan: Plan,
+        result: tuple[Tensor, Tensor | None, plans.Step],
+        ranks: Any,
     ) -> Tensor:
         # The output is never saved, because models modify it in place. Backward works out the
         # activation's input again, or reads a mask where that would need the residual.
-        masked = residual is not None and call.activation == "relu"
-        recomputed = call.activation is not None and not masked
-        output, mask = _forward(step, call, masked)
-        ctx.save_for_backward(
-            input, weight, bias if recomputed else None, residual if recomputed else None, mask
-        )
-        ctx.step = step
-        ctx.options = (call.training, call.eps, call.negative_slope)
+        output, mask, step = result
+        recomputed = mask is None and plan.signature.activation.name != "none"
+        # The step has the parameters' values. Their tensors serve higher derivatives, and as in
+        # stock, autograd watches the weight for changes and not the bias.
+        ctx.save_for_backward(input, residual if recomputed else None, mask, weight)
+        ctx.state = (plan, step, ranks, bias, residual is not None)
+        ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needs = Saved(*ctx.saved_tensors), ctx.needs_input_grad
-        if ctx.step.group is not None:
-            if torch.is_grad_enabled() or _compat.transform_active() or not _is_single(grad_output):
-                raise NotImplementedError(
-                    "SyncBatchNorm has first derivatives only: create_graph=True, forward mode and "
-                    "batched gradients are not supported while it shares statistics. Use an "
-                    "ordinary layer for these."
-                )
+    def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
+        plan, step, ranks, bias, added = ctx.state
+        input, residual, mask, weight = ctx.saved_tensors
+        saved, needs = Saved(input, residual, mask), ctx.needs_input_grad
+        if ranks is not None:
+            gradients = _compat.profiled(BACKWARD, ranks.backward, step, saved, grad_output, needs)
+        elif grad_output is None:
+            return (None,) * len(needs)
         elif torch.is_grad_enabled() or not is_plain(grad_output):
-            return (*_backward_in_torch_ops(ctx, saved, grad_output, needs), None, None)
-        gradients = _compat.profiled(
-            BACKWARD, _native.backward, ctx.step, saved, grad_output, needs
-        )
-        return (*gradients, None, None)
+            forward = higher_order.Forward(plan, step, saved, weight, bias)
+            return (*higher_order.backward(forward, grad_output, needs), None, None, None)
+        elif (
+            input.is_mkldnn
+            or _compat.profiler._is_profiler_enabled
+            or (gradients := step.backward(saved, grad_output, needs, None)) is None
+        ):
+            arguments = (plan, step.backward, saved, grad_output, needs)
+            gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
+        if settings.current.records is not None:
+            plan.record("backward", step, added)
+        return (*gradients, None, None, None)
 
 
-def _is_single(gradient: Tensor) -> bool:
-    return not _compat.is_legacy_batched(gradient)
-
-
-def _backward_in_torch_ops(ctx: Any, saved: Saved, grad_output: Tensor, needs: Needs) -> Gradients:
-    step: Step = ctx.step
-    geometry, opaque = step.geometry, saved.input.is_mkldnn
-    training, eps, negative_slope = ctx.options
-
-    def dense(tensor: Tensor) -> Tensor:
-        if geometry.block and not opaque:
-            return to_dense(BlockedTensor(tensor, geometry.shape))
-        return tensor.to_dense() if opaque else tensor
-
-    def like_input(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or not (opaque or geometry.block):
-            return tensor
-        return tensor.to_mkldnn() if opaque else from_dense(tensor, geometry.block)
-
-    mean, var = step.statistics
-    call = Call(dense(saved.input), mean, var, saved.weight, saved.bias, training, None, eps)
-    dy = dense(grad_output)
-    if saved.mask is not None:
-        # Only the kernels can read the mask: it is the residual's gradient for a gradient of ones.
-        with torch.no_grad(), _compat.outside_transforms():
-            ones = like_input(torch.ones(geometry.shape, dtype=geometry.dtype, device="cpu"))
-            assert ones is not None
-            passed = _native.backward(step, saved, ones, (False, False, False, True))[3]
-            assert passed is not None
-            blocked = dense(passed) == 0
-        dy = torch.where(blocked, 0, dy)
-    else:
-        call.activation, call.negative_slope = step.activation, negative_slope
-        call.residual = None if saved.residual is None else dense(saved.residual)
-    dx, grad_weight, grad_bias, dr = reference.backward(call, dy, needs, step.vector_dtype)
-    return like_input(dx), grad_weight, grad_bias, like_input(dr)
-
-
-_apply = _compat.direct_apply(MkldnnBnBatchNorm)
-
-
-def run(call: Call, geometry: Geometry) -> Tensor:
-    """Runs a checked call whose input and residual are tensors that fit `geometry`."""
-    step = _native.plan(call, geometry, settings.current.engine)
-    tensors = (call.input, call.weight, call.bias, call.residual)
-    if torch.is_grad_enabled():
-        step.shares_sums = call.group is not None and call.input.requires_grad
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                if call.input.is_inference():  # autograd would object only after the update
-                    raise RuntimeError(
-                        "Inference tensors cannot be saved for backward, got one as input. "
-                        "Clone it outside inference mode."
-                    )
-                output: Tensor = _apply(*tensors, step, call)
-                return output
-    return _forward(step, call, False)[0]
+_join = _compat.direct_apply(MkldnnBnBatchNorm)

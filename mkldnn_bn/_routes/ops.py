@@ -6,22 +6,25 @@ and would drop tangents.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _compat, _native
+from .. import _compat
 from .._core import activations, checks, settings
-from .._core.call import Call, Gradients, Saved
-from . import reference
-from .eager import BACKWARD, FORWARD
+from .._core.call import Gradients, Operands, Options, Saved
+from .._native import plans
+from .._native.geometry import dense_geometry, memory_format_of
+from . import reference, running
 
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
 _OPTIONS = "bool training, float eps, str? activation, float negative_slope, str engine"
 
 _library = torch.library.Library("mkldnn_bn", "DEF")
 # Returns the output and float64 statistics [2, C]. In training the running ones are not touched.
+# `negative_slope` is the activation's parameter, whichever that is.
 _library.define(
     f"batch_norm({_OPERANDS}, Tensor? running_mean, Tensor? running_var, {_OPTIONS})"
     " -> (Tensor, Tensor)",
@@ -37,169 +40,234 @@ _forward_op = torch.ops.mkldnn_bn.batch_norm.default
 _backward_op = torch.ops.mkldnn_bn.batch_norm_backward.default
 
 
-def run(call: Call) -> tuple[Tensor, Tensor]:
-    running = (None, None) if call.training else (call.running_mean, call.running_var)
-    options = (
-        call.training,
-        call.eps,
-        call.activation,
-        call.negative_slope,
-        settings.current.engine,
-    )
-    result: tuple[Tensor, Tensor] = _forward_op(
-        call.input, call.weight, call.bias, call.residual, *running, *options
-    )
-    return result
+class _Options(NamedTuple):
+    """The arguments with which both schemas end."""
+
+    training: bool
+    eps: float
+    activation: str | None
+    parameter: float
+    engine: str
 
 
-def _checked(args: tuple[Any, ...], running: tuple[Any, ...]) -> Call:
-    input, weight, bias, residual = args[:4]
-    training, eps, activation, negative_slope, engine = args[-5:]
-    activations.parse(activation)
-    settings.check_engine(engine)
-    call = Call(input, running[0], running[1], weight, bias, training, None, eps)
-    call.activation, call.negative_slope, call.residual = activation, negative_slope, residual
-    checks.call(call, input, input.shape)
-    if input.numel() == 0 or call.weight is not weight or call.bias is not bias:
+def run(operands: Operands, options: Options) -> Tensor:
+    given = (None, None) if options.training else (operands.running_mean, operands.running_var)
+    name, parameter = activations.public_name(options.activation), options.activation.parameter
+    raw = _Options(options.training, options.eps, name, parameter, settings.current.engine)
+    output, statistics = _forward_op(
+        operands.input, operands.weight, operands.bias, operands.residual, *given, *raw
+    )
+    for buffer, value in running.updates(operands, options, statistics):
+        buffer.copy_(value)
+    return output  # type: ignore[no-any-return]
+
+
+class _Call(NamedTuple):
+    """A checked call of either op. In backward, the running statistics are the saved ones."""
+
+    operands: Operands
+    options: Options
+    raw: _Options
+    vector_dtype: torch.dtype
+    grad_output: Any = None
+    statistics: Any = None
+    needs: Any = None
+
+
+def _checked(operands: Operands, raw: _Options) -> _Call:
+    input = operands.input
+    activation = activations.parse(raw.activation)._replace(parameter=raw.parameter)
+    settings.check_engine(raw.engine)
+    checked, options = checks.call(operands, Options(raw.training, None, raw.eps, activation))
+    if (
+        input.numel() == 0
+        or checked.weight is not operands.weight
+        or checked.bias is not operands.bias
+    ):
         raise RuntimeError(
             "The raw ops need an input with values, and a weight and bias of one dimension, got "
             f"input shape {list(input.shape)}. Use mkldnn_bn.batch_norm."
         )
-    if residual is not None:
-        checks.matches("residual", residual, input.shape, input.dtype)
-    if training:
-        call.running_mean = call.running_var = None
-    return call
+    if operands.residual is not None:
+        checks.matches("residual", operands.residual, input.shape, input.dtype)
+    if raw.training:
+        operands = operands._replace(running_mean=None, running_var=None)
+    return _Call(operands, options, raw, _parameter_dtype(operands))
 
 
-def _forward_call(args: tuple[Any, ...]) -> Call:
-    return _checked(args, args[4:6])
+def _parameter_dtype(operands: Operands) -> torch.dtype:
+    tensors = (operands.weight, operands.bias, operands.input)
+    return next(tensor.dtype for tensor in tensors if tensor is not None)
 
 
-def _backward_call(args: tuple[Any, ...]) -> tuple[Call, torch.dtype]:
-    """The call, with the saved statistics as its running ones, and the parameters' dtype."""
-    input, weight, bias, _, grad_output, statistics, needs = args[:7]
-    dtype = next((vector.dtype for vector in (weight, bias) if vector is not None), input.dtype)
-    stand_in = input.new_empty(input.shape[1:2], dtype=dtype)
-    call = _checked(args, (stand_in, stand_in))
+def _forward_call(*args: Any) -> _Call:
+    input, weight, bias, residual, mean, var, *raw = args
+    return _checked(Operands(input, weight, bias, residual, mean, var), _Options(*raw))
+
+
+def _backward_call(*args: Any) -> _Call:
+    input, weight, bias, residual, grad_output, statistics, needs, *raw = args
+    operands = Operands(input, weight, bias, residual)
+    stand_in = input.new_empty(input.shape[1:2], dtype=_parameter_dtype(operands))
+    call = _checked(operands._replace(running_mean=stand_in, running_var=stand_in), _Options(*raw))
     checks.matches("grad_output", grad_output, input.shape, input.dtype)
     checks.matches("statistics", statistics, (2, input.shape[1]), torch.float64)
     if len(needs) != 4:
         raise RuntimeError(f"output_mask must have 4 entries, got {needs}.")
-    call.running_mean, call.running_var = statistics
-    return call, dtype
-
-
-def _filled(gradients: Gradients, input: Tensor) -> tuple[Tensor, ...]:
-    return tuple(input.new_empty(0) if gradient is None else gradient for gradient in gradients)
-
-
-def _plan(call: Call, engine: str, statistics: Tensor | None = None) -> _native.Step:
-    geometry = _native.geometry_of(call.input)
-    assert geometry is not None  # only dense tensors reach the CPU kernels
-    return _native.plan(call, geometry, engine, statistics)
-
-
-def _forward_cpu(*args: Any) -> tuple[Tensor, Tensor]:
-    call = _forward_call(args)
-    step = _plan(call, args[-1])
-    return _compat.profiled(FORWARD, _native.forward, step, call, False)[0], step.statistics.clone()
-
-
-def _backward_cpu(*args: Any) -> tuple[Tensor, ...]:
-    call, _ = _backward_call(args)
-    grad_output, statistics, needs = args[4:7]
-    call.running_mean = call.running_var = None
-    step = _plan(call, args[-1], statistics)
-    saved = Saved(call.input, call.weight, call.bias, call.residual, None)
-    *others, grad_residual = _compat.profiled(
-        BACKWARD, _native.backward, step, saved, grad_output, needs
+    return call._replace(
+        operands=operands, grad_output=grad_output, statistics=statistics, needs=needs
     )
-    if grad_residual is grad_output:
-        grad_residual = _like_input(call.input).copy_(grad_output)  # an op may not return its input
-    return _filled((others[0], others[1], others[2], grad_residual), call.input)
 
 
-def _like_input(input: Tensor) -> Tensor:
-    memory_format = _native.memory_format_of(input)
+def _filled(gradients: Gradients, call: _Call) -> tuple[Tensor, ...]:
+    return tuple(call.operands.input.new_empty(0) if each is None else each for each in gradients)
+
+
+def _like_input(call: _Call) -> Tensor:
+    input = call.operands.input
     return torch.empty(
-        input.shape, dtype=input.dtype, device=input.device, memory_format=memory_format
+        input.shape, dtype=input.dtype, device=input.device, memory_format=memory_format_of(input)
     )
 
 
-def _forward_fake(*args: Any) -> tuple[Tensor, Tensor]:
-    input = _forward_call(args).input
-    return _like_input(input), input.new_empty((2, input.shape[1]), dtype=torch.float64)
+def _plan(call: _Call) -> plans.Plan:
+    input = call.operands.input
+    geometry = dense_geometry(input.shape, input.stride(), input.dtype)
+    return plans.plan_for(call.operands, call.options, geometry, call.raw.engine)
 
 
-def _backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    call, dtype = _backward_call(args)
-    input, needs = call.input, args[6]
-    gradients = (
-        _like_input(input) if needs[0] else None,
-        input.new_empty(input.shape[1], dtype=dtype) if needs[1] else None,
-        input.new_empty(input.shape[1], dtype=dtype) if needs[2] else None,
-        _like_input(input) if needs[3] else None,
+def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
+    plan = _plan(call)
+    output, _, step = _compat.profiled(
+        plans.FORWARD, plans.forward, plan, call.operands, call.options
     )
-    return _filled(gradients, input)
+    plan.record("forward", step, call.operands.residual is not None)
+    return output, plans.table(step, "statistics").clone()
 
 
-def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
-    return reference.forward(_forward_call(args))
+def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
+    plan, operands = _plan(call), call.operands
+    step = plans.Step(plan.native)
+    plans.table(step, "statistics").copy_(call.statistics)
+    weight, bias = plans.table(step, "parameters")
+    weight.fill_(1) if operands.weight is None else weight.copy_(operands.weight)
+    if operands.bias is not None:
+        bias.copy_(operands.bias)
+    arguments = (Saved(operands.input, operands.residual), call.grad_output, call.needs)
+    *others, grad_residual = _compat.profiled(
+        plans.BACKWARD, plans.backward, plan, step.backward, *arguments
+    )
+    plan.record("backward", step, operands.residual is not None)
+    if grad_residual is call.grad_output:  # an op may not return its input
+        grad_residual = _like_input(call).copy_(grad_residual)
+    return _filled((*others, grad_residual), call)
 
 
-def _backward_reference(*args: Any) -> tuple[Tensor, ...]:
-    call, dtype = _backward_call(args)
-    return _filled(reference.backward(call, args[4], args[6], dtype), call.input)
+def _forward_fake(call: _Call) -> tuple[Tensor, Tensor]:
+    input = call.operands.input
+    return _like_input(call), input.new_empty((2, input.shape[1]), dtype=torch.float64)
+
+
+def _backward_fake(call: _Call) -> tuple[Tensor, ...]:
+    def vector(call: _Call) -> Tensor:
+        input: Tensor = call.operands.input
+        return input.new_empty(input.shape[1], dtype=call.vector_dtype)
+
+    makers = zip((_like_input, vector, vector, _like_input), call.needs, strict=True)
+    return _filled(tuple(make(call) if need else None for make, need in makers), call)
+
+
+def _forward_reference(call: _Call) -> tuple[Tensor, Tensor]:
+    return reference.forward(call.operands, call.options)
+
+
+def _backward_reference(call: _Call) -> tuple[Tensor, ...]:
+    mean, var = call.statistics
+    operands = call.operands._replace(running_mean=mean, running_var=var)
+    arguments = (call.options, call.grad_output, call.needs, call.vector_dtype)
+    return _filled(reference.backward(operands, *arguments), call)
 
 
 class MkldnnBnBatchNormOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        input, weight, bias, residual, call = args
+        given = (call.operands.running_mean, call.operands.running_var)
         with _compat.below_autograd():
-            output, statistics = _forward_op(*args)
-        input, weight, bias, residual = args[:4]
-        activated = args[8] is not None
-        ctx.save_for_backward(input, weight, bias, residual if activated else None, statistics)
-        ctx.options = args[6:]
+            output, statistics = _forward_op(input, weight, bias, residual, *given, *call.raw)
+        kept = None if call.raw.activation is None else residual
+        ctx.save_for_backward(input, weight, bias, kept, statistics)
+        ctx.raw = call.raw
         ctx.mark_non_differentiable(statistics)
+        ctx.set_materialize_grads(False)
         return output, statistics
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
+        if grad_output is None:
+            return (None,) * len(ctx.needs_input_grad)
         *operands, statistics = ctx.saved_tensors
-        needs = list(ctx.needs_input_grad[:4])
-        if ctx.options[2] is None:
-            needs[3] = False
-        results = _backward_op(*operands, grad_output, statistics, needs, *ctx.options)
-        gradients = [result if need else None for result, need in zip(results, needs, strict=True)]
-        if ctx.needs_input_grad[3] and not needs[3]:
-            gradients[3] = grad_output
-        return (*gradients, *[None] * 7)
+        *needs, added, _ = ctx.needs_input_grad
+        passes = added and ctx.raw.activation is None
+        needs.append(added and not passes)
+        results = _backward_op(*operands, grad_output, statistics, needs, *ctx.raw)
+        *others, last = (each if need else None for each, need in zip(results, needs, strict=True))
+        return (*others, grad_output if passes else last, None)
 
 
-def _forward_autograd(*args: Any) -> Any:
+def _forward_autograd(call: _Call) -> Any:
     if _compat.transform_active():
-        return _forward_reference(*args)
-    _forward_call(args)  # here, where grad mode is still the caller's
-    return MkldnnBnBatchNormOp.apply(*args)
+        return _forward_reference(call)
+    operands = call.operands
+    return MkldnnBnBatchNormOp.apply(
+        operands.input, operands.weight, operands.bias, operands.residual, call
+    )
 
 
-def _backward_autograd(*args: Any) -> Any:
+def _backward_autograd(call: _Call) -> Any:
+    operands = call.operands
+    tensors = (
+        operands.input,
+        operands.weight,
+        operands.bias,
+        operands.residual,
+        call.grad_output,
+        call.statistics,
+    )
     differentiated = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in args[:6]
+        t is not None and t.requires_grad for t in tensors
     )
     if differentiated or _compat.transform_active():
-        return _backward_reference(*args)
+        return _backward_reference(call)
     with _compat.below_autograd():
-        return _backward_op(*args)
+        return _backward_op(*tensors, call.needs, *call.raw)
 
 
-for _name, _cpu, _fake, _autograd, _in_torch_ops in (
-    ("batch_norm", _forward_cpu, _forward_fake, _forward_autograd, _forward_reference),
-    ("batch_norm_backward", _backward_cpu, _backward_fake, _backward_autograd, _backward_reference),
-):
-    _library.impl(_name, _cpu, "CPU")
-    _library.impl(_name, _autograd, "Autograd")
-    _library.impl(_name, _in_torch_ops, "FuncTorchBatchedDecomposition")
-    torch.library.register_fake(f"mkldnn_bn::{_name}", _fake, lib=_library)
+def _register(name: str, parse: Callable[..., _Call], **kernels: Callable[[_Call], Any]) -> None:
+    for key, kernel in kernels.items():
+
+        def function(*args: Any, kernel: Callable[[_Call], Any] = kernel) -> Any:
+            return kernel(parse(*args))
+
+        if key == "fake":
+            torch.library.register_fake(f"mkldnn_bn::{name}", function, lib=_library)
+        else:
+            _library.impl(name, function, key)
+
+
+_register(
+    "batch_norm",
+    _forward_call,
+    CPU=_forward_cpu,
+    Autograd=_forward_autograd,
+    FuncTorchBatchedDecomposition=_forward_reference,
+    fake=_forward_fake,
+)
+_register(
+    "batch_norm_backward",
+    _backward_call,
+    CPU=_backward_cpu,
+    Autograd=_backward_autograd,
+    FuncTorchBatchedDecomposition=_backward_reference,
+    fake=_backward_fake,
+)

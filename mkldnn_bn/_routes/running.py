@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._core import checks
+from .._core.call import Operands, Options
 
 
 def next_values(
@@ -36,9 +38,25 @@ def next_values(
     return values
 
 
-def store_under_transform(buffers: list[Tensor], values: list[Tensor]) -> None:
-    """Writes all of `values` or, where a `torch.func` transform forbids it, none."""
-    pairs = list(zip(buffers, values, strict=True))
+def updates(
+    operands: Operands, options: Options, statistics: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Each buffer that a call changes, with its new value, for the batch's `statistics`."""
+    mean, var, counter = operands.running_mean, operands.running_var, operands.counter
+    counters = [] if counter is None else [counter]
+    if not options.training:
+        return []
+    if mean is None or var is None:
+        return [(counter, counter + 1) for counter in counters]
+    count = checks.values_per_channel(operands.input.shape)
+    batch = [statistics[0], statistics[1] * count / (count - 1)]
+    old = [mean.detach(), var.detach()]
+    values = next_values(old, counter, batch, options.momentum, options.skip_nonfinite)
+    return list(zip([mean, var, *counters], values, strict=True))
+
+
+def store_under_transform(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Writes all of the values or, where a `torch.func` transform forbids it, none."""
     try:
         if any(_compat.is_vmapped(new) and not _compat.is_vmapped(old) for old, new in pairs):
             raise RuntimeError("the statistics of a vmapped input do not fit unbatched buffers")

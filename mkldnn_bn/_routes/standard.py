@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._core import activations, settings
+from .._core.call import Operands, Options
 from . import running
 
 
@@ -21,11 +23,11 @@ def _batch_statistics(input: Tensor, old: list[Tensor]) -> list[Tensor]:
 
 def batch_norm(
     input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     counter: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
     training: bool,
     momentum: float | None,
     eps: float,
@@ -53,3 +55,29 @@ def batch_norm(
     if counter is not None:
         counter.add_(1)
     return output
+
+
+def cannot_share() -> NotImplementedError:
+    return NotImplementedError(
+        "SyncBatchNorm shares statistics only for ordinary CPU tensors, outside torch.func, "
+        "forward mode, tracing and export. Use eval mode, or an ordinary layer."
+    )
+
+
+def run(operands: Operands, options: Options) -> Tensor:
+    settings.record_torch_ops("standard", operands, options)
+    if options.group is not None and not operands.input.is_meta:
+        raise cannot_share()
+    output = batch_norm(
+        operands.input,
+        weight=operands.weight,
+        bias=operands.bias,
+        running_mean=operands.running_mean,
+        running_var=operands.running_var,
+        counter=operands.counter,
+        training=options.training,
+        momentum=options.momentum,
+        eps=options.eps,
+        skip_nonfinite=options.skip_nonfinite,
+    )
+    return activations.apply(output, operands.residual, options.activation)

@@ -43,6 +43,22 @@ OTHER_SHAPES = (
     (32, 728, 19, 19),
     (32, 200, 35, 35),
 )
+# From 8 KiB to 2 MiB, where the cost of a call counts as much as its passes over memory.
+SMALL_SHAPES = (
+    (32, 64),
+    (64, 256),
+    (256, 128),
+    (32, 2048),
+    (512, 512),
+    (32, 32, 64),
+    (16, 64, 400),
+    (8, 16, 8, 8),
+    (32, 32, 8, 8),
+    (8, 256, 7, 7),
+    (16, 64, 14, 14),
+    (4, 32, 56, 56),
+    (32, 64, 16, 16),
+)
 FORMATS = {"nchw": torch.contiguous_format, "channels_last": torch.channels_last}
 LAYOUTS = (*FORMATS, "blocked")
 MODES = ("train", "eval", "frozen")
@@ -115,8 +131,9 @@ class Contenders:
         layer: nn.Module = getattr(nn, _LAYERS[len(shape)].__name__)(shape[1])
         if name is None:
             return layer
-        (activation,) = (cls for cls, known in activations.MODULES.items() if known == name)
-        return nn.Sequential(layer, activation(inplace=True))
+        kind = activations.KINDS[name]
+        in_place = {"inplace": True} if "inplace" in kind.arguments else {}
+        return nn.Sequential(layer, kind.module(**(in_place or kind.fixed)))
 
     def stock(self) -> Step:
         """For a blocked case, on the contiguous tensor."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.fx import Proxy
+from torch import nn
 
 from .. import _compat
-from .._fusion import derived, runtime
+from .._fusion import derived
+from .._fusion.timm import WithDropAndAct
 from ..distributed import SyncBatchNorm
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 
@@ -21,22 +21,6 @@ _OURS: dict[type[nn.Module], type[Layer]] = {
     nn.SyncBatchNorm: SyncBatchNorm,
 }
 _STOCK: dict[type[nn.Module], type[nn.Module]] = {ours: stock for stock, ours in _OURS.items()}
-
-
-class WithDropAndAct(Layer):
-    """timm's `BatchNormAct2d`: batch norm, then its children `drop` and `act`."""
-
-    if TYPE_CHECKING:  # TorchScript cannot read these
-        drop: nn.Module
-        act: nn.Module
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        if not torch.jit.is_scripting():
-            if isinstance(x, Proxy):
-                return self._as_fx_leaf(x, None)
-            value = runtime.call(self.act, runtime.call(self.drop, runtime.hold(self, x)))
-            return runtime.force(value)  # type: ignore[no-any-return]
-        return self.act(self.drop(self._scripted(x, None)))  # type: ignore[no-any-return]
 
 
 def _is_timm(cls: type) -> bool:

@@ -16,9 +16,9 @@ from .. import _compat, _routes, process
 from .._core import settings
 from .._core.table import format_table
 from .._fusion import runtime
-from .._fusion.rewrite import chains
+from .._fusion.rewrite import chains, sites
 from ..modules import Fusion, Layer
-from . import fusion, layers
+from . import layers
 
 
 class Row(NamedTuple):
@@ -68,7 +68,7 @@ def explain(model: nn.Module, *example_inputs: Any) -> Report:
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ValueError("model has lazy layers that are not initialised. Run it once first.")
     calls = {record.layer: record for record in reversed(_observe(model, example_inputs))}
-    outcomes = {layer: site.outcome for site in fusion.plan(model) for layer in site.layers}
+    outcomes = {layer: site.outcome for site in sites.plan(model) for layer in site.layers}
     for module in model.modules():
         if runtime.is_sequential(module) and (last := runtime.last_layer(module)):
             outcomes.setdefault(last, chains.NO_ACTIVATION)
@@ -93,12 +93,12 @@ def explain(model: nn.Module, *example_inputs: Any) -> Report:
 def _reason(module: nn.Module, outcomes: dict[Layer, Fusion | str]) -> str:
     if not isinstance(module, Layer):
         return f"{type(module).__name__} is not converted"
-    outcome = outcomes.get(module, fusion.UNREADABLE)
+    outcome = outcomes.get(module, sites.UNREADABLE)
     if isinstance(outcome, str):
         return outcome
     if module._fusion is None:
         return "convert(model) would fuse it"
-    if runtime.communicates(module):
+    if module._communicates():
         return "it shares statistics, so it cannot wait for code that comes before its activation"
     return "it was not called in the way that convert fused"
 

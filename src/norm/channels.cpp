@@ -1,13 +1,31 @@
 #include "channels.h"
 
+#include <algorithm>
+
 namespace mkldnn_bn {
 
-void load_running_statistics(const Problem& problem, const Forward& call) {
+namespace {
+
+void load_vector(const Problem& problem, const void* vector, double absent, double* to) {
   const Index channels = problem.shape.channels;
-  for (Index c = 0; c < channels; ++c) {
-    call.statistics[c] = read(call.running_mean, problem.vector_dtype, c);
-    call.statistics[channels + c] = read(call.running_var, problem.vector_dtype, c);
+  const DType dtype = problem.vector_dtype;
+  if (!vector) {
+    std::fill_n(to, channels, absent);
+  } else {
+    for (Index c = 0; c < channels; ++c) to[c] = read(vector, dtype, c);
   }
+}
+
+}  // namespace
+
+void load_parameters(const Problem& problem, const Parameters& parameters, double* table) {
+  load_vector(problem, parameters.weight, 1, table);
+  load_vector(problem, parameters.bias, 0, table + problem.shape.channels);
+}
+
+void load_running_statistics(const Problem& problem, const Forward& call) {
+  load_vector(problem, call.running_mean, 0, call.statistics);
+  load_vector(problem, call.running_var, 1, call.statistics + problem.shape.channels);
 }
 
 bool update_running_statistics(const Problem& problem, const Forward& call) {

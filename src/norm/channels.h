@@ -66,14 +66,12 @@ struct Channel {
 
   Channel(const Problem& problem, const Operands& operands, Index c) {
     const double exact = operands.statistics[c];
-    const DType dtype = problem.vector_dtype;
     mean = problem.shape.dtype == DType::float64 ? exact : static_cast<float>(exact);
     remainder = finite_or_zero(exact - mean);
     variance = operands.statistics[problem.shape.channels + c];
     invstd = 1 / std::sqrt(variance + problem.eps);
-    scale = operands.weight ? invstd * read(operands.weight, dtype, c) : invstd;
-    shift =
-        (operands.bias ? read(operands.bias, dtype, c) : 0.0) - finite_or_zero(remainder * scale);
+    scale = invstd * operands.parameters[c];
+    shift = operands.parameters[problem.shape.channels + c] - finite_or_zero(remainder * scale);
   }
 
   // The mean on a grid of about 1/1000 standard deviation. In float32, x - mean rounds the same
@@ -101,6 +99,13 @@ inline void store_sums(const Problem& problem, const Backward& call, Index c, do
   }
 }
 
+// The layer's own vectors. One that is absent is null.
+struct Parameters {
+  const void* weight;
+  const void* bias;
+};
+
+void load_parameters(const Problem& problem, const Parameters& parameters, double* table);
 void load_running_statistics(const Problem& problem, const Forward& call);
 
 // Returns false, having changed nothing, if `skip_nonfinite` rejects the batch.

@@ -3,13 +3,17 @@
 
 #include <cstdint>
 
+#include "activation_list.h"
+
 namespace mkldnn_bn {
 
 using Index = std::int64_t;
 
 enum class DType : std::uint8_t { float32, float64, bfloat16, float16 };
 enum class Layout : std::uint8_t { planar, channels_last, blocked };
-enum class Activation : std::uint8_t { none, relu, relu6, leaky_relu, silu, hardswish };
+#define MKLDNN_BN_ENUMERATOR(name, Struct) name,
+enum class Activation : std::uint8_t { MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_ENUMERATOR) };
+#undef MKLDNN_BN_ENUMERATOR
 enum class Engine : std::uint8_t { automatic, simd, onednn };
 
 // Where the mean and variance that normalise the input come from.
@@ -50,7 +54,7 @@ struct Problem {
   Shape shape;
   DType vector_dtype = DType::float32;  // of weight, bias, running statistics and their gradients
   Activation activation = Activation::none;
-  double negative_slope = 0;
+  double parameter = 0;  // the activation's, such as a slope
   Source source = Source::batch;
   double eps = 0;
 };
@@ -59,10 +63,9 @@ struct Problem {
 struct Operands {
   const void* input = nullptr;
   const void* residual = nullptr;
-  const void* weight = nullptr;
-  const void* bias = nullptr;
   void* mask = nullptr;          // where residual + ReLU let the value through, a bit each
   double* statistics = nullptr;  // [2, channels]: mean, biased variance
+  double* parameters = nullptr;  // [2, channels]: weight and bias, as forward found them
   double count = 0;              // values per channel behind `statistics`
   int threads = 1;
 };

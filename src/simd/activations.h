@@ -47,15 +47,15 @@ MKLDNN_BN_INLINE V exponential(V z) {
 
 template <class V>
 struct Identity {
-  static V value(V z, V /*slope*/) { return z; }
-  static V gradient(V /*z*/, V dy, V /*slope*/) { return dy; }
+  static V value(V z, V /*parameter*/) { return z; }
+  static V gradient(V /*z*/, V dy, V /*parameter*/) { return dy; }
 };
 
 template <class V>
 struct Relu {
   static Condition<V> blocks(V z) { return z <= 0; }
-  static V value(V z, V /*slope*/) { return V{} > z ? V{} : z; }
-  static V gradient(V z, V dy, V /*slope*/) { return blocks(z) ? V{} : dy; }
+  static V value(V z, V /*parameter*/) { return V{} > z ? V{} : z; }
+  static V gradient(V z, V dy, V /*parameter*/) { return blocks(z) ? V{} : dy; }
 };
 
 // ReLU whose backward reads a saved bit instead of recomputing z, which needs the residual.
@@ -64,8 +64,8 @@ struct MaskedRelu : Relu<V> {};
 
 template <class V>
 struct Relu6 {
-  static V value(V z, V /*slope*/) { return clamp(z, 0, 6); }
-  static V gradient(V z, V dy, V /*slope*/) {
+  static V value(V z, V /*parameter*/) { return clamp(z, 0, 6); }
+  static V gradient(V z, V dy, V /*parameter*/) {
     const V below = z < 6 ? dy : V{};
     return z > 0 ? below : V{};
   }
@@ -79,8 +79,8 @@ struct LeakyRelu {
 
 template <class V>
 struct Silu {
-  MKLDNN_BN_INLINE static V value(V z, V /*slope*/) { return z / (1 + exponential(-z)); }
-  MKLDNN_BN_INLINE static V gradient(V z, V dy, V /*slope*/) {
+  MKLDNN_BN_INLINE static V value(V z, V /*parameter*/) { return z / (1 + exponential(-z)); }
+  MKLDNN_BN_INLINE static V gradient(V z, V dy, V /*parameter*/) {
     const V sigmoid = 1 / (1 + exponential(-z));
     return dy * sigmoid * multiply_add(z, 1 - sigmoid, splat<V>(1));
   }
@@ -88,8 +88,8 @@ struct Silu {
 
 template <class V>
 struct Hardswish {
-  static V value(V z, V /*slope*/) { return z * (clamp(z + 3, 0, 6) * splat<V>(1.0 / 6)); }
-  static V gradient(V z, V dy, V /*slope*/) {
+  static V value(V z, V /*parameter*/) { return z * (clamp(z + 3, 0, 6) * splat<V>(1.0 / 6)); }
+  static V gradient(V z, V dy, V /*parameter*/) {
     const V upper = z >= 3 ? dy : dy * multiply_add(z, splat<V>(1.0 / 3), splat<V>(0.5));
     return z <= -3 ? V{} : upper;
   }

@@ -1,5 +1,7 @@
 #include "engine.h"
 
+#include <utility>
+
 #include "dispatch.h"
 #include "norm/channels.h"
 #include "pipeline.h"
@@ -23,7 +25,7 @@ KernelArgs kernel_args(const Problem& problem, const Operands& operands) {
   args.input = operands.input;
   args.residual = operands.residual;
   args.mask = operands.mask;
-  args.negative_slope = plain_nan(problem.negative_slope);
+  args.parameter = plain_nan(problem.parameter);
   args.batch_statistics = problem.source != Source::running;
   return args;
 }
@@ -124,8 +126,24 @@ Index mask_bytes(const Shape& shape) { return tiling_of(shape).mask_bytes(); }
 
 Index chunks(const Shape& shape) { return tiling_of(shape).chunks(); }
 
-std::vector<Index> work_shares(const Shape& shape, int threads) {
-  return tiling_of(shape).shares(threads_for(bytes(shape), threads));
+std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums) {
+  // Only a real team shows the split that runs. Its kernels count, and touch no tensor.
+  static thread_local Index visited = 0;
+  const Map map = [](const KernelArgs& /*args*/, const Tile& tile) {
+    visited += tile.runs * tile.length * (tile.end_column - tile.first_column) / tile.period;
+  };
+  const Reduce reduce = [](const KernelArgs& /*args*/, const Tile& tile, double* first,
+                           double* second) {
+    const Index lanes = std::min(tile.lanes, tile.end_column - tile.first_column);
+    std::fill_n(first, lanes, 0);
+    std::fill_n(second, lanes, 0);
+  };
+  Pipeline pipeline(shape, select_kernels(shape.dtype, Activation::none, false).width, {});
+  if (with_sums) pipeline.then(reduce);
+  pipeline.run(map, threads);
+  std::vector<Index> shares(threads);
+  parallel(threads, [&](Worker worker) { shares[worker.index] = std::exchange(visited, 0); });
+  return shares;
 }
 
 }  // namespace mkldnn_bn::simd

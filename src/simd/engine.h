@@ -15,7 +15,7 @@ void backward(const Problem& problem, const Backward& call);
 Index mask_bytes(const Shape& shape);
 // The partial sums that make up one channel's.
 Index chunks(const Shape& shape);
-// The elements that each of `threads` threads visits.
-std::vector<Index> work_shares(const Shape& shape, int threads);
+// The elements that each of `threads` threads writes, in a pass that follows sums or in a lone one.
+std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums);
 
 }  // namespace mkldnn_bn::simd

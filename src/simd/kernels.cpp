@@ -93,14 +93,14 @@ struct Activated {
   static constexpr bool kMasked = std::is_same_v<Act<V>, MaskedRelu<V>>;
 
   KernelArgs args;
-  V mean, scale, shift, negative_slope;
+  V mean, scale, shift, parameter;
 
   Activated(const KernelArgs& a, Column<T> c)
       : args(a),
         mean(c[kMean]),
         scale(c[kScale]),
         shift(c[kShift]),
-        negative_slope(splat<V>(a.negative_slope)) {}
+        parameter(splat<V>(a.parameter)) {}
 
   template <class At>
   [[nodiscard]] V z(At at, V x) const {
@@ -114,7 +114,7 @@ struct Activated {
     const V dy = at.read(args.grad_output);
     if constexpr (kPlain) return dy;
     if constexpr (kMasked) return at.read_mask(args.mask) ? V{} : dy;
-    return Act<V>::gradient(z(at, x), dy, negative_slope);
+    return Act<V>::gradient(z(at, x), dy, parameter);
   }
 };
 
@@ -128,7 +128,7 @@ struct Normalize : Activated<T, Act> {
     const KernelArgs& args = this->args;
     const Vec<T> z = this->z(at, at.read(args.input));
     if constexpr (Normalize::kMasked) at.write_mask(args.mask, Relu<Vec<T>>::blocks(z));
-    at.write(args.output, Act<Vec<T>>::value(z, this->negative_slope), args.stream);
+    at.write(args.output, Act<Vec<T>>::value(z, this->parameter), args.stream);
   }
 };
 
@@ -178,21 +178,11 @@ Kernels kernels() {
 
 template <class T>
 Kernels kernels(Activation activation, bool masked) {
-  switch (activation) {
-    case Activation::relu:
-      return masked ? kernels<T, MaskedRelu>() : kernels<T, Relu>();
-    case Activation::relu6:
-      return kernels<T, Relu6>();
-    case Activation::leaky_relu:
-      return kernels<T, LeakyRelu>();
-    case Activation::silu:
-      return kernels<T, Silu>();
-    case Activation::hardswish:
-      return kernels<T, Hardswish>();
-    case Activation::none:
-      break;
-  }
-  return kernels<T, Identity>();
+  if (masked) return kernels<T, MaskedRelu>();
+#define MKLDNN_BN_KERNELS_OF(name, Struct) kernels<T, Struct>,
+  constexpr Kernels (*kEach[])() = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_KERNELS_OF)};
+#undef MKLDNN_BN_KERNELS_OF
+  return kEach[static_cast<int>(activation)]();
 }
 
 }  // namespace

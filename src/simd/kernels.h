@@ -40,7 +40,7 @@ struct KernelArgs {
   void* mask;
   const void* tables;
   Index table_stride;
-  double negative_slope;
+  double parameter;
   bool batch_statistics;
   bool stream;  // write past the cache; whole vectors of the outputs must then be aligned
 };

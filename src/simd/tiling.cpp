@@ -54,17 +54,6 @@ Range Tiling::items_of(Worker worker) const {
   return items_of_groups(worker.share(shape_.groups));
 }
 
-std::vector<Index> Tiling::shares(int team) const {
-  std::vector<Index> totals(team);
-  for (int index = 0; index < team; ++index) {
-    for_each_piece(items_of({index, team}), false, [&](const Piece& piece) {
-      const Tile& tile = piece.tile;
-      totals[index] += tile.runs * tile.length * (tile.end_column - tile.first_column) / period_;
-    });
-  }
-  return totals;
-}
-
 Tile Tiling::across_groups(Index image, Range groups) const {
   Tile tile{};
   tile.offset = (image * shape_.groups + groups.begin) * inner_;

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "kernels.h"
 #include "runtime/threading.h"
@@ -41,9 +40,6 @@ class Tiling {
     return {groups.begin * chunks_ * strips_, groups.end * chunks_ * strips_};
   }
   [[nodiscard]] Range items_of(Worker worker) const;
-
-  // The number of elements that each thread of a team visits in one pass.
-  [[nodiscard]] std::vector<Index> shares(int team) const;
 
   // One image's runs of some one-lane groups, which lie side by side.
   [[nodiscard]] Tile across_groups(Index image, Range groups) const;

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ... import _compat
-from .. import derived, runtime
+from .. import derived, patterns, runtime
 from . import edits
 from .scope import LOOPS, Scope, calls, mentions, start_of
 from .source import Edit
@@ -191,7 +191,7 @@ def _add(scope: Scope, chain: Chain, later_operand: ast.AST | None) -> None:
 
 def _activate(scope: Scope, chain: Chain, name: str, call: ast.Call, value: ast.AST) -> bool:
     """Ends the chain. Returns whether the call is a statement of its own."""
-    if chain.residual and name != "relu":
+    if not patterns.accepts(["add"] * chain.residual + [name]):
         raise Unfusable("a residual is fused only before ReLU")
     chain.activation = name
     discarded = isinstance(scope.parents[call], ast.Expr)

@@ -1,0 +1,136 @@
+"""How a tensor lies in memory, in the terms of the kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._compat.mkldnn import mkldnn_memory
+from .._core import checks
+from . import arena
+from .library import _C
+
+CPU = torch.device("cpu")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@lru_cache(maxsize=1024)
+def spec(size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> _C.TensorSpec:
+    """Recognises tensors like that, and makes new ones, from the arena if they are large."""
+    make: Callable[[], Tensor] = partial(
+        torch.empty_strided, size, strides, dtype=dtype, device=CPU
+    )
+    make = arena.allocator(make, math.prod(size) * dtype.itemsize)
+    return _C.TensorSpec(size, strides, dtype_name(dtype), make)
+
+
+def vector_spec(length: int, dtype: torch.dtype) -> _C.TensorSpec:
+    return spec((length,), (1,), dtype)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Geometry:
+    """A logical tensor in one of the layouts that the kernels read."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    block: int  # 0 for the dense layouts
+    memory_format: torch.memory_format
+    size: tuple[int, ...]  # of the tensor that holds the values
+    strides: tuple[int, ...]
+    nbytes: int
+    native: _C.Shape  # if there are no values, of a stand-in with one in each channel
+    spec: _C.TensorSpec
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def of(
+        shape: tuple[int, ...], dtype: torch.dtype, block: int, memory_format: torch.memory_format
+    ) -> Geometry:
+        checks.dtype(dtype)
+        batch, channels, *spatial = shape
+        size = (batch, -(-channels // block), *spatial, block) if block else tuple(shape)
+        with _compat.outside_transforms():
+            strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
+        native = _C.Shape(
+            batch=max(batch, 1),
+            channels=max(channels, 1),
+            spatial=max(math.prod(spatial), 1),
+            layout="blocked" if block else _layout_name(0, memory_format),
+            block=block,
+            dtype=dtype_name(dtype),
+        )
+        return Geometry(
+            shape=tuple(shape),
+            dtype=dtype,
+            block=block,
+            memory_format=memory_format,
+            size=size,
+            strides=strides,
+            nbytes=math.prod(size) * dtype.itemsize,
+            native=native,
+            spec=spec(size, strides, dtype),
+        )
+
+    @property
+    def layout(self) -> str:
+        return _layout_name(self.block, self.memory_format)
+
+    def contiguous(self) -> Geometry:
+        return Geometry.of(self.shape, self.dtype, 0, torch.contiguous_format)
+
+
+def _layout_name(block: int, memory_format: torch.memory_format) -> str:
+    if block:
+        return f"blocked{block}"
+    return "contiguous" if memory_format == torch.contiguous_format else "channels_last"
+
+
+def memory_format_of(input: Tensor) -> torch.memory_format:
+    """The format of stock's output."""
+    if input.dim() not in _CHANNELS_LAST or input.is_contiguous():
+        return torch.contiguous_format
+    if input.is_contiguous(memory_format=_CHANNELS_LAST[input.dim()]):
+        return _CHANNELS_LAST[input.dim()]
+    return _compat.suggest_memory_format(input)
+
+
+@lru_cache(maxsize=1024)
+def dense_geometry(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Geometry:
+    with _compat.outside_transforms():
+        memory_format = memory_format_of(torch.empty_strided(shape, strides, device="meta"))
+    return Geometry.of(shape, dtype, 0, memory_format)
+
+
+def locate(tensor: Tensor) -> tuple[Geometry, int] | None:
+    """The geometry and address of a `to_mkldnn()` tensor, if the kernels can read it in place."""
+    memory = mkldnn_memory(tensor)
+    if memory is None or memory.block not in (0, 8, 16):
+        return None
+    formats = [torch.contiguous_format]
+    if not memory.block and tensor.dim() in _CHANNELS_LAST:
+        formats.append(_CHANNELS_LAST[tensor.dim()])
+    for memory_format in formats:
+        geometry = Geometry.of(tensor.shape, tensor.dtype, memory.block, memory_format)
+        dims = zip(geometry.size, geometry.strides, memory.strides, strict=False)
+        if 0 < geometry.nbytes == memory.nbytes and all(n == 1 or a == b for n, a, b in dims):
+            return geometry, memory.address
+    return None
+
+
+def geometry_of(tensor: Tensor) -> Geometry | None:
+    """The layout to compute a dense or `to_mkldnn()` tensor in; None for an unknown one."""
+    if not tensor.is_mkldnn:
+        return dense_geometry(tensor.shape, tensor.stride(), tensor.dtype)
+    located = locate(tensor)
+    return located[0] if located else None

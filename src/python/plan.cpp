@@ -1,0 +1,208 @@
+#include "plan.h"
+
+#include "norm/batch_norm.h"
+#include "norm/channels.h"
+#include "simd/engine.h"
+
+#define MKLDNN_BN_FIELD(record, name) py::getattr(record, MKLDNN_BN_STRING(name))
+
+namespace mkldnn_bn::python {
+namespace {
+
+bool is_true(const py::object& value) { return value.ptr() == Py_True; }
+
+// Finds tensors one after another, and remembers whether any was not as planned.
+struct Finder {
+  bool found = true;
+
+  void* operator()(const TensorSpec& spec, const py::object& tensor) {
+    const std::optional<void*> data = found ? spec.find(tensor) : std::nullopt;
+    found = data.has_value();
+    return data.value_or(nullptr);
+  }
+};
+
+bool requires_grad(const py::object& tensor) {
+  return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
+}
+
+bool is_inference(const py::object& tensor) {
+  return !tensor.is_none() && is_true(call_method(tensor, MKLDNN_BN_STRING(is_inference)));
+}
+
+// The batch counter. An ordinary one is changed where it lies, which spares torch's dispatcher.
+class Counter {
+ public:
+  Counter(const TensorSpec& spec, py::object tensor)
+      : tensor_(std::move(tensor)), data_(spec.find(tensor_).value_or(nullptr)) {}
+
+  // The weight of the next batch in a cumulative average.
+  [[nodiscard]] double momentum() const {
+    if (tensor_.is_none()) return 0;
+    return 1 / (1 + (data_ ? static_cast<double>(value()) : py::float_(tensor_).cast<double>()));
+  }
+
+  void increment() const {
+    if (data_) {
+      write_as(data_, 0, static_cast<std::uint64_t>(value()) + 1);
+      torch().increment_version(py::make_tuple(tensor_));
+    } else if (!tensor_.is_none()) {
+      tensor_.attr("add_")(1);
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t value() const { return read_as<std::int64_t>(data_, 0); }
+
+  py::object tensor_;
+  void* data_;
+};
+
+void use_table(Operands& call, Step& step) {
+  call.statistics = step.row(Step::kStatistics);
+  call.parameters = step.row(Step::kParameters);
+  call.count = step.count;
+  call.threads = torch_threads();
+}
+
+}  // namespace
+
+Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector,
+           TensorSpec mask)
+    : problem(problem),
+      engine(engine),
+      data(std::move(data)),
+      vector(std::move(vector)),
+      mask(std::move(mask)),
+      counter({}, {}, "int64", py::none()) {
+  const Shape& shape = problem.shape;
+  if ((this->data.nbytes() != 0 && this->data.nbytes() != bytes(shape)) ||
+      this->vector.nbytes() != shape.channels * size_of(problem.vector_dtype) ||
+      this->mask.nbytes() != simd::mask_bytes(shape)) {
+    throw py::value_error("the tensors of a plan must have the sizes of its problem");
+  }
+}
+
+py::object Plan::forward(py::handle operands, py::handle options, bool differentiated,
+                         py::object step_object, py::handle make) const {
+  const py::object input = MKLDNN_BN_FIELD(operands, input);
+  const py::object residual = MKLDNN_BN_FIELD(operands, residual);
+  const py::object weight = MKLDNN_BN_FIELD(operands, weight);
+  const py::object mean = MKLDNN_BN_FIELD(operands, running_mean);
+  const py::object variance = MKLDNN_BN_FIELD(operands, running_var);
+  const py::object momentum = MKLDNN_BN_FIELD(options, momentum);
+  Forward call;
+  Finder find;
+  call.input = find(data, input);
+  call.residual = find(data, residual);
+  call.running_mean = find(vector, mean);
+  call.running_var = find(vector, variance);
+  const Parameters parameters{find(vector, weight), find(vector, MKLDNN_BN_FIELD(operands, bias))};
+  const bool training = problem.source != Source::running;
+  if (!find.found || MKLDNN_BN_FIELD(options, training).ptr() != (training ? Py_True : Py_False) ||
+      !(momentum.is_none() || PyFloat_CheckExact(momentum.ptr())) ||
+      mean.is_none() != variance.is_none() || (mean.is_none() && !training) ||
+      requires_grad(mean) || requires_grad(variance) ||
+      (differentiated && (is_inference(input) || is_inference(weight) || is_inference(residual)))) {
+    return py::none();
+  }
+
+  const Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
+  call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
+  call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
+  const NewTensor output = data.make(make);
+  // ReLU's backward needs only a bit per value, and so not the residual.
+  const bool masked = differentiated && call.residual && problem.activation == Activation::relu;
+  const NewTensor bits = masked ? mask.make() : NewTensor{};
+  call.output = output.data;
+  call.mask = bits.data;
+  if (step_object.is_none()) step_object = py::cast(Step(shared_from_this()));
+  auto& step = step_object.cast<Step&>();
+  if (&step.plan() != this) throw py::value_error("the step belongs to another plan");
+  use_table(call, step);
+
+  bool accepted = true;
+  {
+    const py::gil_scoped_release without_gil;
+    load_parameters(problem, parameters, call.parameters);
+    if (data.nbytes() > 0) {
+      const Outcome outcome = mkldnn_bn::forward(problem, call, engine);
+      step.engine = outcome.engine;
+      accepted = outcome.accepted;
+    } else if (call.count > 0 && call.running_mean) {  // other ranks have values
+      accepted = update_running_statistics(problem, call);
+    }
+  }
+  if (accepted) batches.increment();
+  return py::make_tuple(output.tensor, bits.tensor, step_object);
+}
+
+Step::Step(std::shared_ptr<const Plan> plan)
+    : engine(plan->data.nbytes() > 0 ? plan->engine : Engine::simd),
+      count(plan->data.nbytes() > 0 ? static_cast<double>(values_per_channel(plan->problem.shape))
+                                    : 0),
+      plan_(std::move(plan)),
+      table_(kRows * channels()) {}
+
+void Step::measure(py::handle input) {
+  Forward call;
+  call.input = plan_->data.require(input);
+  use_table(call, *this);
+  const py::gil_scoped_release without_gil;
+  if (call.input) simd::forward(plan_->problem, call);
+}
+
+void Step::merge(py::handle rows, Index parts, Index stride) {
+  if (parts < 1 || stride <= 2 * channels()) throw py::value_error("the rows are too short");
+  const void* data = TensorSpec({parts, stride}, {stride, 1}, "float64", py::none()).require(rows);
+  count = merge_statistics(static_cast<const double*>(data), parts, stride, channels(),
+                           row(kStatistics));
+}
+
+py::object Step::backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
+                          py::handle make) {
+  const Plan& plan = *plan_;
+  const Problem& problem = plan.problem;
+  Backward call;
+  Finder find;
+  call.input = find(plan.data, MKLDNN_BN_FIELD(saved, input));
+  call.residual = find(plan.data, MKLDNN_BN_FIELD(saved, residual));
+  call.mask = find(plan.mask, MKLDNN_BN_FIELD(saved, mask));
+  call.grad_output = find(plan.data, py::reinterpret_borrow<py::object>(grad_output));
+  if (!find.found) return py::none();
+
+  enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual };
+  const auto wanted = [&](Operand operand) { return is_true(needs[py::int_(+operand)]); };
+  const auto new_data = [&](bool want) {
+    return want && sums != Sums::to_share ? plan.data.make(make) : NewTensor{};
+  };
+  const auto new_vector = [&](bool want) {
+    return want && sums != Sums::shared ? plan.vector.make() : NewTensor{};
+  };
+  const bool activated = problem.activation != Activation::none;
+  const NewTensor input = new_data(wanted(kInput));
+  const NewTensor weight = new_vector(wanted(kWeight));
+  const NewTensor bias = new_vector(wanted(kBias));
+  NewTensor residual = new_data(wanted(kResidual) && activated);
+  call.grad_input = input.data;
+  call.grad_weight = weight.data;
+  call.grad_bias = bias.data;
+  call.grad_residual = residual.data;
+  if (wanted(kResidual) && !activated) {
+    residual.tensor = py::reinterpret_borrow<py::object>(grad_output);
+  }
+  call.sums = sums == Sums::own ? nullptr : row(kSums);
+  call.sums_given = sums == Sums::shared;
+  use_table(call, *this);
+  {
+    const py::gil_scoped_release without_gil;
+    if (plan.data.nbytes() > 0) {
+      engine = mkldnn_bn::backward(problem, call, engine);
+    } else {
+      for (Index c = 0; c < channels(); ++c) store_sums(problem, call, c, 0, {});
+    }
+  }
+  return py::make_tuple(input.tensor, weight.tensor, bias.tensor, residual.tensor);
+}
+
+}  // namespace mkldnn_bn::python
