@@ -3,7 +3,9 @@ import torch
 from tolerances import TOLERANCES, worst
 
 import mkldnn_bn
+from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
+from mkldnn_bn._routes import eager
 
 
 @pytest.fixture(autouse=True)
@@ -16,13 +18,19 @@ def _seeded_and_restored():
     mkldnn_bn.disable()
 
 
+def select_isa(name):
+    _C.select_isa(name)
+    plans.plan_of.cache_clear()  # a plan has the size of its mask, which depends on the vectors'
+    eager._checked.clear()
+
+
 @pytest.fixture(params=_C.available_isas())
 def isa(request):
     """Each build of the kernels that this CPU can run."""
     before = _C.current_isa()
-    _C.select_isa(request.param)
+    select_isa(request.param)
     yield request.param
-    _C.select_isa(before)
+    select_isa(before)
 
 
 def pytest_terminal_summary(terminalreporter):
