@@ -31,6 +31,7 @@ COMPILE_FLAGS = [
     "-fvisibility=hidden",
     "-ffp-contract=off",
     "-fno-math-errno",
+    "-fno-trapping-math",  # or no loop with a condition is vectorised
     "-Wall",
     "-Wextra",
     "-Wno-psabi",

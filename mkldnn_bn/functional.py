@@ -33,11 +33,16 @@ def batch_norm(
     Args:
         input: a dense tensor, a `BlockedTensor` or a `to_mkldnn()` tensor, of shape (N, C, ...).
             The output is of the same kind.
-        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"` or `"hardswish"`, or an instance
-            of the matching `torch.nn` class, which is how a slope is given.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"`, `"hardswish"`, `"gelu"`,
+            `"gelu_tanh"`, `"mish"` or `"elu"`, or an instance of the matching `torch.nn` class,
+            which is how a parameter is given. An `nn.PReLU` gets its weight's gradient.
         residual: added before the activation, with torch's broadcasting and type promotion.
 
     The other arguments are those of `torch.nn.functional.batch_norm`.
+
+    Example:
+        >>> x = torch.randn(8, 3, 4, 4)
+        >>> y = mkldnn_bn.batch_norm(x, None, None, training=True, activation="relu", residual=x)
     """
     if isinstance(proxy := cast(Any, input), Proxy):  # torch.fx records the call as one node
         args = (input, running_mean, running_var, weight, bias, training, momentum, eps)
@@ -46,7 +51,8 @@ def batch_norm(
     if type(momentum) is not float:
         momentum = checks.number("momentum", momentum)
     operands = Operands(input, weight, bias, residual, running_mean, running_var)
-    return cast(
-        Input,
-        _routes.run(operands, Options(training, momentum, eps, activations.parse(activation))),
-    )
+    if type(activation) is nn.PReLU:
+        operands, fused = operands._replace(slope=activation.weight), activations.PRELU
+    else:
+        fused = activations.parse(activation)
+    return cast(Input, _routes.run(operands, Options(training, momentum, eps, fused)))

@@ -147,7 +147,7 @@ def collectives():
         return [e.input_shapes[0] for e in profile.events() if e.name.startswith("gloo:")]
 
     layer, x = mkldnn_bn.SyncBatchNorm(5), torch.randn(8, 5, 20, 20, requires_grad=True)
-    assert sizes(lambda: layer(x).sum().backward()) == [[RANKS, 12], [RANKS, 10]]
+    assert sizes(lambda: layer(x).sum().backward()) == [[RANKS, 2052]] * 2
     assert len(sizes(lambda: layer(x.detach()).sum().backward())) == 1
     # One rank's need for an input gradient brings the others into the second collective.
     assert len(sizes(lambda: layer(x if RANK else x.detach()).sum().backward())) == 2

@@ -30,6 +30,10 @@ ACTIVATIONS = {
     "leaky_relu": F.leaky_relu,
     "silu": F.silu,
     "hardswish": F.hardswish,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "mish": F.mish,
+    "elu": F.elu,
 }
 KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
 HAS_FP16 = "avx512_fp16" in Path("/proc/cpuinfo").read_text()

@@ -277,7 +277,7 @@ def test_expanded_running_statistics_cannot_be_updated():
     assert not mean.any()
 
 
-@pytest.mark.parametrize("activation", ["gelu", nn.GELU(), nn.ReLU, F.relu, ["relu"]])
+@pytest.mark.parametrize("activation", ["tanh", "prelu", nn.Tanh(), nn.ReLU, F.relu, ["relu"]])
 def test_unknown_activation_names_the_valid_ones(activation):
     with pytest.raises(ValueError, match="activation must be one of 'relu', 'relu6'"):
         mkldnn_bn.BatchNorm2d(3, activation=activation)

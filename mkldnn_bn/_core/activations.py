@@ -1,5 +1,6 @@
 """The activations that can be fused. Each has one record here, and a struct in the kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +17,7 @@ class Activation(NamedTuple):
 
 
 NONE = Activation("none")
+PRELU = Activation("prelu")
 KINDS: dict[str, type["Kind"]] = {}
 
 
@@ -30,8 +32,10 @@ class Kind:
     arguments: ClassVar[dict[str, Any]] = {"inplace": False}
     # Which of the arguments is the parameter.
     parameter: ClassVar[str | None] = None
-    # Attributes that the module must have, to compute this.
+    # Arguments or attributes that must have these values, to compute this.
     fixed: ClassVar[dict[str, Any]] = {}
+    # Whether its parameter is a tensor that is trained, and so travels as `Operands.slope`.
+    learned: ClassVar[bool] = False
 
     # `apply(z, parameter)` is torch's own op, in a form that TorchScript compiles.
     apply: Callable[[Tensor, float], Tensor]
@@ -49,11 +53,12 @@ class Kind:
     @classmethod
     def given(cls, arguments: dict[str, Any]) -> Activation | None:
         """The activation that these arguments or attributes make, if it is of this kind."""
-        if any(arguments.get(name, value) != value for name, value in cls.fixed.items()):
+        arguments = {**cls.fixed, **cls.arguments, **arguments}
+        if any(arguments[name] != value for name, value in cls.fixed.items()):
             return None
         if cls.parameter is None:
             return Activation(cls.name)
-        value = arguments.get(cls.parameter, cls.arguments[cls.parameter])
+        value = arguments[cls.parameter]
         return Activation(cls.name, float(value)) if isinstance(value, (int, float)) else None
 
 
@@ -141,7 +146,76 @@ class Hardswish(Kind):
         return torch.where(z <= -3, 0, torch.where(z >= 3, dy, dy * (z / 3 + 0.5)))
 
 
-NAMES = tuple(name for name in KINDS if name != NONE.name)
+class Gelu(Kind):
+    name, module, functions = "gelu", nn.GELU, ("gelu",)
+    arguments: ClassVar = {"approximate": "none"}
+    fixed: ClassVar = {"approximate": "none"}
+
+    @staticmethod
+    def apply(z: Tensor, parameter: float) -> Tensor:
+        return F.gelu(z)
+
+    @staticmethod
+    def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
+        density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+        return dy * ((-z / math.sqrt(2)).erfc() / 2 + z * density)
+
+
+class GeluTanh(Gelu):
+    name = "gelu_tanh"
+    fixed: ClassVar = {"approximate": "tanh"}
+
+    @staticmethod
+    def apply(z: Tensor, parameter: float) -> Tensor:
+        return F.gelu(z, approximate="tanh")
+
+    @staticmethod
+    def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
+        linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+        sigmoid = (z * (linear + cubic * z * z)).sigmoid()
+        return dy * sigmoid * (1 + z * (1 - sigmoid) * (linear + 3 * cubic * z * z))
+
+
+class Mish(Kind):
+    name, module, functions = "mish", nn.Mish, ("mish",)
+
+    @staticmethod
+    def apply(z: Tensor, parameter: float) -> Tensor:
+        return F.mish(z)
+
+    @classmethod
+    def value(cls, z: Tensor, parameter: float) -> Tensor:
+        return z * F.softplus(z).tanh()
+
+    @staticmethod
+    def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
+        gate = F.softplus(z).tanh()
+        return dy * (gate + z * (1 - gate * gate) * z.sigmoid())
+
+
+class Elu(Kind):
+    name, module, functions = "elu", nn.ELU, ("elu", "elu_")
+    arguments: ClassVar = {"alpha": 1.0, "inplace": False}
+    parameter = "alpha"
+
+    @staticmethod
+    def apply(z: Tensor, parameter: float) -> Tensor:
+        return F.elu(z, parameter)
+
+    @staticmethod
+    def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
+        return torch.where(z <= 0, dy * parameter * z.clamp(max=0).exp(), dy)
+
+
+class Prelu(Kind):
+    """Only the kernels take its slope. On the other routes, `_routes.run` applies it."""
+
+    name, module, functions, learned = "prelu", nn.PReLU, ("prelu",), True
+    arguments: ClassVar = {"weight": None}
+    gradient = staticmethod(LeakyRelu.gradient)
+
+
+NAMES = tuple(name for name, kind in KINDS.items() if name != NONE.name and not kind.learned)
 
 
 def of_module(module: Any) -> Activation | None:
@@ -152,12 +226,22 @@ def of_module(module: Any) -> Activation | None:
     return None
 
 
+def named(name: str) -> Activation | None:
+    """With its default parameter."""
+    return KINDS[name].given(KINDS[name].fixed)
+
+
 def parse(activation: Any) -> Activation:
     """The meaning of an `activation=` argument."""
     if activation is None:
         return NONE
-    named = isinstance(activation, str) and activation in NAMES
-    result = KINDS[activation].given({}) if named else of_module(activation)
+    known = isinstance(activation, str) and activation in NAMES
+    result = named(activation) if known else of_module(activation)
+    if result is not None and KINDS[result.name].learned:
+        raise ValueError(
+            f"activation cannot be {activation!r}, whose weight the layer's state dict has no "
+            "place for. Make it a separate layer, which convert(model) fuses."
+        )
     if result is None or result.name == NONE.name:
         raise ValueError(
             f"activation must be one of {', '.join(map(repr, NAMES))} or an instance of the "
@@ -171,7 +255,11 @@ def public_name(activation: Activation) -> str | None:
     return None if activation.name == NONE.name else activation.name
 
 
-def apply(z: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+def apply(
+    z: Tensor, residual: Tensor | None, activation: Activation, slope: Tensor | None = None
+) -> Tensor:
     """`activation(z + residual)`, in torch's own ops."""
     z = z if residual is None else z + residual
+    if slope is not None:
+        return F.prelu(z, slope)
     return KINDS[activation.name].apply(z, activation.parameter)

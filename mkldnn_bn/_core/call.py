@@ -17,6 +17,7 @@ class Operands(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     counter: Tensor | None = None
+    slope: Tensor | None = None  # PReLU's: one, or one per channel
 
 
 class Options(NamedTuple):
@@ -27,12 +28,16 @@ class Options(NamedTuple):
     skip_nonfinite: bool = False
     group: Any = None  # the process group to share statistics with
     layer: object = None  # whose call it is, for `explain`
+    # Only the kernels' routes take the rest.
+    measured: Tensor | None = None  # the input's count, means and biased variances, if known
+    begun: Any = None  # what `_routes.begin` returned for this call
+    branch: Any = None  # the same for another call, whose output is the residual
 
 
 class Saved(NamedTuple):
     """The tensors that the kernels' backward reads."""
 
-    input: Tensor
+    input: Any  # None where a frozen layer can do without
     residual: Tensor | None = None
     mask: Tensor | None = None
 

@@ -71,6 +71,8 @@ def call(operands: Operands, options: Options) -> tuple[Operands, Options]:
         if vector.shape != (channels,):
             operands = operands._replace(**{name: _reshaped(name, vector, channels)})
     _types(vectors, operands.input)
+    if operands.slope is not None:
+        _slope(operands.slope, operands.input)
     _statistics(operands.running_mean, operands.running_var, options.training)
     return operands, options
 
@@ -88,6 +90,14 @@ def _types(vectors: dict[str, Tensor], input: Any) -> None:
                 f"statistics share the input's dtype ({input.dtype}), or are all float32 for a "
                 "half-precision input."
             )
+
+
+def _slope(slope: Tensor, input: Any) -> None:
+    if slope.dim() > 1 or slope.numel() not in (1, input.shape[1]) or slope.device != input.device:
+        raise RuntimeError(
+            f"PReLU's weight must have 1 or {input.shape[1]} elements on {input.device}, got "
+            f"shape {list(slope.shape)} on {slope.device}."
+        )
 
 
 def _options(options: Options) -> Options:

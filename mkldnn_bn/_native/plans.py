@@ -18,6 +18,8 @@ from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
 Step = _C.Step
+# Takes the input as the plan reads it, and returns a step that has the batch's statistics.
+Measure = Callable[[Tensor], Step] | None
 FORWARD, BACKWARD = "mkldnn_bn::forward", "mkldnn_bn::backward"  # as the profiler shows them
 
 
@@ -81,10 +83,14 @@ def table(step: Step, name: str) -> Tensor:
     """Two float64 rows of a step, with a column per channel, to read or to write.
 
     "statistics" are the mean and the biased variance, "parameters" the weight and the bias as
-    forward found them, and "sums" the gradient's.
+    forward found them, "sums" the gradient's, and "slopes" PReLU's with their gradient.
     """
     rows = torch.frombuffer(step, dtype=torch.float64).view(2 * len(_C.TABLE_ROWS), -1)
     return rows.narrow(0, _C.TABLE_ROWS[name], 2)
+
+
+def is_opaque(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_mkldnn
 
 
 def conformed(plan: Plan, operands: Operands) -> Operands:
@@ -105,7 +111,26 @@ def conformed(plan: Plan, operands: Operands) -> Operands:
                 )
             tensor = tensor.detach() if tensor.requires_grad else tensor
         changes[name] = conform_vector(tensor, geometry.shape[1], dtype)
+    if operands.slope is not None:
+        slopes = operands.slope.detach().to(dtype).expand(geometry.shape[1])
+        changes["slope"] = conform_vector(slopes, geometry.shape[1], dtype)
     return operands._replace(**changes)
+
+
+def measured_step(plan: Plan, row: Tensor) -> Step:
+    """A step with the statistics in `row`: the count, the means and the biased variances."""
+    step = Step(plan.native)
+    step.merge(row.view(1, -1), 1, len(row))
+    return step
+
+
+def _write_back(operands: Operands, fitting: Operands, options: Options) -> None:
+    """Running statistics that had to be copied take their new values."""
+    if options.training and operands.running_mean is not None:
+        for name in ("running_mean", "running_var"):
+            original, updated = getattr(operands, name), getattr(fitting, name)
+            if updated.data_ptr() != original.data_ptr():
+                original.data.copy_(updated)
 
 
 def forward(
@@ -113,26 +138,38 @@ def forward(
     operands: Operands,
     options: Options,
     differentiated: bool = False,
-    begin: Callable[[Tensor], Step] | None = None,
+    measure: Measure = None,
 ) -> tuple[Tensor, Tensor | None, Step]:
-    """Runs a checked call, and returns the output, the mask if there is one, and the step.
-
-    `begin` takes the input as the plan reads it, and returns a step with shared statistics.
-    """
+    """Runs a checked call, and returns the output, the mask if there is one, and the step."""
     fitting = conformed(plan, operands)
     opaque = (
         OpaqueResults(operands.input, plan.signature.geometry) if operands.input.is_mkldnn else None
     )
-    step = begin(fitting.input) if begin else None
+    step = measure(fitting.input) if measure else None
     result = plan.native.forward(fitting, options, differentiated, step, opaque)
     assert result is not None
     output, mask, step = result
-    if options.training and operands.running_mean is not None:
-        for name in ("running_mean", "running_var"):
-            original, updated = getattr(operands, name), getattr(fitting, name)
-            if updated.data_ptr() != original.data_ptr():
-                original.data.copy_(updated)
+    _write_back(operands, fitting, options)
     return opaque.owner(output) if opaque else output, mask, step  # type: ignore[return-value]
+
+
+def begin(plan: Plan, operands: Operands, options: Options, measure: Measure) -> Step:
+    """All of a checked call but its output."""
+    fitting = conformed(plan, operands)
+    step = plan.native.begin(fitting, options, measure(fitting.input) if measure else None)
+    assert step is not None
+    _write_back(operands, fitting, options)
+    return step
+
+
+def finish(
+    plan: Plan, operands: Operands, begun: Step, differentiated: bool, branch: Step | None = None
+) -> tuple[Tensor, Tensor | None, Step]:
+    """The rest of `forward`, for dense tensors."""
+    result = plan.native.finish(operands, begun, differentiated, branch)
+    result = result or plan.native.finish(conformed(plan, operands), begun, differentiated, branch)
+    assert result is not None
+    return result
 
 
 def backward(
@@ -145,9 +182,9 @@ def backward(
     """Calls `run`, one of a step's backward methods. Saved-tensor hooks may have changed anything
     about the saved tensors."""
     geometry = plan.signature.geometry
-    opaque = OpaqueResults(saved.input, geometry) if saved.input.is_mkldnn else None
+    opaque = OpaqueResults(saved.input, geometry) if is_opaque(saved.input) else None
     fitting = Saved(
-        conform(saved.input, geometry),
+        None if saved.input is None else conform(saved.input, geometry),
         None if saved.residual is None else conform(saved.residual, geometry),
         conform_vector(saved.mask, geometry.native.mask_bytes(), torch.uint8),
     )

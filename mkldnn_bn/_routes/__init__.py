@@ -41,18 +41,51 @@ def choose(operands: Operands, options: Options) -> Any:
     return reference if mode == "transformed" else ops
 
 
+def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands, Options]:
+    check_kind(operands.input, "input")
+    if route is not standard:  # which leaves that to torch
+        operands, options = checks.call(operands, options)
+    if options.training and not settings.current.update_statistics:
+        operands = operands._replace(running_mean=None, running_var=None, counter=None)
+    return operands, options
+
+
+def can_begin(operands: Operands, options: Options) -> bool:
+    """Whether the call can run in two halves, which takes our own kernels and a dense tensor."""
+    input = operands.input
+    return (
+        _compat.mode() == "eager"
+        and type(input) is Tensor
+        and input.layout == torch.strided
+        and input.numel() > 0
+        and settings.current.engine != "onednn"
+        and choose(operands, options) in (eager, shared)
+    )
+
+
+def begin(operands: Operands, options: Options) -> eager.Begun:
+    """Does all that a call without a residual or an activation does, except write the output.
+
+    `run` finishes it, given the result as `options.begun`.
+    """
+    route = choose(operands, options)
+    return route.begin(*_checked(route, operands, options))  # type: ignore[no-any-return]
+
+
 def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
+    if options.begun is not None:
+        return eager.finish(operands, options)
     route = choose(operands, options)
     if route is eager and (output := eager.run_again(operands, options)) is not None:
         return output
 
     given = operands.input
-    check_kind(given, "input")
-    if route is not standard:  # which leaves that to torch
-        operands, options = checks.call(operands, options)
-    if options.training and not settings.current.update_statistics:
-        operands = operands._replace(running_mean=None, running_var=None, counter=None)
+    operands, options = _checked(route, operands, options)
+    if operands.slope is not None and route is not eager and route is not shared:
+        plain = options._replace(activation=activations.NONE)
+        output = as_dense(run(operands._replace(slope=None), plain))
+        return like(given, activations.apply(output, None, options.activation, operands.slope))
     if (route is not eager and route is not shared) or _is_unreadable(given):
         operands = operands._replace(input=as_dense(given))
     if operands.residual is None:
@@ -62,8 +95,9 @@ def run(operands: Operands, options: Options) -> Any:
     if residual is not None:
         return like(given, route.run(operands._replace(residual=residual), options))
     plain = options._replace(activation=activations.NONE)
-    output = as_dense(route.run(operands._replace(residual=None), plain))
-    return like(given, activations.apply(output, as_dense(operands.residual), options.activation))
+    output = as_dense(route.run(operands._replace(residual=None, slope=None), plain))
+    residual = as_dense(operands.residual)
+    return like(given, activations.apply(output, residual, options.activation, operands.slope))
 
 
 def _is_unreadable(input: Any) -> bool:

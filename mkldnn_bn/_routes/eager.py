@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,20 @@ _MAX_SIGNATURES = 1024
 _checked: dict[tuple[Any, ...], Plan] = {}
 
 
+class Begun(NamedTuple):
+    """A call that has dealt with its statistics and read its parameters, but written no output."""
+
+    operands: Operands
+    options: Options
+    plan: Plan
+    step: plans.Step
+    ranks: Any
+    grad_enabled: bool
+
+
+Share = Callable[[Plan], Any] | None  # makes the object through which a layer meets other ranks
+
+
 def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
     return (
         input.shape,
@@ -34,9 +48,15 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
     )
 
 
-def _is_differentiated(operands: Operands) -> bool:
+def is_differentiated(operands: Operands) -> bool:
     if torch.is_grad_enabled():
-        for tensor in (operands.input, operands.weight, operands.bias, operands.residual):
+        for tensor in (
+            operands.input,
+            operands.weight,
+            operands.bias,
+            operands.residual,
+            operands.slope,
+        ):
             if getattr(tensor, "requires_grad", False):
                 return True
     return False
@@ -47,10 +67,12 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     input, current = operands.input, settings.current
     if getattr(input, "layout", None) is not torch.strided or input.is_nested:
         return None
+    if options.measured is not None:
+        return None
     plan = _checked.get(_key(input, options, current.engine))
     if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
         return None
-    differentiated = _is_differentiated(operands)
+    differentiated = is_differentiated(operands)
     result = plan.native.forward(operands, options, differentiated, None, None)
     if result is None:
         return None
@@ -58,14 +80,68 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
         plan.record("forward", result[2], operands.residual is not None, options.layer)
     if not differentiated:
         return result[0]
-    return _join(input, operands.weight, operands.bias, operands.residual, plan, result, None)  # type: ignore[no-any-return]
+    return _join(
+        input,
+        operands.weight,
+        operands.bias,
+        operands.residual,
+        operands.slope,
+        (plan, result, None),
+    )  # type: ignore[no-any-return]
 
 
-def run(operands: Operands, options: Options, share: Callable[[Plan], Any] | None = None) -> Any:
-    """Runs a checked call, whose residual is like its input.
+def _measure(plan: Plan, options: Options, ranks: Any) -> plans.Measure:
+    row = options.measured if options.training else None
+    if ranks:
+        return lambda input: ranks.share_statistics(input, row)
+    return None if row is None else lambda _: plans.measured_step(plan, row)
 
-    `share` makes the object through which a synchronised layer meets the other ranks.
-    """
+
+def begin(operands: Operands, options: Options, share: Share = None) -> Begun:
+    """The first half of a checked call on a dense tensor, with no residual or activation."""
+    geometry: Any = geometry_of(operands.input)
+    plan = plans.plan_for(operands, options, geometry, "simd")
+    if is_differentiated(operands):
+        _savable(operands)
+    ranks = share(plan) if share else None
+    measure = _measure(plan, options, ranks)
+    step = _compat.profiled(FORWARD, plans.begin, plan, operands, options, measure)
+    return Begun(operands, options, plan, step, ranks, torch.is_grad_enabled())
+
+
+def finish(operands: Operands, options: Options) -> Tensor:
+    """The second half of the call `options.begun`, now with what follows it."""
+    begun, branch = options.begun, options.branch
+    if begun.grad_enabled != torch.is_grad_enabled():
+        with torch.set_grad_enabled(begun.grad_enabled):
+            return finish(operands, options)
+    if branch is not None:
+        operands = operands._replace(residual=_stand_in(branch))
+    plan = plans.plan_of(begun.plan.signature._replace(activation=options.activation))
+    if differentiated := is_differentiated(operands):
+        operands = _savable(operands)
+    arguments = (plan, operands, begun.step, differentiated, branch and branch.step)
+    result = _compat.profiled(FORWARD, plans.finish, *arguments)
+    plan.record("forward", result[2], operands.residual is not None, options.layer)
+    return _joined(operands, (plan, result, begun.ranks)) if differentiated else result[0]
+
+
+def _stand_in(branch: Begun) -> Tensor:
+    """The branch's input, in the place that its output would have in the graph."""
+    branch.plan.record("forward", branch.step, True, branch.options.layer)
+    values: Tensor = branch.operands.input.detach()
+    if not (branch.grad_enabled and is_differentiated(branch.operands)):
+        return values
+    return _joined(branch.operands, (branch.plan, (values, None, branch.step), branch.ranks))
+
+
+def _joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
+    leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
+    return _join(*leaves, ran)  # type: ignore[no-any-return]
+
+
+def run(operands: Operands, options: Options, share: Share = None) -> Any:
+    """Runs a checked call, whose residual is like its input."""
     given, engine = operands.input, settings.current.engine
     if isinstance(given, BlockedTensor):
         geometry = blocked_geometry(given.shape, given.dtype, given.block)
@@ -74,14 +150,12 @@ def run(operands: Operands, options: Options, share: Callable[[Plan], Any] | Non
     else:
         geometry = geometry_of(given)  # type: ignore[assignment]
     plan = plans.plan_for(operands, options, geometry, engine)
-    differentiated = _is_differentiated(operands)
+    differentiated = is_differentiated(operands)
     if differentiated:
-        operands = _savable(operands, options)
+        operands = _savable(operands)
     ranks = share(plan) if share else None
-    begin = ranks.share_statistics if ranks else None
-    result = _compat.profiled(
-        FORWARD, plans.forward, plan, operands, options, differentiated, begin
-    )
+    arguments = (plan, operands, options, differentiated, _measure(plan, options, ranks))
+    result = _compat.profiled(FORWARD, plans.forward, *arguments)
     if operands.input is given and not given.is_mkldnn and not ranks:
         if len(_checked) >= _MAX_SIGNATURES:
             _checked.clear()
@@ -89,8 +163,7 @@ def run(operands: Operands, options: Options, share: Callable[[Plan], Any] | Non
     output, _, step = result
     plan.record("forward", step, operands.residual is not None, options.layer)
     if differentiated:
-        leaves = (operands.input, operands.weight, operands.bias, operands.residual)
-        output = _join(*leaves, plan, result, ranks)
+        output = _joined(operands, (plan, result, ranks))
     return (
         BlockedTensor(output, given.shape, given.block)
         if geometry.block and operands.input is not given
@@ -98,7 +171,7 @@ def run(operands: Operands, options: Options, share: Callable[[Plan], Any] | Non
     )
 
 
-def _savable(operands: Operands, options: Options) -> Operands:
+def _savable(operands: Operands) -> Operands:
     """Autograd would object to an inference tensor only after the statistics were updated."""
     for name in ("input", "weight"):
         if (tensor := getattr(operands, name)) is not None and tensor.is_inference():
@@ -119,24 +192,28 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        plan: Plan,
-        result: tuple[Tensor, Tensor | None, plans.Step],
-        ranks: Any,
+        slope: Tensor | None,
+        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.Step], Any],
     ) -> Tensor:
         # The output is never saved, because models modify it in place. Backward works out the
         # activation's input again, or reads a mask where that would need the residual.
-        output, mask, step = result
-        recomputed = mask is None and plan.signature.activation.name != "none"
+        plan, (output, mask, step), ranks = ran
+        signature = plan.signature
+        recomputed = mask is None and signature.activation.name != "none"
+        frozen = signature.source == "running" and not any(ctx.needs_input_grad[1:3])
+        unread = frozen and not recomputed and step.engine == "simd" and not input.is_mkldnn
         # The step has the parameters' values. Their tensors serve higher derivatives, and as in
         # stock, autograd watches the weight for changes and not the bias.
-        ctx.save_for_backward(input, residual if recomputed else None, mask, weight)
-        ctx.state = (plan, step, ranks, bias, residual is not None)
+        ctx.save_for_backward(
+            None if unread else input, residual if recomputed else None, mask, weight
+        )
+        ctx.state = (plan, step, ranks, bias, slope, residual is not None)
         ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
-        plan, step, ranks, bias, added = ctx.state
+        plan, step, ranks, bias, slope, added = ctx.state
         input, residual, mask, weight = ctx.saved_tensors
         saved, needs = Saved(input, residual, mask), ctx.needs_input_grad
         if ranks is not None:
@@ -144,10 +221,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         elif grad_output is None:
             return (None,) * len(needs)
         elif torch.is_grad_enabled() or not is_plain(grad_output):
-            forward = higher_order.Forward(plan, step, saved, weight, bias)
-            return (*higher_order.backward(forward, grad_output, needs), None, None, None)
+            forward = higher_order.Forward(plan, step, saved, weight, bias, slope)
+            return (*higher_order.backward(forward, grad_output, needs), None)
         elif (
-            input.is_mkldnn
+            (input is not None and input.is_mkldnn)
             or _compat.profiler._is_profiler_enabled
             or (gradients := step.backward(saved, grad_output, needs, None)) is None
         ):
@@ -155,7 +232,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
         if settings.current.records is not None:
             plan.record("backward", step, added)
-        return (*gradients, None, None, None)
+        if needs[4] and grad_output is not None:
+            grad_slope = plans.table(step, "slopes")[1].sum_to_size(slope.shape)
+            return (*gradients, grad_slope.to(slope.dtype, copy=True), None)
+        return (*gradients, None, None)
 
 
 _join = _compat.direct_apply(MkldnnBnBatchNorm)

@@ -23,6 +23,7 @@ class Forward(NamedTuple):
     saved: Saved
     weight: Tensor | None
     bias: Tensor | None
+    slope: Tensor | None = None
 
 
 def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor | None:
@@ -30,10 +31,29 @@ def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor | None:
     return None if parameter is None else values + (parameter - parameter.detach()).double()
 
 
+def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
+    """The call that forward was, on the dense `input`, for the reference route."""
+    signature = forward.plan.signature
+    with _compat.outside_transforms():
+        mean, var = plans.table(forward.step, "statistics")
+        weight, bias = plans.table(forward.step, "parameters")
+        slopes, _ = plans.table(forward.step, "slopes")
+    operands = Operands(
+        input,
+        _as_it_was(forward.weight, weight),
+        _as_it_was(forward.bias, bias),
+        running_mean=mean,
+        running_var=var,
+        slope=_as_it_was(forward.slope, slopes),
+    )
+    training = signature.source != "running"
+    return operands, Options(training, None, signature.eps, signature.activation)
+
+
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
+    """The gradients of the input, weight, bias, residual and slope."""
     plan, step, saved = forward.plan, forward.step, forward.saved
-    signature = plan.signature
-    geometry, opaque = signature.geometry, saved.input.is_mkldnn
+    geometry, opaque = plan.signature.geometry, plans.is_opaque(saved.input)
 
     def dense(tensor: Tensor) -> Tensor:
         if geometry.block and not opaque:
@@ -45,19 +65,12 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
             return tensor.to_mkldnn()
         return from_dense(tensor, geometry.block) if geometry.block else tensor
 
-    with _compat.outside_transforms():
-        mean, var = plans.table(step, "statistics")
-        weight, bias = plans.table(step, "parameters")
-    operands = Operands(
-        dense(saved.input),
-        _as_it_was(forward.weight, weight),
-        _as_it_was(forward.bias, bias),
-        None if saved.residual is None else dense(saved.residual),
-        running_mean=mean,
-        running_var=var,
-    )
-    options = Options(signature.source != "running", None, signature.eps, signature.activation)
     dy = dense(grad_output)
+    unread = saved.input is None
+    input = torch.zeros(geometry.shape, device="cpu").to(dy.dtype) if unread else dense(saved.input)
+    operands, options = call_of(forward, input)
+    if saved.residual is not None:
+        operands = operands._replace(residual=dense(saved.residual))
     if saved.mask is not None:
         # Only the kernels can read the mask: it is the residual's gradient for a gradient of ones.
         with torch.no_grad(), _compat.outside_transforms():
@@ -69,5 +82,10 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
             blocked = dense(passed) == 0
         dy = torch.where(blocked, 0, dy)
         options = options._replace(activation=activations.NONE)
-    dx, dw, db, dr = reference.backward(operands, options, dy, needs, signature.vector_dtype)
-    return dx if dx is None else like_input(dx), dw, db, dr if dr is None else like_input(dr)
+    dx, dw, db, dr = reference.backward(operands, options, dy, needs, plan.signature.vector_dtype)
+    ds = None
+    if forward.slope is not None:
+        ds = reference.slope_gradient(operands, options, dy)
+        ds = (ds if forward.slope.numel() > 1 else ds.sum()).reshape(forward.slope.shape)
+    dx, dr = (None if each is None else like_input(each) for each in (dx, dr))
+    return dx, dw, db, dr, ds

@@ -73,8 +73,11 @@ def backward(
     """
     normalized, _, var = _normalize(operands, options)
     g = grad_output.double()
-    name, parameter = options.activation
-    g = KINDS[name].gradient(_before_activation(operands, normalized), g, parameter)
+    slope = operands.slope
+    parameter = options.activation.parameter if slope is None else _per_channel(slope, g)
+    g = KINDS[options.activation.name].gradient(
+        _before_activation(operands, normalized), g, parameter
+    )
     needs_input, needs_weight, needs_bias, needs_residual, *_ = needs
     grad_input = None
     if needs_input:
@@ -89,6 +92,11 @@ def backward(
         _sum(g).to(dtype) if needs_bias else None,
         g.to(operands.input.dtype) if needs_residual else None,
     )
+
+
+def slope_gradient(operands: Operands, options: Options, grad_output: Tensor) -> Tensor:
+    z = _before_activation(operands, _normalize(operands, options)[0])
+    return _sum(torch.where(z > 0, 0, z * grad_output))
 
 
 def run(operands: Operands, options: Options) -> Tensor:

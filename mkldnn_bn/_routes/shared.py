@@ -13,8 +13,13 @@ from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans
 from . import eager, standard
 
+# gloo aborts the process when ranks send messages of different sizes. So a call's first message has
+# one size, whatever the call is, and says what it is. It has room for 1024 channels.
+_FIRST_VALUES = 2 * 1024 + 2
+_DIRECTIONS = ("forward", "backward")
 
-def run(operands: Operands, options: Options) -> Any:
+
+def _share(operands: Operands, options: Options) -> eager.Share:
     if _compat.mode() == "transformed":
         raise standard.cannot_share()
     if settings.current.engine == "onednn":
@@ -23,40 +28,69 @@ def run(operands: Operands, options: Options) -> Any:
             "Use engine 'auto' or 'simd'."
         )
     wants_sums = torch.is_grad_enabled() and operands.input.requires_grad
-    return eager.run(operands, options, lambda plan: Ranks(plan, options.group, wants_sums))
+    return lambda plan: Ranks(plan, options.group, wants_sums)
+
+
+def run(operands: Operands, options: Options) -> Any:
+    return eager.run(operands, options, _share(operands, options))
+
+
+def begin(operands: Operands, options: Options) -> eager.Begun:
+    return eager.begin(operands, options, _share(operands, options))
 
 
 class Ranks:
     """One call's dealings with the other ranks."""
 
     def __init__(self, plan: plans.Plan, group: Any, wants_sums: bool) -> None:
+        self._geometry = plan.signature.geometry
         self._plan = plan
         self._group = group
-        self._shares_sums = wants_sums  # after forward: whether this rank or another wants them
+        self.shares_sums = wants_sums  # after forward: whether this rank or another wants them
 
-    def _gather(self, row: Tensor) -> Tensor:
+    def _exchange(self, row: Tensor) -> Tensor:
         """Every rank's `row`. All-to-all takes one hop; gloo's all-gather takes one per rank."""
         rows = row.expand(distributed.get_world_size(self._group), -1).contiguous()
         gathered = torch.empty_like(rows)
         distributed.all_to_all_single(gathered, rows, group=self._group)
         return gathered
 
-    def share_statistics(self, input: Tensor) -> plans.Step:
+    def _gather(self, row: Tensor, direction: str) -> Tensor:
+        """The same, once all are known to be making the same call."""
+        header = row.new_tensor([_DIRECTIONS.index(direction), self._geometry.shape[1]])
+        head, rest = row[:_FIRST_VALUES], row[_FIRST_VALUES:]
+        rows = self._exchange(torch.cat([header, head, row.new_zeros(_FIRST_VALUES - len(head))]))
+        headers = rows[:, :2].tolist()
+        if any(each != headers[0] for each in headers):
+            calls = [
+                f"{_DIRECTIONS[bool(which)]} with {size:g} channels" for which, size in headers
+            ]
+            raise RuntimeError(
+                "Every rank must call the same SyncBatchNorm layers in the same order, in forward "
+                f"and in backward, got {', '.join(calls)}, in the order of the ranks."
+            )
+        parts = [rows[:, 2 : 2 + len(head)], *([self._exchange(rest)] if len(rest) else [])]
+        return torch.cat(parts, dim=1)
+
+    def share_statistics(self, input: Tensor, row: Tensor | None) -> plans.Step:
+        """`row` has this rank's count and statistics, if they are known."""
         step = plans.Step(self._plan.native)
-        step.measure(input)
-        statistics = plans.table(step, "statistics").flatten()
-        count, wish = statistics.new_tensor([[step.count], [self._shares_sums]])
-        rows = self._gather(torch.cat([count, statistics, wish]))
+        if row is None:
+            step.measure(input)
+            statistics = plans.table(step, "statistics").flatten()
+            row = torch.cat([statistics.new_tensor([step.count]), statistics])
+        rows = self._gather(torch.cat([row, row.new_tensor([self.shares_sums])]), "forward")
         step.merge(rows, *rows.shape)
-        self._shares_sums = any(rows[:, -1].tolist())
-        checks.batch_size(int(step.count), self._plan.signature.geometry.shape)
+        self.shares_sums = any(rows[:, -1].tolist())
+        checks.batch_size(int(step.count), self._geometry.shape)
         return step
 
-    def backward(
-        self, step: plans.Step, saved: Saved, grad_output: Tensor | None, needs: Needs
-    ) -> Gradients:
-        if grad_output is None:
-            grad_output = torch.zeros_like(saved.input)
+    def share_sums(self, step: plans.Step) -> None:
+        sums = plans.table(step, "sums").view(-1)
+        sums.copy_(self._gather(sums, "backward").sum(0))
+
+    @staticmethod
+    def check_first_order(grad_output: Tensor) -> None:
         if (
             torch.is_grad_enabled()
             or _compat.mode() == "transformed"
@@ -67,12 +101,21 @@ class Ranks:
                 "batched gradients are not supported while it shares statistics. Use an "
                 "ordinary layer for these."
             )
+
+    def backward(
+        self, step: plans.Step, saved: Saved, grad_output: Tensor | None, needs: Needs
+    ) -> Gradients:
+        absent = grad_output is None
+        if grad_output is None:  # the other ranks still wait for our sums
+            grad_output = torch.zeros_like(saved.input)
+        self.check_first_order(grad_output)
         arguments = (saved, grad_output, needs)
-        if not self._shares_sums:
-            return plans.backward(self._plan, step.backward, *arguments)
+        if not self.shares_sums:
+            return (None,) * 4 if absent else plans.backward(self._plan, step.backward, *arguments)
         # Parameter gradients stay local: DistributedDataParallel averages them.
         local = plans.backward(self._plan, step.backward_to_sums, *arguments)
-        sums = plans.table(step, "sums").view(-1)
-        sums.copy_(self._gather(sums).sum(0))
+        self.share_sums(step)
+        if absent and not plans.table(step, "sums").any():
+            return (None,) * 4
         others = plans.backward(self._plan, step.backward_from_sums, *arguments)
         return tuple(a if b is None else b for a, b in zip(local, others, strict=True))

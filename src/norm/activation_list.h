@@ -7,4 +7,9 @@
   EACH(relu6, Relu6)                \
   EACH(leaky_relu, LeakyRelu)       \
   EACH(silu, Silu)                  \
-  EACH(hardswish, Hardswish)
+  EACH(hardswish, Hardswish)        \
+  EACH(gelu, Gelu)                  \
+  EACH(gelu_tanh, GeluTanh)         \
+  EACH(mish, Mish)                  \
+  EACH(elu, Elu)                    \
+  EACH(prelu, LeakyRelu)

@@ -16,7 +16,7 @@ void require(bool condition, const char* message) {
 }
 
 void check_operands(const Problem& problem, const Operands& call) {
-  require(call.input && call.statistics, "input and statistics must have memory");
+  require(call.statistics != nullptr, "statistics must have memory");
   require(!call.mask || problem.activation == Activation::relu, "only ReLU has a mask");
 }
 
@@ -69,19 +69,22 @@ Shape make_shape(Index batch, Index channels, Index spatial, Layout layout, Inde
   return {batch, channels, spatial, ceil_div(channels, lanes), lanes, layout, dtype};
 }
 
-Outcome forward(const Problem& problem, const Forward& call, Engine requested) {
+Outcome forward(const Problem& problem, Forward call, Engine requested) {
   check_operands(problem, call);
-  require(call.output != nullptr, "output must have memory");
+  require(call.input != nullptr, "input must have memory");
   require(!call.running_mean == !call.running_var, "running statistics come as a pair");
-  const Engine engine = choose_engine(problem, call, requested);
-  if (problem.source == Source::running) {
+  require(!call.branch.problem || (call.residual && problem.activation <= Activation::relu),
+          "a branch needs its input, and goes only before ReLU or no activation");
+  const Engine engine = call.output ? choose_engine(problem, call, requested) : Engine::simd;
+  if (problem.source == Source::running && !call.statistics_given) {
     require(call.running_mean != nullptr, "running statistics must have memory");
     load_running_statistics(problem, call);
+    call.statistics_given = true;
   }
   if (engine == Engine::simd) {
-    simd::forward(problem, call);
+    if (call.output || !call.statistics_given) simd::forward(problem, call);
   } else {
-    if (problem.source == Source::batch) {
+    if (!call.statistics_given) {
       // oneDNN's own statistics take two reads and are lost in rounding when the mean is large.
       Forward statistics_only = call;
       statistics_only.output = nullptr;
@@ -95,6 +98,10 @@ Outcome forward(const Problem& problem, const Forward& call, Engine requested) {
 
 Engine backward(const Problem& problem, const Backward& call, Engine requested) {
   check_operands(problem, call);
+  const bool constant = problem.source == Source::running && requested == Engine::simd &&
+                        !call.grad_weight && !call.grad_bias && !call.sums;
+  require(call.input || (constant && (call.mask || problem.activation == Activation::none)),
+          "input must have memory");
   require(call.grad_output != nullptr, "grad_output must have memory");
   require(!call.sums_given || call.sums, "given sums must have memory");
   require(!call.grad_residual || problem.activation != Activation::none,

@@ -15,7 +15,7 @@ struct Outcome {
 };
 
 // Throws std::runtime_error, having changed nothing, if the requested engine cannot run the call.
-Outcome forward(const Problem& problem, const Forward& call, Engine requested);
+Outcome forward(const Problem& problem, Forward call, Engine requested);
 
 // Returns the engine that ran, which is the requested one if that came from forward.
 Engine backward(const Problem& problem, const Backward& call, Engine requested);

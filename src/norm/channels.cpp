@@ -8,19 +8,19 @@ namespace {
 
 void load_vector(const Problem& problem, const void* vector, double absent, double* to) {
   const Index channels = problem.shape.channels;
-  const DType dtype = problem.vector_dtype;
-  if (!vector) {
-    std::fill_n(to, channels, absent);
-  } else {
+  if (!vector) return void(std::fill_n(to, channels, absent));
+  with_dtype(problem.vector_dtype, [=](auto dtype) {
+#pragma omp simd
     for (Index c = 0; c < channels; ++c) to[c] = read(vector, dtype, c);
-  }
+  });
 }
 
 }  // namespace
 
-void load_parameters(const Problem& problem, const Parameters& parameters, double* table) {
-  load_vector(problem, parameters.weight, 1, table);
-  load_vector(problem, parameters.bias, 0, table + problem.shape.channels);
+void load_parameters(const Problem& problem, const Parameters& parameters, const Operands& call) {
+  load_vector(problem, parameters.weight, 1, call.parameters);
+  load_vector(problem, parameters.bias, 0, call.parameters + problem.shape.channels);
+  if (parameters.slope) load_vector(problem, parameters.slope, 0, call.slopes);
 }
 
 void load_running_statistics(const Problem& problem, const Forward& call) {
@@ -50,10 +50,17 @@ bool update_running_statistics(const Problem& problem, const Forward& call) {
       return false;
     }
   }
-  for (Index c = 0; c < channels; ++c) {
-    write(call.running_mean, dtype, c, blend(call.running_mean, c, mean[c]));
-    write(call.running_var, dtype, c, blend(call.running_var, c, variance[c] * unbias));
-  }
+  const auto update = [=](void* running, const double* batch, double factor) {
+    with_dtype(dtype, [=](auto type) {
+#pragma omp simd
+      for (Index c = 0; c < channels; ++c) {
+        write(running, type, c,
+              (1 - momentum) * read(running, type, c) + momentum * (batch[c] * factor));
+      }
+    });
+  };
+  update(call.running_mean, mean, 1);
+  update(call.running_var, variance, unbias);
   return true;
 }
 

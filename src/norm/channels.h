@@ -1,8 +1,10 @@
 // Per-channel arithmetic, all in float64. Both engines take their constants from here.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "half.h"
 #include "problem.h"
@@ -43,8 +45,15 @@ inline void write(void* data, DType dtype, Index i, double value) {
   }
 }
 
+// Calls `loop` with the usual dtype as a constant, so that its reads and writes do not test it.
+template <class Loop>
+void with_dtype(DType dtype, Loop loop) {
+  if (dtype == DType::float32) return loop(std::integral_constant<DType, DType::float32>{});
+  loop(dtype);
+}
+
 // Corrections for rounding must not turn an infinite result into NaN.
-inline double finite_or_zero(double value) { return std::isfinite(value) ? value : 0.0; }
+inline double finite_or_zero(double value) { return std::abs(value) <= DBL_MAX ? value : 0.0; }
 
 inline double power_of_two_below(double value) {
   return bit_cast<double>(bit_cast<std::uint64_t>(value) & 0x7ff0000000000000U);
@@ -64,9 +73,12 @@ struct Channel {
   double scale;
   double shift;  // takes up the remainder
 
-  Channel(const Problem& problem, const Operands& operands, Index c) {
+  Channel(const Problem& problem, const Operands& operands, Index c)
+      : Channel(problem, operands, c, problem.shape.dtype == DType::float64) {}
+
+  Channel(const Problem& problem, const Operands& operands, Index c, bool wide) {
     const double exact = operands.statistics[c];
-    mean = problem.shape.dtype == DType::float64 ? exact : static_cast<float>(exact);
+    mean = wide ? exact : static_cast<float>(exact);
     remainder = finite_or_zero(exact - mean);
     variance = operands.statistics[problem.shape.channels + c];
     invstd = 1 / std::sqrt(variance + problem.eps);
@@ -79,7 +91,13 @@ struct Channel {
   // gradient. A centre with few bits has none.
   [[nodiscard]] double coarse_mean() const {
     const double magic = 0x1.8p42 * power_of_two_below(std::sqrt(variance));
-    return std::isfinite(magic) ? (mean + magic) - magic : mean;
+    return magic <= DBL_MAX ? (mean + magic) - magic : mean;
+  }
+
+  // A power of two that brings x - mean near 1, and so keeps its products in float32's range.
+  [[nodiscard]] double unit() const {
+    const double power = power_of_two_below(invstd);
+    return power < FLT_MIN ? 1 : power > FLT_MAX ? 1 : power;
   }
 
   // Turns sum(g) and sum(g * (x - centre)) into sums about the exact mean.
@@ -103,9 +121,10 @@ inline void store_sums(const Problem& problem, const Backward& call, Index c, do
 struct Parameters {
   const void* weight;
   const void* bias;
+  const void* slope;
 };
 
-void load_parameters(const Problem& problem, const Parameters& parameters, double* table);
+void load_parameters(const Problem& problem, const Parameters& parameters, const Operands& call);
 void load_running_statistics(const Problem& problem, const Forward& call);
 
 // Returns false, having changed nothing, if `skip_nonfinite` rejects the batch.

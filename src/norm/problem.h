@@ -66,12 +66,21 @@ struct Operands {
   void* mask = nullptr;          // where residual + ReLU let the value through, a bit each
   double* statistics = nullptr;  // [2, channels]: mean, biased variance
   double* parameters = nullptr;  // [2, channels]: weight and bias, as forward found them
+  double* slopes = nullptr;      // [2, channels]: PReLU's, and their gradient
   double count = 0;              // values per channel behind `statistics`
   int threads = 1;
 };
 
+// A layer whose statistics are known, and whose output nobody has written.
+struct Begun {
+  const Problem* problem = nullptr;
+  Operands operands;
+};
+
 struct Forward : Operands {
-  void* output = nullptr;
+  void* output = nullptr;  // null for a call that only measures and updates the statistics
+  bool statistics_given = false;
+  Begun branch;  // if it has a problem, the residual is that layer's input
   void* running_mean = nullptr;
   void* running_var = nullptr;
   double momentum = 0;

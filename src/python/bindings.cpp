@@ -76,7 +76,9 @@ void bind_plans(py::module_& module) {
              return std::make_shared<Plan>(problem, named<Engine>(engine), data, vector, mask);
            }),
            "problem"_a, py::kw_only(), "engine"_a, "data"_a, "vector"_a, "mask"_a)
-      .def("forward", &Plan::forward);
+      .def("forward", &Plan::forward)
+      .def("begin", &Plan::begin)
+      .def("finish", &Plan::finish);
   py::class_<Step>(module, "Step", py::buffer_protocol())
       .def(py::init<std::shared_ptr<Plan>>())
       .def_buffer([](Step& step) {
@@ -86,13 +88,14 @@ void bind_plans(py::module_& module) {
       .def_readonly("count", &Step::count)
       .def("measure", &Step::measure)
       .def("merge", &Step::merge)
+      .def("finish_gradient", &Step::finish_gradient)
       .def("backward", backward<Sums::own>)
       .def("backward_to_sums", backward<Sums::to_share>)
       .def("backward_from_sums", backward<Sums::shared>);
   module.attr("ACTIVATIONS") = names(Activation{});
   module.attr("TABLE_ROWS") =
       py::dict("statistics"_a = +Step::kStatistics, "parameters"_a = +Step::kParameters,
-               "sums"_a = +Step::kSums);
+               "sums"_a = +Step::kSums, "slopes"_a = +Step::kSlopes);
 }
 
 void bind_arena(py::module_& module) {

@@ -1,5 +1,7 @@
 #include "plan.h"
 
+#include <algorithm>
+
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "simd/engine.h"
@@ -58,13 +60,6 @@ class Counter {
   void* data_;
 };
 
-void use_table(Operands& call, Step& step) {
-  call.statistics = step.row(Step::kStatistics);
-  call.parameters = step.row(Step::kParameters);
-  call.count = step.count;
-  call.threads = torch_threads();
-}
-
 }  // namespace
 
 Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector,
@@ -84,7 +79,30 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
 }
 
 py::object Plan::forward(py::handle operands, py::handle options, bool differentiated,
-                         py::object step_object, py::handle make) const {
+                         py::object step, py::handle make) const {
+  const Goal goal = differentiated ? Goal::output_and_backward : Goal::output;
+  return run(operands, options, goal, std::move(step), make);
+}
+
+py::object Plan::begin(py::handle operands, py::handle options, py::object step) const {
+  return run(operands, options, Goal::statistics, std::move(step), py::none());
+}
+
+// With a bit per value, ReLU's backward needs no residual, and in a frozen layer no input either.
+NewTensor Plan::mask_for(py::handle operands) const {
+  if (problem.activation != Activation::relu) return {};
+  if (mask.nbytes() != simd::mask_bytes(problem.shape)) {
+    throw std::logic_error("the plan was made for another instruction set");
+  }
+  const bool frozen = problem.source == Source::running &&
+                      !requires_grad(MKLDNN_BN_FIELD(operands, weight)) &&
+                      !requires_grad(MKLDNN_BN_FIELD(operands, bias));
+  return frozen || !MKLDNN_BN_FIELD(operands, residual).is_none() ? mask.make() : NewTensor{};
+}
+
+py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object step_object,
+                     py::handle make) const {
+  const bool differentiated = goal == Goal::output_and_backward;
   const py::object input = MKLDNN_BN_FIELD(operands, input);
   const py::object residual = MKLDNN_BN_FIELD(operands, residual);
   const py::object weight = MKLDNN_BN_FIELD(operands, weight);
@@ -97,7 +115,8 @@ py::object Plan::forward(py::handle operands, py::handle options, bool different
   call.residual = find(data, residual);
   call.running_mean = find(vector, mean);
   call.running_var = find(vector, variance);
-  const Parameters parameters{find(vector, weight), find(vector, MKLDNN_BN_FIELD(operands, bias))};
+  const Parameters parameters{find(vector, weight), find(vector, MKLDNN_BN_FIELD(operands, bias)),
+                              find(vector, MKLDNN_BN_FIELD(operands, slope))};
   const bool training = problem.source != Source::running;
   if (!find.found || MKLDNN_BN_FIELD(options, training).ptr() != (training ? Py_True : Py_False) ||
       !(momentum.is_none() || PyFloat_CheckExact(momentum.ptr())) ||
@@ -110,21 +129,20 @@ py::object Plan::forward(py::handle operands, py::handle options, bool different
   const Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
-  const NewTensor output = data.make(make);
-  // ReLU's backward needs only a bit per value, and so not the residual.
-  const bool masked = differentiated && call.residual && problem.activation == Activation::relu;
-  const NewTensor bits = masked ? mask.make() : NewTensor{};
+  const NewTensor output = goal == Goal::statistics ? NewTensor{} : data.make(make);
+  const NewTensor bits = differentiated ? mask_for(operands) : NewTensor{};
   call.output = output.data;
   call.mask = bits.data;
   if (step_object.is_none()) step_object = py::cast(Step(shared_from_this()));
   auto& step = step_object.cast<Step&>();
   if (&step.plan() != this) throw py::value_error("the step belongs to another plan");
-  use_table(call, step);
+  step.lend(call);
+  call.statistics_given = step.measured;
 
   bool accepted = true;
   {
     const py::gil_scoped_release without_gil;
-    load_parameters(problem, parameters, call.parameters);
+    load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
       const Outcome outcome = mkldnn_bn::forward(problem, call, engine);
       step.engine = outcome.engine;
@@ -134,7 +152,44 @@ py::object Plan::forward(py::handle operands, py::handle options, bool different
     }
   }
   if (accepted) batches.increment();
+  if (goal == Goal::statistics) return step_object;
   return py::make_tuple(output.tensor, bits.tensor, step_object);
+}
+
+py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, Step* branch) const {
+  const Index channels = problem.shape.channels;
+  if (begun.channels() != channels || (branch && branch->channels() != channels)) {
+    throw py::value_error("the step has another number of channels");
+  }
+  Forward call;
+  Finder find;
+  call.input = find(data, MKLDNN_BN_FIELD(operands, input));
+  call.residual = find(data, MKLDNN_BN_FIELD(operands, residual));
+  const void* slope = find(vector, MKLDNN_BN_FIELD(operands, slope));
+  if (!find.found) return py::none();
+
+  Step step(shared_from_this());
+  std::copy_n(begun.row(Step::kStatistics), Step::kRows * channels, step.row(Step::kStatistics));
+  step.count = begun.count;
+  step.engine = Engine::simd;
+  step.lend(call);
+  for (Index c = 0; slope && c < channels; ++c) {
+    call.slopes[c] = read(slope, problem.vector_dtype, c);
+  }
+  if (branch) {
+    call.branch.problem = &branch->plan().problem;
+    branch->lend(call.branch.operands);
+  }
+  const NewTensor output = data.make();
+  const NewTensor bits = differentiated ? mask_for(operands) : NewTensor{};
+  call.output = output.data;
+  call.mask = bits.data;
+  call.statistics_given = true;
+  {
+    const py::gil_scoped_release without_gil;
+    mkldnn_bn::forward(problem, call, Engine::simd);
+  }
+  return py::make_tuple(output.tensor, bits.tensor, std::move(step));
 }
 
 Step::Step(std::shared_ptr<const Plan> plan)
@@ -144,10 +199,31 @@ Step::Step(std::shared_ptr<const Plan> plan)
       plan_(std::move(plan)),
       table_(kRows * channels()) {}
 
+void Step::lend(Operands& call) {
+  call.statistics = row(kStatistics);
+  call.parameters = row(kParameters);
+  call.slopes = row(kSlopes);
+  call.count = count;
+  call.threads = torch_threads();
+}
+
+void Step::finish_gradient(py::handle input, py::handle gradient) {
+  Problem problem = plan_->problem;
+  problem.activation = Activation::none;
+  Backward call;
+  call.input = plan_->data.require(input);
+  call.grad_output = call.grad_input = plan_->data.require(gradient);
+  call.sums = row(kSums);
+  call.sums_given = true;
+  lend(call);
+  const py::gil_scoped_release without_gil;
+  mkldnn_bn::backward(problem, call, Engine::simd);
+}
+
 void Step::measure(py::handle input) {
   Forward call;
   call.input = plan_->data.require(input);
-  use_table(call, *this);
+  lend(call);
   const py::gil_scoped_release without_gil;
   if (call.input) simd::forward(plan_->problem, call);
 }
@@ -157,6 +233,7 @@ void Step::merge(py::handle rows, Index parts, Index stride) {
   const void* data = TensorSpec({parts, stride}, {stride, 1}, "float64", py::none()).require(rows);
   count = merge_statistics(static_cast<const double*>(data), parts, stride, channels(),
                            row(kStatistics));
+  measured = true;
 }
 
 py::object Step::backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
@@ -193,7 +270,7 @@ py::object Step::backward(py::handle saved, py::handle grad_output, py::handle n
   }
   call.sums = sums == Sums::own ? nullptr : row(kSums);
   call.sums_given = sums == Sums::shared;
-  use_table(call, *this);
+  lend(call);
   {
     const py::gil_scoped_release without_gil;
     if (plan.data.nbytes() > 0) {

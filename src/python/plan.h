@@ -21,11 +21,17 @@ struct Plan : std::enable_shared_from_this<Plan> {
   Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector, TensorSpec mask);
 
   // `operands` and `options` are the records of _core/call.py. With `differentiated`, a backward
-  // may follow. `step`, unless None, holds shared statistics. `make`, unless None, makes the
+  // may follow. `step`, unless None, holds the batch's statistics. `make`, unless None, makes the
   // output. Returns (output, mask, step), or None, having changed nothing, if there is anything
   // about the call that the Python checks should see or mend first.
   py::object forward(py::handle operands, py::handle options, bool differentiated, py::object step,
                      py::handle make) const;
+
+  // `forward` in two halves. `begin` does all that concerns statistics and parameters, and returns
+  // the step or None. `finish` writes the output, for a step of any plan with this shape, and may
+  // do so again. With `branch`, the residual is the input of that step's layer.
+  py::object begin(py::handle operands, py::handle options, py::object step) const;
+  py::object finish(py::handle operands, Step& begun, bool differentiated, Step* branch) const;
 
   Problem problem;
   Engine engine;
@@ -33,13 +39,19 @@ struct Plan : std::enable_shared_from_this<Plan> {
   TensorSpec vector;
   TensorSpec mask;
   TensorSpec counter;
+
+ private:
+  enum class Goal : std::uint8_t { statistics, output, output_and_backward };
+  py::object run(py::handle operands, py::handle options, Goal goal, py::object step,
+                 py::handle make) const;
+  [[nodiscard]] NewTensor mask_for(py::handle operands) const;
 };
 
 // What a forward hands to its backward, besides tensors.
 class Step {
  public:
   // Its float64 table has a column per channel, and these rows.
-  enum Row : std::uint8_t { kStatistics = 0, kParameters = 2, kSums = 4, kRows = 6 };
+  enum Row : std::uint8_t { kStatistics = 0, kParameters = 2, kSums = 4, kSlopes = 6, kRows = 8 };
 
   explicit Step(std::shared_ptr<const Plan> plan);
 
@@ -53,12 +65,18 @@ class Step {
   py::object backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
                       py::handle make);
 
+  // Turns g, the gradient behind the activation, into the input's, in place, with the step's sums.
+  void finish_gradient(py::handle input, py::handle gradient);
+
+  // Points a call at the table.
+  void lend(Operands& call);
   [[nodiscard]] double* row(Row index) { return &table_[index * channels()]; }
   [[nodiscard]] Index channels() const { return plan_->problem.shape.channels; }
   [[nodiscard]] const Plan& plan() const { return *plan_; }
 
   Engine engine;
   double count;
+  bool measured = false;
 
  private:
   std::shared_ptr<const Plan> plan_;

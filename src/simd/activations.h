@@ -14,8 +14,9 @@ MKLDNN_BN_INLINE V clamp(V z, double low, double high) {
 }
 
 // e^z = 2^n * e^r with |r| <= ln(2) / 2, to about one unit in the last place. It overflows to
-// infinity a little early and never goes below the smallest normal number.
-template <class V>
+// infinity a little early and never goes below the smallest normal number. `LessOne` gives
+// e^z - 1, which stays accurate near 0.
+template <bool LessOne = false, class V>
 MKLDNN_BN_INLINE V exponential(V z) {
   constexpr bool single = std::is_same_v<V, Floats>;
   constexpr int fraction_bits = single ? 23 : 52;
@@ -37,12 +38,14 @@ MKLDNN_BN_INLINE V exponential(V z) {
   for (int k = 2; k <= degree; ++k) coefficient /= k;
   V series = splat<V>(coefficient);
 #pragma GCC unroll 16
-  for (int k = degree; k > 0; --k) {
+  for (int k = degree; k > (LessOne ? 1 : 0); --k) {
     coefficient *= k;
     series = multiply_add(series, r, splat<V>(coefficient));
   }
   using Bits = Vector<std::make_unsigned_t<Lane<Condition<V>>>>;
-  return series * bit_cast<V>(bit_cast<Bits>(shifted) << fraction_bits);
+  const V power = bit_cast<V>(bit_cast<Bits>(shifted) << fraction_bits);
+  if constexpr (LessOne) return multiply_add(series * r, power, power - 1);
+  return series * power;
 }
 
 template <class V>
@@ -93,6 +96,78 @@ struct Hardswish {
     const V upper = z >= 3 ? dy : dy * multiply_add(z, splat<V>(1.0 / 3), splat<V>(0.5));
     return z <= -3 ? V{} : upper;
   }
+};
+
+// The base of an activation so long that a call costs it little. All such share one copy of the
+// kernels, which keeps the build short.
+struct Lengthy {};
+
+template <class V>
+struct Gelu : Lengthy {
+  static V bell(V z) { return exponential(z * z * splat<V>(-0.5)); }
+
+  // The normal distribution function. In float32 its tail is bell(z) times a polynomial in
+  // 1 / (1 + |z| / 4), fitted by least squares.
+  static V distribution(V z) {
+    if constexpr (std::is_same_v<V, Doubles>) {
+      for (int i = 0; i < kBytes / 8; ++i) z[i] = __builtin_erfc(z[i] * -0.7071067811865476) / 2;
+      return z;
+    } else {
+      constexpr double coefficients[] = {-0.09366075776, 0.3506622523, -0.283168219, 0.2961077816,
+                                         0.01734796797,  0.114073363,  0.09863759279};
+      const V u = 1 / multiply_add(z < 0 ? -z : z, splat<V>(0.25), splat<V>(1));
+      V series{};
+#pragma GCC unroll 8
+      for (const double each : coefficients) series = multiply_add(series, u, splat<V>(each));
+      const V tail = series * u * bell(z);
+      return z < 0 ? tail : 1 - tail;
+    }
+  }
+
+  static V value(V z, V /*parameter*/) { return z * distribution(z); }
+  static V gradient(V z, V dy, V /*parameter*/) {
+    return dy * multiply_add(z * splat<V>(0.3989422804014327), bell(z), distribution(z));
+  }
+};
+
+// (1 + tanh(t)) / 2 is the sigmoid of 2 t.
+template <class V>
+struct GeluTanh : Lengthy {
+  static constexpr double kLinear = 2 * 0.7978845608028654;
+  static constexpr double kCubic = kLinear * 0.044715;
+
+  static V gate(V z) {
+    return 1 / (1 + exponential(-z * multiply_add(z * z, splat<V>(kCubic), splat<V>(kLinear))));
+  }
+  static V value(V z, V /*parameter*/) { return z * gate(z); }
+  static V gradient(V z, V dy, V /*parameter*/) {
+    const V slope = multiply_add(z * z, splat<V>(3 * kCubic), splat<V>(kLinear));
+    const V sigmoid = gate(z);
+    return dy * sigmoid * multiply_add(z * (1 - sigmoid), slope, splat<V>(1));
+  }
+};
+
+// tanh(softplus(z)) = n / (n + 2) with n = e^z * (e^z + 2). From z = 20 on it is 1 in any dtype.
+template <class V>
+struct Mish : Lengthy {
+  static V capped(V z) { return splat<V>(20) < z ? splat<V>(20) : z; }
+  static V value(V z, V /*parameter*/) {
+    const V e = exponential(capped(z));
+    const V n = e * (e + 2);
+    return z * (z < -700 ? V{} : n / (n + 2));
+  }
+  static V gradient(V z, V dy, V /*parameter*/) {
+    const V e = exponential(capped(z));
+    const V n = e * (e + 2);
+    const V inverse = 1 / (n + 2);
+    return dy * inverse * multiply_add(4 * e * (e + 1) * inverse, capped(z), n);
+  }
+};
+
+template <class V>
+struct Elu : Lengthy {
+  static V value(V z, V alpha) { return z > 0 ? z : alpha * exponential<true>(z); }
+  static V gradient(V z, V dy, V alpha) { return z <= 0 ? dy * alpha * exponential(z) : dy; }
 };
 
 }  // namespace

@@ -9,10 +9,13 @@
 namespace mkldnn_bn::simd {
 namespace {
 
+// `step(c)` for each channel, as a loop that the compiler vectorises.
 template <class Step>
 ChannelStep each_channel(Step step) {
-  return [step](Range channels) {
-    for (Index c = channels.begin; c < channels.end; ++c) step(c);
+  return [step](Range channels) __attribute__((flatten)) {
+    const Step copy = step;  // which no store can change
+#pragma omp simd
+    for (Index c = channels.begin; c < channels.end; ++c) copy(c);
   };
 }
 
@@ -25,101 +28,165 @@ KernelArgs kernel_args(const Problem& problem, const Operands& operands) {
   args.input = operands.input;
   args.residual = operands.residual;
   args.mask = operands.mask;
-  args.parameter = plain_nan(problem.parameter);
   args.batch_statistics = problem.source != Source::running;
   return args;
 }
 
-void set_affine(Pipeline& pipeline, Index c, const Channel& channel) {
-  pipeline.set(kMean, c, channel.mean);
-  pipeline.set(kScale, c, channel.scale);
-  pipeline.set(kShift, c, channel.shift);
+template <class Real>
+Channel channel_of(const Problem& problem, const Operands& call, Index c) {
+  return {problem, call, c, sizeof(Real) == 8};
+}
+
+template <class Real>
+void add_parameter(Pipeline& pipeline, const Problem& problem, const Operands& call) {
+  const Tables<Real> tables = pipeline.tables<Real>();
+  if (problem.activation == Activation::prelu) {
+    pipeline.then(each_channel([=](Index c) { tables.set(kParameter, c, call.slopes[c]); }));
+  } else if (problem.parameter != 0) {
+    pipeline.then(each_channel([=](Index c) { tables.set(kParameter, c, problem.parameter); }));
+  }
+}
+
+// Sets the tables `mean`, and the scale and the shift that follow it.
+template <class Real>
+void set_affine(Tables<Real> tables, Table mean, Index c, const Channel& channel) {
+  tables.set(mean, c, channel.mean);
+  tables.set(static_cast<Table>(mean + 1), c, channel.scale);
+  tables.set(static_cast<Table>(mean + 2), c, channel.shift);
 }
 
 // One read, of distances from each channel's first value; for bfloat16, from 0.
+template <class Real>
 void add_statistics(Pipeline& pipeline, const Kernels& kernels, const Shape& shape,
-                    const Operands& operands) {
+                    const Operands& call) {
+  const Tables<Real> tables = pipeline.tables<Real>();
   const double count = static_cast<double>(values_per_channel(shape));
-  if (shape.dtype != DType::bfloat16) {
-    pipeline.then(each_channel([&](Index c) {
-      const Index first =
-          shape.groups == 1 ? c : c / shape.lanes * shape.spatial * shape.lanes + c % shape.lanes;
-      pipeline.set(kCentre, c, finite_or_zero(read(operands.input, shape.dtype, first)));
+  const auto set_centre = [=](Index c, Index first, auto dtype) {
+    tables.set(kCentre, c, finite_or_zero(read(call.input, dtype, first)));
+  };
+  with_dtype(shape.dtype, [&](auto dtype) {
+    if (dtype == DType::bfloat16) return;
+    if (shape.groups == 1)
+      return pipeline.then(each_channel([=](Index c) { set_centre(c, c, dtype); }));
+    pipeline.then(each_channel([=](Index c) {
+      set_centre(c, c / shape.lanes * shape.spatial * shape.lanes + c % shape.lanes, dtype);
     }));
-  }
+  });
   pipeline.then(kernels.moments);
   if (shape.dtype == DType::float64) {
     // The sums have no bits to spare for this dtype, so it is read again, about the mean.
-    pipeline.then(each_channel([&, count](Index c) {
-      const double mean = pipeline.get(kCentre, c) + pipeline.first_sum(c) / count;
-      pipeline.set(kCentre, c, finite_or_zero(mean));
+    pipeline.then(each_channel([=](Index c) {
+      tables.set(kCentre, c, finite_or_zero(tables.get(kCentre, c) + tables.first_sum[c] / count));
     }));
     pipeline.then(kernels.moments);
   }
-  pipeline.then(each_channel([&, count](Index c) {
-    const double distance = pipeline.first_sum(c) / count;
-    const double variance = pipeline.second_sum(c) / count - distance * distance;
-    operands.statistics[c] = pipeline.get(kCentre, c) + distance;
-    operands.statistics[shape.channels + c] = variance < 0 ? 0 : variance;
+  pipeline.then(each_channel([=](Index c) {
+    const double distance = tables.first_sum[c] / count;
+    const double variance = tables.second_sum[c] / count - distance * distance;
+    call.statistics[c] = tables.get(kCentre, c) + distance;
+    call.statistics[shape.channels + c] = variance < 0 ? 0 : variance;
   }));
+}
+
+template <class Real>
+void forward_in(const Problem& problem, const Forward& call) {
+  const Shape& shape = problem.shape;
+  const Kernels kernels = select_kernels(shape.dtype, problem.activation, call.mask != nullptr);
+  KernelArgs args = kernel_args(problem, call);
+  args.output = call.output;
+  args.activation = kernels.value;
+  Pipeline pipeline(shape, kernels.width, args);
+  if (!call.statistics_given) add_statistics<Real>(pipeline, kernels, shape, call);
+  if (!call.output) return pipeline.run(nullptr, call.threads);
+
+  const auto add_affine = [&](Table mean, const Problem& layer, const Operands& operands) {
+    pipeline.then(each_channel([=, tables = pipeline.tables<Real>()](Index c) {
+      set_affine(tables, mean, c, channel_of<Real>(layer, operands, c));
+    }));
+  };
+  add_affine(kMean, problem, call);
+  add_parameter<Real>(pipeline, problem, call);
+  if (call.branch.problem) add_affine(kBranchMean, *call.branch.problem, call.branch.operands);
+  pipeline.run(call.branch.problem ? kernels.normalize_both : kernels.normalize, call.threads);
+}
+
+// Leaves the sums in `call.sums`, and stores the parameters' gradients.
+template <class Real>
+void add_gradient_sums(Pipeline& pipeline, const Kernels& kernels, const Problem& problem,
+                       const Backward& call, const double* invstd) {
+  const Tables<Real> tables = pipeline.tables<Real>();
+  double* centred = call.sums + problem.shape.channels;
+  pipeline.then(kernels.gradient_sums);
+  pipeline.then(each_channel([=](Index c) {
+    const Channel channel = channel_of<Real>(problem, call, c);
+    const GradientSums sums = channel.recentre(
+        tables.first_sum[c], tables.second_sum[c] / tables.get(kUnit, c), tables.get(kCentre, c));
+    call.sums[c] = sums.plain;
+    centred[c] = sums.centred;
+  }));
+  with_dtype(problem.vector_dtype, [&](auto dtype) {
+    const auto store_bias = [=](Index c) { write(call.grad_bias, dtype, c, call.sums[c]); };
+    const auto store_weight = [=](Index c) {
+      write(call.grad_weight, dtype, c, centred[c] * invstd[c]);
+    };
+    if (call.grad_bias) pipeline.then(each_channel(store_bias));
+    if (call.grad_weight) pipeline.then(each_channel(store_weight));
+  });
+}
+
+template <class Real>
+void backward_in(const Problem& problem, Backward call) {
+  const Index channels = problem.shape.channels;
+  const Kernels kernels =
+      select_kernels(problem.shape.dtype, problem.activation, call.mask != nullptr);
+  KernelArgs args = kernel_args(problem, call);
+  args.grad_output = call.grad_output;
+  args.output = call.grad_input;
+  args.grad_residual = call.grad_residual;
+  args.activation = kernels.gradient;
+  const bool has_slope = call.grad_input && args.batch_statistics;
+  const bool needs_sums =
+      !call.sums_given && (has_slope || call.grad_weight || call.grad_bias || call.sums);
+  const std::unique_ptr<double[]> scratch(new double[3 * channels]);
+  double* invstd = scratch.get();
+  if (!call.sums) call.sums = invstd + channels;
+
+  Pipeline pipeline(problem.shape, kernels.width, args);
+  const Tables<Real> tables = pipeline.tables<Real>();
+  pipeline.then(each_channel([=](Index c) {
+    const Channel channel = channel_of<Real>(problem, call, c);
+    set_affine(tables, kMean, c, channel);
+    tables.set(kCentre, c, channel.coarse_mean());
+    tables.set(kUnit, c, channel.unit());
+    invstd[c] = channel.invstd;
+  }));
+  add_parameter<Real>(pipeline, problem, call);
+  if (problem.activation == Activation::prelu && !call.sums_given) {
+    pipeline.then(kernels.parameter_sums);
+    pipeline.then(each_channel([=](Index c) { call.slopes[channels + c] = tables.first_sum[c]; }));
+  }
+  if (needs_sums) add_gradient_sums<Real>(pipeline, kernels, problem, call, invstd);
+  if (has_slope) {
+    // What the input's gradient subtracts from g is (x - mean) * slope + offset.
+    pipeline.then(each_channel([=, share = 1 / call.count](Index c) {
+      const double slope = call.sums[channels + c] * invstd[c] * invstd[c] * share;
+      const double remainder = channel_of<Real>(problem, call, c).remainder;
+      tables.set(kSlope, c, slope);
+      tables.set(kOffset, c, call.sums[c] * share - finite_or_zero(remainder * slope));
+    }));
+  }
+  const bool writes = call.grad_input || call.grad_residual;
+  pipeline.run(writes ? kernels.input_gradient : nullptr, call.threads);
 }
 
 }  // namespace
 
 void forward(const Problem& problem, const Forward& call) {
-  const Shape& shape = problem.shape;
-  const Kernels kernels = select_kernels(shape.dtype, problem.activation, call.mask != nullptr);
-  KernelArgs args = kernel_args(problem, call);
-  args.output = call.output;
-  Pipeline pipeline(shape, kernels.width, args);
-  if (problem.source == Source::batch || !call.output) {
-    add_statistics(pipeline, kernels, shape, call);
-  }
-  if (call.output) {
-    pipeline.then(each_channel([&](Index c) { set_affine(pipeline, c, {problem, call, c}); }));
-  }
-  pipeline.run(call.output ? kernels.normalize : nullptr, call.threads);
+  (problem.shape.dtype == DType::float64 ? forward_in<double> : forward_in<float>)(problem, call);
 }
 
 void backward(const Problem& problem, const Backward& call) {
-  const Shape& shape = problem.shape;
-  const Kernels kernels = select_kernels(shape.dtype, problem.activation, call.mask != nullptr);
-  KernelArgs args = kernel_args(problem, call);
-  args.grad_output = call.grad_output;
-  args.output = call.grad_input;
-  args.grad_residual = call.grad_residual;
-  const bool has_slope = call.grad_input && args.batch_statistics;
-  const bool needs_sums =
-      !call.sums_given && (has_slope || call.grad_weight || call.grad_bias || call.sums);
-
-  Pipeline pipeline(shape, kernels.width, args);
-  const auto set_slope = [&](Index c, const Channel& channel, GradientSums sums) {
-    const double slope = sums.centred * channel.invstd * channel.invstd / call.count;
-    pipeline.set(kSlope, c, slope);
-    pipeline.set(kOffset, c, sums.plain / call.count - finite_or_zero(channel.remainder * slope));
-  };
-  pipeline.then(each_channel([&](Index c) {
-    const Channel channel(problem, call, c);
-    set_affine(pipeline, c, channel);
-    if (call.sums_given) set_slope(c, channel, {call.sums[c], call.sums[shape.channels + c]});
-    if (!needs_sums) return;
-    const double unit = power_of_two_below(channel.invstd);
-    pipeline.set(kCentre, c, channel.coarse_mean());
-    pipeline.set(kUnit, c, std::isnormal(static_cast<float>(unit)) ? unit : 1);
-  }));
-  if (needs_sums) {
-    pipeline.then(kernels.gradient_sums);
-    pipeline.then(each_channel([&](Index c) {
-      const Channel channel(problem, call, c);
-      const GradientSums sums =
-          channel.recentre(pipeline.first_sum(c), pipeline.second_sum(c) / pipeline.get(kUnit, c),
-                           pipeline.get(kCentre, c));
-      store_sums(problem, call, c, channel.invstd, sums);
-      if (has_slope) set_slope(c, channel, sums);
-    }));
-  }
-  const bool writes = call.grad_input || call.grad_residual;
-  pipeline.run(writes ? kernels.input_gradient : nullptr, call.threads);
+  (problem.shape.dtype == DType::float64 ? backward_in<double> : backward_in<float>)(problem, call);
 }
 
 Index mask_bytes(const Shape& shape) { return tiling_of(shape).mask_bytes(); }

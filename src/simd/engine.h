@@ -7,8 +7,7 @@
 
 namespace mkldnn_bn::simd {
 
-// Fills `call.statistics` from the input if the problem's source is the batch or there is no
-// `call.output`, and writes the output if there is one.
+// Fills `call.statistics` from the input unless they are given, and writes any output.
 void forward(const Problem& problem, const Forward& call);
 void backward(const Problem& problem, const Backward& call);
 

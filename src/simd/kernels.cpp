@@ -85,22 +85,23 @@ void moments(const KernelArgs& args, const Tile& tile, double* first, double* se
   }
 }
 
+// Stands in for each `Lengthy` activation, which the kernels reach through `args.activation`.
+template <class V>
+struct Called {};
+
 // z = (x - mean) * scale + shift + residual, and the activation on either side of it.
 template <class T, template <class> class Act>
 struct Activated {
   using V = Vec<T>;
   static constexpr bool kPlain = std::is_same_v<Act<V>, Identity<V>>;
   static constexpr bool kMasked = std::is_same_v<Act<V>, MaskedRelu<V>>;
+  static constexpr bool kCalled = std::is_same_v<Act<V>, Called<V>>;
 
   KernelArgs args;
   V mean, scale, shift, parameter;
 
   Activated(const KernelArgs& a, Column<T> c)
-      : args(a),
-        mean(c[kMean]),
-        scale(c[kScale]),
-        shift(c[kShift]),
-        parameter(splat<V>(a.parameter)) {}
+      : args(a), mean(c[kMean]), scale(c[kScale]), shift(c[kShift]), parameter(c[kParameter]) {}
 
   template <class At>
   [[nodiscard]] V z(At at, V x) const {
@@ -114,21 +115,67 @@ struct Activated {
     const V dy = at.read(args.grad_output);
     if constexpr (kPlain) return dy;
     if constexpr (kMasked) return at.read_mask(args.mask) ? V{} : dy;
-    return Act<V>::gradient(z(at, x), dy, parameter);
+    if constexpr (kCalled) {
+      return reinterpret_cast<V (*)(V, V, V)>(args.activation)(z(at, x), dy, parameter);
+    } else {
+      return Act<V>::gradient(z(at, x), dy, parameter);
+    }
   }
 };
 
 // y = activation(z)
 template <class T, template <class> class Act>
 struct Normalize : Activated<T, Act> {
+  using V = Vec<T>;
   using Activated<T, Act>::Activated;
 
   template <class At>
   void operator()(At at) const {
+    write(at, this->z(at, at.read(this->args.input)));
+  }
+
+  template <class At>
+  void write(At at, V z) const {
     const KernelArgs& args = this->args;
-    const Vec<T> z = this->z(at, at.read(args.input));
-    if constexpr (Normalize::kMasked) at.write_mask(args.mask, Relu<Vec<T>>::blocks(z));
-    at.write(args.output, Act<Vec<T>>::value(z, this->parameter), args.stream);
+    if constexpr (Normalize::kMasked) at.write_mask(args.mask, Relu<V>::blocks(z));
+    if constexpr (Normalize::kCalled) {
+      const auto value = reinterpret_cast<V (*)(V, V)>(args.activation);
+      at.write(args.output, value(z, this->parameter), args.stream);
+    } else {
+      at.write(args.output, Act<V>::value(z, this->parameter), args.stream);
+    }
+  }
+};
+
+// The same, with a residual that is another layer's input, and is normalised on the way.
+template <class T, template <class> class Act>
+struct NormalizeBoth : Normalize<T, Act> {
+  Vec<T> other_mean, other_scale, other_shift;
+
+  NormalizeBoth(const KernelArgs& a, Column<T> c)
+      : Normalize<T, Act>(a, c),
+        other_mean(c[kBranchMean]),
+        other_scale(c[kBranchScale]),
+        other_shift(c[kBranchShift]) {}
+
+  template <class At>
+  void operator()(At at) const {
+    const Vec<T> x = at.read(this->args.input) - this->mean;
+    const Vec<T> other = at.read(this->args.residual) - other_mean;
+    this->write(at, multiply_add(x, this->scale, this->shift) +
+                        multiply_add(other, other_scale, other_shift));
+  }
+};
+
+// sum(dy * min(z, 0))
+template <class T>
+struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
+  using Activated<T, Identity>::Activated;
+
+  template <class At>
+  void operator()(At at) {
+    const Vec<T> z = this->z(at, at.read(this->args.input));
+    this->sum += at.keep(z > 0 ? Vec<T>{} : z * at.read(this->args.grad_output));
   }
 };
 
@@ -172,8 +219,24 @@ struct InputGradient : Activated<T, Act> {
 
 template <class T, template <class> class Act>
 Kernels kernels() {
-  return {kWidth<T>, moments<T>, map_tile<T, Normalize<T, Act>>,
-          reduce_tile<T, GradientSums<T, Act>>, map_tile<T, InputGradient<T, Act>>};
+  using V = Vec<T>;
+  Kernels result{};
+  if constexpr (std::is_base_of_v<Lengthy, Act<V>>) {
+    result = kernels<T, Called>();
+    result.value = reinterpret_cast<VectorFunction>(Act<V>::value);
+    result.gradient = reinterpret_cast<VectorFunction>(Act<V>::gradient);
+  } else {
+    result.width = kWidth<T>;
+    result.moments = moments<T>;
+    result.normalize = map_tile<T, Normalize<T, Act>>;
+    result.gradient_sums = reduce_tile<T, GradientSums<T, Act>>;
+    result.input_gradient = map_tile<T, InputGradient<T, Act>>;
+    result.parameter_sums = reduce_tile<T, ParameterSums<T>>;
+  }
+  if constexpr (std::is_same_v<Act<V>, Identity<V>> || std::is_base_of_v<Relu<V>, Act<V>>) {
+    result.normalize_both = map_tile<T, NormalizeBoth<T, Act>>;
+  }
+  return result;
 }
 
 template <class T>

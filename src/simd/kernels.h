@@ -29,7 +29,24 @@ struct Tile {
 };
 
 // Tables of per-channel constants, in the type that the kernels compute in.
-enum Table : std::uint8_t { kMean, kScale, kShift, kCentre, kUnit, kSlope, kOffset, kTables };
+// A branch, which only forward has, borrows three of backward's.
+enum Table : std::uint8_t {
+  kMean,
+  kScale,
+  kShift,
+  kParameter,
+  kCentre,
+  kUnit,
+  kSlope,
+  kOffset,
+  kTables,
+  kBranchMean = kUnit,
+  kBranchScale,
+  kBranchShift
+};
+
+// A function of vectors, whose type only the kernels know.
+using VectorFunction = void (*)();
 
 struct KernelArgs {
   const void* input;
@@ -40,7 +57,7 @@ struct KernelArgs {
   void* mask;
   const void* tables;
   Index table_stride;
-  double parameter;
+  VectorFunction activation;  // its value in forward, and its gradient in backward
   bool batch_statistics;
   bool stream;  // write past the cache; whole vectors of the outputs must then be aligned
 };
@@ -53,8 +70,12 @@ struct Kernels {
   Index width;     // elements per vector
   Reduce moments;  // of x - centre, and of its square
   Map normalize;
+  Map normalize_both;    // null if the activation's backward would need the residual
   Reduce gradient_sums;  // of g, and of g * (x - centre) * unit
   Map input_gradient;
+  Reduce parameter_sums;  // the first is the gradient of PReLU's slope
+  VectorFunction value;
+  VectorFunction gradient;
 };
 
 using KernelFactory = Kernels(DType, Activation, bool masked);

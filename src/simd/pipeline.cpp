@@ -14,6 +14,8 @@ constexpr Index kCachedEvalBytes = Index{16} << 20;
 // at a time. Alone they would share too many cache lines, and leave those half streamed.
 constexpr Index kShortRunBytes = 2048;
 constexpr Index kJoinedBytes = 4096;
+// Under this, threads that must meet to add up their sums take longer than one thread does.
+constexpr Index kMeetingBytes = Index{192} << 10;
 // Small groups go through the steps several at a time.
 constexpr Index kBundleBytes = Index{128} << 10;
 
@@ -25,26 +27,36 @@ Pipeline::Pipeline(const Shape& shape, Index width, const KernelArgs& args)
       args_(args),
       padded_(padded_channels(shape)),
       copies_(tiling_.constants_per_group() / shape.lanes),
-      wide_(shape.dtype == DType::float64),
+      real_bytes_(shape.dtype == DType::float64 ? 8 : 4),
+      // The spare vector lets the last, partial column load whole vectors of constants.
+      constants_(kTables * (padded_ + kMaxWidth) * real_bytes_),
+      sums_(new double[2 * padded_]),
       stages_(1) {
-  // The spare vector lets the last, partial column load whole vectors of constants.
-  args_.table_stride = shape.groups * tiling_.constants_per_group() + kMaxWidth;
-  if (wide_) {
-    double_tables_.resize(kTables * args_.table_stride);
-    args_.tables = double_tables_.data();
-  } else {
-    float_tables_.resize(kTables * args_.table_stride);
-    args_.tables = float_tables_.data();
+  args_.table_stride = padded_ * copies_ + kMaxWidth;
+  if (copies_ > 1) repeated_.resize(kTables * args_.table_stride * real_bytes_);
+  args_.tables = copies_ > 1 ? repeated_.data() : constants_.data();
+}
+
+void Pipeline::repeat_constants(Range channels) {
+  const Index lanes = shape_.lanes;
+  for (Index begin = channels.begin; copies_ > 1 && begin < channels.end;) {
+    const Index count = std::min(channels.end, (begin / lanes + 1) * lanes) - begin;
+    const Index first = begin / lanes * lanes * copies_ + begin % lanes;
+    for (Index table = 0; table < kTables; ++table) {
+      const char* from = &constants_[(table * (padded_ + kMaxWidth) + begin) * real_bytes_];
+      for (Index copy = 0; copy < copies_; ++copy) {
+        const Index to = table * args_.table_stride + first + copy * lanes;
+        std::copy_n(from, count * real_bytes_, &repeated_[to * real_bytes_]);
+      }
+    }
+    begin += count;
   }
 }
 
 void Pipeline::then(ChannelStep step) { stages_.back().steps.push_back(std::move(step)); }
 
 void Pipeline::then(Reduce reduce) {
-  if (!partial_sums_) {
-    partial_sums_.reset(new double[2 * tiling_.chunks() * padded_]);
-    sums_.resize(2 * padded_);
-  }
+  if (!partial_sums_) partial_sums_.reset(new double[2 * tiling_.chunks() * padded_]);
   stages_.push_back({reduce, {}});
 }
 
@@ -66,6 +78,8 @@ bool Pipeline::joins_runs(int team) const {
 
 void Pipeline::run(Map map, int threads) {
   threads = threads_for(bytes(shape_), threads);
+  if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads))
+    threads = 1;
   const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   args_.stream = bytes(shape_) > cached && can_stream(threads);
@@ -125,6 +139,7 @@ void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
       add_chunks(channels);
     }
     for (const ChannelStep& step : stage.steps) step(channels);
+    repeat_constants(channels);
   }
   if (!map) return;
   worker.barrier();
@@ -149,6 +164,7 @@ void Pipeline::add_chunks(Range channels) {
           &partial_sums_[(group * tiling_.chunks() * 2 + which) * lanes + begin - group * lanes];
       std::copy_n(part, count, total);
       for (Index chunk = 1; chunk < tiling_.chunks(); ++chunk) {
+#pragma omp simd
         for (Index i = 0; i < count; ++i) total[i] += part[chunk * 2 * lanes + i];
       }
     }

@@ -9,6 +9,11 @@ namespace {
 // with the tensor, so neither does the work of adding up the chunks.
 constexpr Index kItems = 768;
 constexpr Index kMinItemElements = 512;
+// A small tensor keeps few threads busy, and adding up its chunks would cost as much as a pass.
+constexpr Index kSmallElements = Index{1} << 19;
+constexpr Index kSmallItemElements = 8192;
+constexpr Index kRowsPerChunk = 64;
+constexpr Index kRowChunks = 8;
 constexpr Index kWideLanes = 64;         // narrower rows are joined until they fill whole vectors
 constexpr Index kMaxJoinedLanes = 1024;  // so that their constants stay in the first-level cache
 constexpr Index kMinJoinedRows = 32;     // per item
@@ -30,8 +35,11 @@ Tiling::Tiling(const Shape& shape, Index width) : shape_(shape), width_(width) {
   granule_ = wide ? 1 : whole_lines / shape.lanes;
   strips_ = wide ? ceil_div(shape.lanes, kMaxWidth) : 1;
 
-  const Index items = std::clamp(elements(shape) / kMinItemElements, Index{1}, kItems);
-  const Index wanted = ceil_div(items, shape.groups * strips_);
+  const Index least = elements(shape) <= kSmallElements ? kSmallItemElements : kMinItemElements;
+  const Index items = std::clamp(elements(shape) / least, Index{1}, kItems);
+  // Threads take whole rows where they can: parts of rows defeat the prefetchers.
+  const Index by_rows = one_run ? std::min(inner_ / kRowsPerChunk, kRowChunks) : 0;
+  const Index wanted = std::max(ceil_div(items, shape.groups * strips_), by_rows & ~Index{1});
   cuts_ = std::min(ceil_div(wanted, outer_), ceil_div(inner_, granule_));
   const Index runs_per_chunk = std::max(outer_ / wanted, Index{1});
   chunks_ = cuts_ > 1 ? outer_ * cuts_ : ceil_div(outer_, runs_per_chunk);
