@@ -20,7 +20,7 @@ X86 = platform.machine() == "x86_64"
 SANITIZE = os.environ.get("MKLDNN_BN_SANITIZE") == "1"
 PORTABLE16 = os.environ.get("MKLDNN_BN_PORTABLE16") == "1"
 PRIVATE_SONAME = "libdnnl_mkldnn_bn.so.3"
-KERNELS = "src/simd/kernels.cpp"
+KERNELS = ("src/simd/kernels.cpp", "src/depthwise/kernels.cpp")
 
 COMPILE_FLAGS = [
     "-std=c++17",
@@ -137,15 +137,16 @@ class BuildNative(build_ext):
 
         jobs = [
             (
-                KERNELS,
+                source,
                 isa,
                 [f"-DMKLDNN_BN_KERNELS={isa}_kernels", f"-DMKLDNN_BN_VECTOR_BYTES={size}", *flags],
             )
+            for source in KERNELS
             for isa, (size, flags) in ISAS.items()
         ]
         for source in map(str, ext.sources):
             in_onednn, stand_in = "/onednn/" in source, source.endswith("absent.cpp")
-            if source != KERNELS and (not in_onednn or stand_in == (onednn is None)):
+            if source not in KERNELS and (not in_onednn or stand_in == (onednn is None)):
                 jobs.append((source, "common", includes))
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:

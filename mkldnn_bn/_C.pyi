@@ -63,7 +63,7 @@ class Plan:
     ) -> tuple[Tensor, Tensor | None, Step] | None: ...
 
 class Step:
-    def __init__(self, plan: Plan, /) -> None: ...
+    def __init__(self, plan: Plan, other: Step = ..., /) -> None: ...
     @property
     def engine(self) -> str: ...
     @property
@@ -76,6 +76,50 @@ class Step:
     ) -> Gradients | None: ...
     backward_to_sums = backward
     backward_from_sums = backward
+
+class Depthwise:
+    def __init__(
+        self,
+        *,
+        shape: Sequence[int],
+        output: Sequence[int],
+        padding: Sequence[int],
+        size: int,
+        stride: int,
+        planar: bool,
+        dtype: str,
+    ) -> None: ...
+    def work_shares(self, threads: int, backward: bool, /) -> list[int]: ...
+
+class DepthwisePlan:
+    def __init__(
+        self,
+        problem: Depthwise,
+        *,
+        input: TensorSpec,
+        output: TensorSpec,
+        filter: TensorSpec,
+        bias: TensorSpec,
+        statistics: TensorSpec,
+    ) -> None: ...
+    def forward(
+        self,
+        input: Tensor,
+        filter: Tensor,
+        bias: Tensor | None,
+        layer: Step | None,
+        measure: bool,
+        /,
+    ) -> tuple[Tensor, Tensor | None]: ...
+    def backward(
+        self,
+        input: Tensor,
+        filter: Tensor,
+        grad_output: Tensor,
+        layer: Step | None,
+        needs: Needs,
+        /,
+    ) -> Gradients: ...
 
 def use_torch(
     tensor_class: type, get_num_threads: Callable[[], int], increment_version: object, /

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "depthwise.h"
 #include "names.h"
 #include "norm/batch_norm.h"
 #include "onednn/engine.h"
@@ -81,6 +82,7 @@ void bind_plans(py::module_& module) {
       .def("finish", &Plan::finish);
   py::class_<Step>(module, "Step", py::buffer_protocol())
       .def(py::init<std::shared_ptr<Plan>>())
+      .def(py::init<std::shared_ptr<Plan>, const Step&>())
       .def_buffer([](Step& step) {
         return py::buffer_info(step.row(Step::kStatistics), Step::kRows * step.channels());
       })
@@ -126,6 +128,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace mkldnn_bn;
   python::bind_tensors(module);
   python::bind_plans(module);
+  python::bind_depthwise(module);
   python::bind_arena(module);
   module.def("available_isas", simd::available_isas);
   module.def("current_isa", simd::current_isa);

@@ -1,7 +1,5 @@
 #include "plan.h"
 
-#include <algorithm>
-
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "simd/engine.h"
@@ -158,9 +156,8 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
 
 py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, Step* branch) const {
   const Index channels = problem.shape.channels;
-  if (begun.channels() != channels || (branch && branch->channels() != channels)) {
-    throw py::value_error("the step has another number of channels");
-  }
+  if (branch && branch->channels() != channels)
+    throw py::value_error("the step has other channels");
   Forward call;
   Finder find;
   call.input = find(data, MKLDNN_BN_FIELD(operands, input));
@@ -168,10 +165,7 @@ py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, S
   const void* slope = find(vector, MKLDNN_BN_FIELD(operands, slope));
   if (!find.found) return py::none();
 
-  Step step(shared_from_this());
-  std::copy_n(begun.row(Step::kStatistics), Step::kRows * channels, step.row(Step::kStatistics));
-  step.count = begun.count;
-  step.engine = Engine::simd;
+  Step step(shared_from_this(), begun);
   step.lend(call);
   for (Index c = 0; slope && c < channels; ++c) {
     call.slopes[c] = read(slope, problem.vector_dtype, c);
@@ -198,6 +192,11 @@ Step::Step(std::shared_ptr<const Plan> plan)
                                     : 0),
       plan_(std::move(plan)),
       table_(kRows * channels()) {}
+
+Step::Step(std::shared_ptr<const Plan> plan, const Step& other)
+    : engine(Engine::simd), count(other.count), plan_(std::move(plan)), table_(other.table_) {
+  if (other.channels() != channels()) throw py::value_error("the step has other channels");
+}
 
 void Step::lend(Operands& call) {
   call.statistics = row(kStatistics);

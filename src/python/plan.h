@@ -54,6 +54,8 @@ class Step {
   enum Row : std::uint8_t { kStatistics = 0, kParameters = 2, kSums = 4, kSlopes = 6, kRows = 8 };
 
   explicit Step(std::shared_ptr<const Plan> plan);
+  // With the table of `other`, whose plan may differ in its activation.
+  Step(std::shared_ptr<const Plan> plan, const Step& other);
 
   // Sets the statistics to those of `input` alone.
   void measure(py::handle input);

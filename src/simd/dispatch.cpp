@@ -9,21 +9,23 @@ namespace {
 struct Build {
   const char* name;
   KernelFactory* kernels;
+  depthwise::KernelFactory* depthwise;
 };
 
 const std::vector<Build>& builds() {
   static const auto supported = [] {
     std::vector<Build> list;
 #ifdef MKLDNN_BN_PORTABLE16
-    list.push_back({"portable16", portable16_kernels});
+    list.push_back({"portable16", portable16_kernels, depthwise::portable16_kernels});
 #endif
-    list.push_back({"baseline", baseline_kernels});
+    list.push_back({"baseline", baseline_kernels, depthwise::baseline_kernels});
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return list;
-    list.push_back({"avx2", avx2_kernels});  // F16C came before AVX2 on every CPU
+    list.push_back(
+        {"avx2", avx2_kernels, depthwise::avx2_kernels});  // F16C came before AVX2 on every CPU
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      list.push_back({"avx512", avx512_kernels});
+      list.push_back({"avx512", avx512_kernels, depthwise::avx512_kernels});
     }
 #endif
     return list;
@@ -55,6 +57,10 @@ void select_isa(const std::string& name) {
 
 Kernels select_kernels(DType dtype, Activation activation, bool masked) {
   return current().load()->kernels(dtype, activation, masked);
+}
+
+depthwise::Kernels select_kernels(const depthwise::Choice& choice) {
+  return current().load()->depthwise(choice);
 }
 
 }  // namespace mkldnn_bn::simd

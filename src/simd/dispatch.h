@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "depthwise/kernels.h"
 #include "kernels.h"
 
 namespace mkldnn_bn::simd {
@@ -15,5 +16,6 @@ std::string current_isa();
 void select_isa(const std::string& name);
 
 Kernels select_kernels(DType dtype, Activation activation, bool masked);
+depthwise::Kernels select_kernels(const depthwise::Choice& choice);
 
 }  // namespace mkldnn_bn::simd

@@ -176,6 +176,15 @@ MKLDNN_BN_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Stops the compiler from reading a vector again for each instruction that uses it.
+template <class V>
+MKLDNN_BN_INLINE V in_register(V value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Hardware prefetchers stop at every page, and lose track of short runs.
 MKLDNN_BN_INLINE void prefetch(const void* address, Index bytes_ahead) {
   const std::uintptr_t target = reinterpret_cast<std::uintptr_t>(address) + bytes_ahead;

@@ -1,0 +1,28 @@
+#include "bands.h"
+
+namespace mkldnn_bn::depthwise {
+namespace {
+
+constexpr Index kItems = 768;  // six for each of 128 threads
+// Of input. One band is read while the next is fetched, and both should fit a core's own cache.
+constexpr Index kBandBytes = Index{192} << 10;
+
+}  // namespace
+
+Bands::Bands(const Problem& problem, Index width, Index rows)
+    : planar_(problem.planar), rows_(rows), strips_(ceil_div(problem.channels, width)) {
+  const Index row_bytes =
+      problem.columns.length * (planar_ ? width : problem.channels) * size_of(problem.dtype);
+  // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
+  const Index input_rows = std::max(kBandBytes / row_bytes, 2 * problem.size);
+  const Index for_the_cache = ceil_div(problem.rows.length, input_rows);
+  // From a whole height, so that thin bands are all alike.
+  const Index height = std::max(rows * problem.batch * strips_ / kItems, Index{1});
+  cuts_ = std::min(std::max(for_the_cache, ceil_div(rows, height)), rows);
+  bands_ = problem.batch * cuts_;
+  // Chunks differ by a band at most, which matters only when they have few.
+  const Index bands_per_chunk = std::max(bands_ * strips_ / kItems, Index{1});
+  chunks_ = ceil_div(bands_, bands_per_chunk);
+}
+
+}  // namespace mkldnn_bn::depthwise

@@ -1,0 +1,148 @@
+// Moves a strip's rows between a tensor and a ring.
+#pragma once
+
+#include <utility>
+
+#include "kernels.h"
+#include "simd/vec.h"
+
+namespace mkldnn_bn::depthwise {
+namespace {
+
+using namespace simd;
+using V = Floats;
+constexpr Index kLanes = kWidth<float>;
+
+MKLDNN_BN_INLINE float* row_of(const Ring& ring, Index row) {
+  return ring.data + (row & ring.mask) * ring.pitch;
+}
+
+template <class T>
+MKLDNN_BN_INLINE V read(const char* from, Index count) {
+  if (count == kLanes) return widen<T>(load<Stored<T>>(from));
+  const V part = widen<T>(load_part<Stored<T>>(from, count * sizeof(T)));
+  return first_lanes<V>(count) ? part : V{};
+}
+
+template <class T>
+MKLDNN_BN_INLINE void write(char* to, V value, Index count) {
+  if (count == kLanes) return store(to, narrow<T>(value));
+  store_part(to, narrow<T>(value), count * sizeof(T));
+}
+
+// Swaps the off-diagonal blocks of every square of side 2 * D, for D = 1, 2, 4 and so on.
+template <std::size_t D = 1, std::size_t... I>
+MKLDNN_BN_INLINE void transpose(V (&rows)[kLanes], std::index_sequence<I...> lanes) {
+  if constexpr (D < kLanes) {
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < kLanes; ++i) {
+      if (i & D) continue;
+      const V a = rows[i];
+      const V b = rows[i + D];
+      rows[i] = V{(I & D ? b : a)[I & ~D]...};
+      rows[i + D] = V{(I & D ? b : a)[I | D]...};
+    }
+    transpose<2 * D>(rows, lanes);
+  }
+}
+
+// Goes through a ring's positions in the order that a tensor has them.
+struct Cursor {
+  Ring ring;
+  Index row;
+  Index width;
+  float* at = row_of(ring, row);
+  Index left = width;
+
+  MKLDNN_BN_INLINE float* next() {
+    float* result = at;
+    at += kLanes;
+    if (--left == 0) {
+      at = row_of(ring, ++row);
+      left = width;
+    }
+    return result;
+  }
+};
+
+template <class T>
+void load_channels_last(const Strip& source, Rows rows, Ring ring) {
+  const Strip strip = source;  // a copy, which no store can change
+  const char* from = strip.data + rows.begin * rows.width * strip.step;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    float* to = row_of(ring, row);
+    for (Index x = 0; x < rows.width; ++x, from += strip.step, to += kLanes) {
+      store(to, read<T>(from, strip.lanes));
+    }
+  }
+}
+
+template <class T>
+void store_channels_last(Ring ring, Rows rows, const Strip& target) {
+  const Strip strip = target;
+  char* to = strip.data + rows.begin * rows.width * strip.step;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(ring, row);
+    for (Index x = 0; x < rows.width; ++x, to += strip.step, from += kLanes) {
+      if (strip.stream) {
+        store_streaming(to, narrow<T>(load<V>(from)));
+      } else {
+        write<T>(to, load<V>(from), strip.lanes);
+      }
+    }
+  }
+}
+
+// Calls `move(first value, positions, channels)` for each square of an NCHW strip, with constant
+// sizes for a whole one.
+template <class T, class Move>
+MKLDNN_BN_INLINE void for_each_square(const Strip& strip, Rows rows, Move move) {
+  char* data = strip.data + rows.begin * rows.width * sizeof(T);
+  for (Index left = (rows.end - rows.begin) * rows.width; left > 0; left -= kLanes) {
+    if (left >= kLanes && strip.lanes == kLanes) {
+      move(data, kLanes, kLanes);
+    } else {
+      move(data, left < kLanes ? left : kLanes, strip.lanes);
+    }
+    data += kLanes * sizeof(T);
+  }
+}
+
+template <class T>
+void load_planar(const Strip& source, Rows rows, Ring ring) {
+  const Strip strip = source;
+  Cursor to{ring, rows.begin, rows.width};
+  const auto move = [&](const char* from, Index count, Index lanes) __attribute__((always_inline)) {
+    V square[kLanes];
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) {
+      square[i] = i < lanes ? read<T>(from + i * strip.step, count) : V{};
+    }
+    transpose(square, std::make_index_sequence<kLanes>{});
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) {
+      if (i < count) store(to.next(), square[i]);
+    }
+  };
+  for_each_square<T>(strip, rows, move);
+}
+
+template <class T>
+void store_planar(Ring ring, Rows rows, const Strip& target) {
+  const Strip strip = target;
+  Cursor from{ring, rows.begin, rows.width};
+  const auto move = [&](char* to, Index count, Index lanes) __attribute__((always_inline)) {
+    V square[kLanes];
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) square[i] = i < count ? load<V>(from.next()) : V{};
+    transpose(square, std::make_index_sequence<kLanes>{});
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) {
+      if (i < lanes) write<T>(to + i * strip.step, square[i], count);
+    }
+  };
+  for_each_square<T>(strip, rows, move);
+}
+
+}  // namespace
+}  // namespace mkldnn_bn::depthwise
