@@ -1,9 +1,10 @@
 """Fast, accurate batch normalisation for training PyTorch models on CPU."""
 
 from ._core.settings import engine, no_stats_update
+from ._fusion.meanings import register_activation
 from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit
 from ._version import __version__
-from .conversion import Report, convert, explain, freeze, revert, unfreeze
+from .conversion import Report, convert, explain, freeze, register_frozen, revert, unfreeze
 from .distributed import SyncBatchNorm
 from .functional import batch_norm
 from .layout import BlockedTensor, to_blocked, to_dense
@@ -29,6 +30,8 @@ __all__ = [
     "explain",
     "freeze",
     "no_stats_update",
+    "register_activation",
+    "register_frozen",
     "revert",
     "set_cache_limit",
     "to_blocked",

@@ -1,5 +1,6 @@
 """Batch normalisation whose statistics are shared between processes."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from . import _routes
 from ._core.call import Operands, Options
 from .modules import Layer
 
+_UNKNOWN = "a group that the compiler must not look at"
+
 
 # Not a subclass of nn.SyncBatchNorm, which DistributedDataParallel refuses on CPU.
 class SyncBatchNorm(Layer):
@@ -16,6 +19,9 @@ class SyncBatchNorm(Layer):
 
     The arguments are those of `torch.nn.SyncBatchNorm`, plus `BatchNorm2d`'s. In eval mode, or
     without a process group, it is an ordinary layer and does not communicate.
+
+    Example:
+        >>> y = mkldnn_bn.SyncBatchNorm(3)(torch.randn(8, 3, 4, 4))
     """
 
     def __init__(
@@ -48,19 +54,48 @@ class SyncBatchNorm(Layer):
                 "model without scripting it."
             )
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        memo[id(self.process_group)] = self.process_group  # which cannot be copied
+        result = memo[id(self)] = object.__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return result
+
     def _communicates(self) -> bool:
-        return self.training and not self._frozen
+        return self._measures()
 
-    def _train(self, operands: Operands, options: Options) -> Any:
-        if not (distributed.is_available() and distributed.is_initialized()):
-            return _routes.run(operands, options)
+    def _call(self, input: Any, residual: Any = None) -> tuple[Operands, Options]:
+        operands, options = super()._call(input, residual)
+        if not (self._measures() and distributed.is_available() and distributed.is_initialized()):
+            return operands, options
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._share)(operands, options)
-        return self._share(operands, options)
+            return operands, options._replace(group=_UNKNOWN)
+        return operands, options._replace(group=self._group())
 
-    def _share(self, operands: Operands, options: Options) -> Any:
+    def _group(self) -> Any:
+        """None if there is no other rank in it."""
         group = distributed.group.WORLD if self.process_group is None else self.process_group
         ranks = distributed.get_world_size(group)
         if ranks < 0:
             raise ValueError("process_group must be a group that this rank belongs to.")
-        return _routes.run(operands, options._replace(group=group) if ranks > 1 else options)
+        return group if ranks > 1 else None
+
+    def _run(self, operands: Operands, options: Options) -> Any:  # type: ignore[override]
+        if options.group is _UNKNOWN:
+            return torch.compiler.disable(self._run_uncompiled)(operands, options)
+        return _routes.run(operands, options)
+
+    def _run_uncompiled(self, operands: Operands, options: Options) -> Any:
+        return _routes.run(operands, options._replace(group=self._group()))
+
+
+# What `convert` makes of a layer, which stays an instance of its class. Pickles name these.
+class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):
+    pass
+
+
+class SyncBatchNorm2d(SyncBatchNorm, nn.BatchNorm2d):
+    pass
+
+
+class SyncBatchNorm3d(SyncBatchNorm, nn.BatchNorm3d):
+    pass

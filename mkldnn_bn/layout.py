@@ -55,7 +55,8 @@ class BlockedTensor:
         return f"BlockedTensor(shape={list(self.shape)}, block={self.block}, data={self.data!r})"
 
 
-_compat.pytree.register_pytree_node(
+_register = _compat.pytree.register_pytree_node or (lambda *_, **__: None)
+_register(
     BlockedTensor,
     lambda blocked: ([blocked.data], (tuple(blocked.shape), blocked.block)),
     lambda leaves, context: BlockedTensor(next(iter(leaves)), *context),

@@ -23,17 +23,55 @@ else:  # TorchScript reads the annotations, and knows only tensors
 
 
 class Fusion(NamedTuple):
-    """What `convert` folded into a layer from the code that calls it."""
+    """What `convert` expects to fold into a layer from the code around it."""
 
-    activation: str
+    activation: str | None  # None if that depends on the path that the code takes
     residual: bool
+    convolved: bool = False  # a depthwise convolution follows
+    rebuilt: bool = False  # `save_memory` applies to its output
 
 
-class Layer(Scriptable, freezing.Freezable):
-    """What our layers add to torch's.
+class Fusable(nn.Module):
+    """A normalisation layer, as fusion sees it."""
 
-    Fusion uses three members: `_fusion`, `_normalize` and `_communicates`.
-    """
+    if TYPE_CHECKING:
+        _fusion: Fusion | None
+
+    def _call(self, input: Any) -> tuple[Operands, Options]:
+        """What `forward(input)` computes, with the layer's state as it is now."""
+        raise NotImplementedError
+
+    _run = staticmethod(_routes.run)
+
+    def _normalize(self, input: Any) -> Any:
+        return self._run(*self._call(input))
+
+    def _accepts(self, input: Any) -> bool:
+        """Whether `_call` takes this input."""
+        return True
+
+    def _has_own_forward(self) -> bool:
+        """Whether `forward` is `_normalize` and then the followers."""
+        return type(self).forward is Layer.forward
+
+    def _followers(self) -> tuple[nn.Module, ...]:
+        return ()
+
+    def _statistics(self) -> object:
+        """What a call may change, and so two layers that share it must keep their order."""
+        return _compat.layer_tensors(self)[2]
+
+    def _measures(self) -> bool:
+        """Whether a call takes its statistics from its input."""
+        return False
+
+    def _communicates(self) -> bool:
+        """Whether a call may wait for other ranks, and so must keep its place in the order."""
+        return False
+
+
+class Layer(Fusable, Scriptable, freezing.Freezable):
+    """What our layers add to torch's."""
 
     # The attributes that `convert` adds to a stock layer and `revert` takes away. A pickle from a
     # release that lacks one gets its default.
@@ -56,7 +94,6 @@ class Layer(Scriptable, freezing.Freezable):
     if TYPE_CHECKING:
         _activation: str | None
         _before_freeze: Any
-        _fusion: Fusion | None
         _original_class: type[nn.Module] | None
 
     def __init__(
@@ -74,9 +111,9 @@ class Layer(Scriptable, freezing.Freezable):
         skip_nonfinite: bool = False,
     ) -> None:
         self.__dict__.update(Layer.DEFAULTS)
-        super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
-        )
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.bias = None  # type: ignore[assignment]
         self._set_activation(activations.parse(activation))
         self.skip_nonfinite = bool(skip_nonfinite)
 
@@ -86,6 +123,12 @@ class Layer(Scriptable, freezing.Freezable):
             activation.parameter,
         )
         self._activate = activations.KINDS[activation.name].apply
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:  # before 2.12, torch takes a bias for granted
+                nn.init.constant_(parameter, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -133,20 +176,19 @@ class Layer(Scriptable, freezing.Freezable):
             return self._normalize(input, residual)  # type: ignore[no-any-return]
         return self._scripted(input, residual)  # type: ignore
 
-    def _normalize(
-        self, input: Any, residual: Any = None, activation: Activation | None = None
-    ) -> Any:
-        """`forward`, with `activation` in place of the layer's own."""
+    def _normalize(self, input: Any, residual: Any = None) -> Any:
         if not isinstance(input, (Tensor, BlockedTensor)):
             if isinstance(input, Proxy):
                 return fx.call_layer(self, input, residual)
             raise TypeError(
                 f"input must be a Tensor or a BlockedTensor, got {type(input).__name__}."
             )
+        return self._run(*self._call(input, residual))
+
+    def _call(self, input: Any, residual: Any = None) -> tuple[Operands, Options]:
         self._check_input_dim(input)
-        if activation is None:
-            name = self._activation
-            activation = activations.NONE if name is None else Activation(name, self._parameter)
+        name = self._activation
+        activation = activations.NONE if name is None else Activation(name, self._parameter)
         weight, bias, mean, var, counter = _compat.layer_tensors(self)
         training = self.training and not self._frozen
         if not training:
@@ -156,21 +198,20 @@ class Layer(Scriptable, freezing.Freezable):
         operands = Operands(input, weight, bias, residual, mean, var, counter)
         batch_statistics = training or (mean is None and var is None)
         options = Options(
-            batch_statistics, self.momentum, self.eps, activation, self.skip_nonfinite, layer=self
+            batch_statistics, self.momentum, self.eps, activation, self.skip_nonfinite, None, self
         )
-        if training:
-            return self._train(operands, options)
-        return _routes.run(freezing.fixed(operands) if self._frozen else operands, options)
+        return freezing.fixed(operands) if self._frozen else operands, options
 
-    _train = staticmethod(_routes.run)
-
-    def _communicates(self) -> bool:
-        """Whether a call may wait for other ranks, and so must keep its place in the order."""
-        return False
+    def _measures(self) -> bool:
+        return self.training and not self._frozen
 
 
 class BatchNorm1d(Layer, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on our kernels; see `BatchNorm2d` for the added arguments."""
+    """`torch.nn.BatchNorm1d` on our kernels; see `BatchNorm2d` for the added arguments.
+
+    Example:
+        >>> y = mkldnn_bn.BatchNorm1d(3)(torch.randn(8, 3))
+    """
 
 
 class BatchNorm2d(Layer, nn.BatchNorm2d):
@@ -180,8 +221,17 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
         activation: applied to the output, as in `batch_norm`.
         skip_nonfinite: a batch with inf or NaN leaves the running statistics and the batch counter
             as they were.
+
+    Example:
+        >>> layer = mkldnn_bn.BatchNorm2d(3, activation="relu")
+        >>> x = torch.randn(8, 3, 4, 4)
+        >>> y = layer(x, residual=x)
     """
 
 
 class BatchNorm3d(Layer, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on our kernels; see `BatchNorm2d` for the added arguments."""
+    """`torch.nn.BatchNorm3d` on our kernels; see `BatchNorm2d` for the added arguments.
+
+    Example:
+        >>> y = mkldnn_bn.BatchNorm3d(3)(torch.randn(8, 3, 4, 4, 4))
+    """

@@ -87,7 +87,7 @@ def test_converting_twice_is_harmless():
 
 
 def test_error_leaves_the_model_as_it_was(monkeypatch):
-    def fail(owner, sites):
+    def fail(owner):
         raise KeyboardInterrupt
 
     model = small_net()
@@ -118,8 +118,7 @@ def test_copies_stay_fused_and_independent(clone, sync):
     original, stock = both(small_net(), sync=sync)
     ours, state = clone(original), state_of(original)
     assert isinstance(ours[3], Block)
-    # A layer that may communicate does not wait for the block's projection shortcut.
-    assert fused_calls(ours) == (["silu", "relu"] if sync else ["silu", "relu", "relu"])
+    assert fused_calls(ours) == ["silu", "relu", "relu"]
     assert_same_step(ours, stock, images())
     assert_state_is(original, state)
     assert fused_calls(ours.eval()) == ["silu", "relu", "relu"]
@@ -167,7 +166,9 @@ def test_scripted_and_compiled_parts_are_no_obstacle():
     scripted = torch.jit.script(nn.BatchNorm2d(4))
     model = nn.Sequential(torch.compile(small_net(), backend="eager"), scripted)
     state = state_of(mkldnn_bn.convert(model))
-    assert [row.engine for row in mkldnn_bn.explain(model, images().float())] == ["simd"] * 4
+    *rows, last = mkldnn_bn.explain(model, images().float())
+    assert [row.engine for row in rows] == ["simd"] * 4
+    assert "TorchScript" in last.reason
     assert_state_is(model, state)
 
 
@@ -214,7 +215,7 @@ def test_explain_reports_each_layer_and_changes_nothing():
         ("1.1", "simd", "silu", False),
         ("1.3.bn1", "simd", "relu", False),
         ("1.3.bn2", "simd", "relu", True),
-        ("1.3.downsample.1", "simd", None, False),
+        ("1.3.downsample.1", "simd", None, True),
         ("2", "torch", None, False),
     ]
     for text in ("(4, 4, 5, 5)", "residual + relu", "Custom is not converted", "channels_last"):

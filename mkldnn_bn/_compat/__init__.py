@@ -1,33 +1,76 @@
-"""Every private or version-dependent torch call, but those in `mkldnn`."""
+"""Every private or version-dependent torch call."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _module
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+
+from .private import missing, private
 
 __all__ = ["BatchNormBase", "profiler", "pytree", "suggest_memory_format"]
 
-MKLDNN: torch.layout = torch._mkldnn  # type: ignore[attr-defined]
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+else:
+    (BatchNormBase,) = nn.BatchNorm2d.__bases__
+(InstanceNormBase,) = nn.InstanceNorm2d.__bases__
 
-functorch_active = torch._C._are_functorch_transforms_active
-dispatch_modes = torch._C._len_torch_dispatch_stack
-is_tracing = torch._C._is_tracing
-increment_version = torch._C._increment_version
-_has_key = torch._C._dispatch_tls_is_dispatch_key_included
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-is_legacy_batched = _functorch.is_legacy_batchedtensor
+MKLDNN: torch.layout = private("torch._mkldnn")
+pytree = private("torch.utils._pytree")
+suggest_memory_format: Callable[[Tensor], torch.memory_format]
+suggest_memory_format = private("torch._prims_common.suggest_memory_format")
+functorch_active: Callable[[], bool] = private("torch._C._are_functorch_transforms_active")
+dispatch_modes: Callable[[], int] = private("torch._C._len_torch_dispatch_stack")
+is_tracing = private("torch._C._is_tracing") or torch.jit.is_tracing
+increment_version = private("torch._C._increment_version") or torch.autograd.graph.increment_version
+is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
+without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
+_functorch = private("torch._C._functorch")
+_has_key = private("torch._C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = private("torch._C.DispatchKey.PreDispatch")
+_function_modes = private("torch._C._len_torch_function_stack")
+_function_mode_at = private("torch._C._get_function_stack_at")
+_disable_modes = private("torch.utils._python_dispatch._disable_current_modes")
+_disable_functorch = private("torch._C._DisableFuncTorch")
+_below_autograd = private("torch._C._AutoDispatchBelowAutograd")
+
+# Without any of these we cannot tell when the kernels may run, so torch's own ops do the work.
+LACKING = missing(
+    suggest_memory_format,
+    functorch_active,
+    dispatch_modes,
+    is_legacy_batched,
+    _has_key,
+    _PRE_DISPATCH,
+    _function_modes,
+    _function_mode_at,
+    _disable_modes,
+    _disable_functorch,
+    private("torch.autograd.forward_ad._current_level"),
+    private("torch.autograd.profiler._is_profiler_enabled"),
+)
+if LACKING:
+    warnings.warn(
+        f"mkldnn_bn runs on torch's own kernels, because this torch lacks {', '.join(LACKING)}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+# Before 2.12, Dynamo takes `is_exporting()` as true whenever it compiles.
+_TRUSTS_IS_EXPORTING = torch.__version__ >= "2.12"
+
+
+def _is_exporting() -> bool:
+    if _TRUSTS_IS_EXPORTING:
+        return torch.compiler.is_exporting()
+    return torch.compiler._is_exporting_flag
 
 
 def transform_active() -> bool:
@@ -41,8 +84,10 @@ def mode() -> str:
     "eager": nothing. "exporting": a tracer whose graph must run without this package.
     "transformed": `torch.func` or forward mode. "intercepted": the compiler or a dispatch mode.
     """
+    if LACKING:
+        return "exporting"
     if is_dynamo_compiling():
-        return "exporting" if torch.compiler.is_exporting() else "intercepted"
+        return "exporting" if _is_exporting() else "intercepted"
     if is_tracing():
         return "exporting"
     intercepted = dispatch_modes() or _has_key(_PRE_DISPATCH)
@@ -51,6 +96,22 @@ def mode() -> str:
     if forward_ad._current_level >= 0 or functorch_active():
         return "transformed"
     return "intercepted" if intercepted else "eager"
+
+
+def ops_are_watched() -> bool:
+    """Whether a tracer or a function mode should see the model's ops as they were written."""
+    if LACKING or torch.jit.is_tracing() or _is_exporting():
+        return True
+    # The mode behind `torch.set_default_device` looks only at the functions that make tensors.
+    for index in range(_function_modes()):  # quicker than a generator
+        if type(_function_mode_at(index)).__name__ != "DeviceContext":
+            return True
+    return False
+
+
+def has_handler(tensor: Tensor) -> bool:
+    """Whether a `__torch_function__` of its class would run now, and we could switch it off."""
+    return bool(without_subclasses) and torch.overrides.has_torch_function_unary(tensor)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -68,12 +129,12 @@ def is_vmapped(tensor: Tensor) -> bool:
 
 def copy_beneath_transforms(destination: Tensor, source: Tensor) -> None:
     """`copy_` on the tensors inside `torch.func`'s wrappers. Neither may be vmapped."""
-    with torch._C._DisableFuncTorch():
+    with _disable_functorch():
         torch.func.debug_unwrap(destination).copy_(torch.func.debug_unwrap(source))
 
 
 def below_autograd() -> AbstractContextManager[None]:
-    return torch._C._AutoDispatchBelowAutograd()
+    return _below_autograd()  # type: ignore[no-any-return]
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -96,6 +157,7 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or module._compiled_call_impl is not None
     )
 
 
@@ -124,6 +186,10 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._modules, module._parameters, module._buffers
+
+
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
@@ -131,5 +197,5 @@ def buffers(module: nn.Module) -> dict[str, Tensor | None]:
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """New tensors are ordinary ones here, with memory that a pointer reaches."""
-    with torch._C._DisableFuncTorch(), _disable_current_modes():
+    with _disable_functorch(), _disable_modes():
         yield

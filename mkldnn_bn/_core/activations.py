@@ -28,7 +28,9 @@ class Kind:
     module: ClassVar[type[nn.Module]]
     # Its names in torch, torch.nn.functional and Tensor. One that ends in _ works in place.
     functions: ClassVar[tuple[str, ...]] = ()
-    # What those take after the input, with the defaults. The module has attributes to match.
+    # Other functions of torch.nn.functional that the module calls.
+    also_calls: ClassVar[tuple[str, ...]] = ()
+    # What its functions take after the input, with defaults. The module has such attributes.
     arguments: ClassVar[dict[str, Any]] = {"inplace": False}
     # Which of the arguments is the parameter.
     parameter: ClassVar[str | None] = None
@@ -88,6 +90,7 @@ class Relu(Kind):
 
 class Relu6(Kind):
     name, module, functions = "relu6", nn.ReLU6, ("relu6",)
+    also_calls = ("hardtanh",)
     fixed: ClassVar = {"min_val": 0, "max_val": 6}
 
     @staticmethod

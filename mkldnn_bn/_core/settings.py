@@ -19,7 +19,9 @@ class Record(NamedTuple):
     """What ran one direction of one call."""
 
     direction: str
-    engine: str  # "simd" or "onednn"; "reference" or "standard" for routes made of torch ops
+    # "simd" or "onednn"; "reference" or "standard" for routes made of torch ops. "depthwise" is a
+    # convolution, whose `layer` is a pair: the layers fused before it and after it.
+    engine: str
     layout: str
     shape: tuple[int, ...]
     activation: str | None
@@ -32,6 +34,7 @@ class _Settings(threading.local):
         self.engine = "auto"
         self.update_statistics = True
         self.records: list[Record] | None = None
+        self.obstacles: dict[object, str] | None = None  # to fusion, by layer
         self.previous: list[Any] = []
 
 
@@ -81,6 +84,13 @@ def recording() -> Iterator[list[Record]]:
     records: list[Record] = []
     with _Override("records", records):
         yield records
+
+
+@contextmanager
+def noting_obstacles() -> Iterator[dict[object, str]]:
+    obstacles: dict[object, str] = {}
+    with _Override("obstacles", obstacles):
+        yield obstacles
 
 
 def record_torch_ops(route: str, operands: Operands, options: Options) -> None:

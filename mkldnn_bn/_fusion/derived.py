@@ -5,10 +5,54 @@ from __future__ import annotations
 import copyreg
 from abc import ABCMeta
 from collections.abc import Callable
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, Generic
 
+import torch
 from torch import nn
+
+LAZY_FORWARD = "_mkldnn_bn_lazy_forward"
+_BASE = "_mkldnn_bn_base"
+
+
+class _Transparent(type):
+    """What is assigned to a derived class, as by a class method, lands on the user's own."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        base = vars(cls).get(_BASE)
+        super().__setattr__(name, value) if base is None else setattr(base, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        base = vars(cls).get(_BASE)
+        super().__delattr__(name) if base is None else delattr(base, name)
+
+
+class _AbstractTransparent(_Transparent, ABCMeta):
+    pass
+
+
+class InPlaceOf:
+    """A method of a derived class, for as long as the method that it was made from is unchanged.
+
+    IPython's `%autoreload` swaps a function's code, and patches replace the function.
+    """
+
+    def __init__(self, base: type, name: str, function: Any, lazy: bool = False) -> None:
+        self._base, self._name, self._function, self._lazy = base, name, function, lazy
+        self._original = getattr(base, name)
+        self._code = self._original.__code__
+
+    def __get__(self, module: Any, cls: type | None = None) -> Any:
+        method = getattr(self._base, self._name)
+        if method is self._original and method.__code__ is self._code:
+            method = self._function
+        elif self._lazy:
+            return None
+        if module is None:
+            return method
+        # Dynamo cannot make a bound method.
+        return (partial if torch.compiler.is_dynamo_compiling() else MethodType)(method, module)
 
 
 def derive(
@@ -19,33 +63,58 @@ def derive(
     *rebuild_args: Any,
 ) -> type[nn.Module]:
     """A subclass of `base` whose instances pickle and copy as `rebuild(base, *rebuild_args)`."""
+    return stand_in(base, (*mixins, base), rebuild, *rebuild_args, **namespace)
+
+
+def stand_in(
+    base: type[nn.Module],
+    parents: tuple[type, ...],
+    rebuild: Callable[..., nn.Module],
+    /,
+    *rebuild_args: Any,
+    **namespace: Any,
+) -> type[nn.Module]:
+    """The same, with any parents."""
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         state = object.__reduce_ex__(self, 2)[2:]
         return (rebuild, (base, *rebuild_args), *state)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members = {**names, **namespace, "__reduce_ex__": __reduce_ex__, "_mkldnn_bn_base": base}
-    metaclass: Any = type(base)
-    result: type[nn.Module] = metaclass(base.__name__, (*mixins, base), members)
-    return result
+    metaclass = _AbstractTransparent if isinstance(base, ABCMeta) else _Transparent
+    members = {**names, "__doc__": base.__doc__, **namespace, "__reduce_ex__": __reduce_ex__}
+    result: Any = metaclass(base.__name__, parents, members)
+    result._mkldnn_bn_base = base
+    return result  # type: ignore[no-any-return]
 
 
 def base_class(module: nn.Module) -> type[nn.Module]:
     """The class that `module` had before it was given a derived one."""
-    result: type[nn.Module] = vars(type(module)).get("_mkldnn_bn_base", type(module))
+    result: type[nn.Module] = vars(type(module)).get(_BASE, type(module))
     return result
 
 
-def is_patched(module: nn.Module) -> bool:
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The same, also where something else has derived a class from ours."""
+    return type(module)._mkldnn_bn_base  # type: ignore[attr-defined,no-any-return]
+
+
+def lazy_forward(module: nn.Module) -> Any:
+    """The form of its `forward` that shares the caller's queue, as a plain function."""
+    cls = type(module)
+    own = isinstance(cls, _Transparent) and cls.__bases__[-1] is getattr(cls, _BASE)
+    return getattr(cls, LAZY_FORWARD, None) if own else None
+
+
+def is_patched(cls: type[nn.Module]) -> bool:
     """Whether its `forward` was put on one of torch's classes from outside."""
-    home = next(cls for cls in base_class(module).__mro__ if "forward" in vars(cls))
+    home = next(each for each in cls.__mro__ if "forward" in vars(each))
     origin = getattr(home.forward, "__globals__", {}).get("__name__", "")  # type: ignore[attr-defined]
     return home.__module__.startswith("torch.nn.modules.") and not origin.startswith("torch.")
 
 
 def is_derived(module: nn.Module) -> bool:
-    return hasattr(type(module), "_mkldnn_bn_base")
+    return hasattr(type(module), _BASE)
 
 
 _SPECIAL = (

@@ -1,208 +1,334 @@
-"""Fusion at run time: a layer's call is put off until its activation is reached.
+"""Fusion at run time: a layer's output is not computed until the code shows what it is for.
 
-Fused code calls these functions in place of the layer, the add and the activation. Each looks at
-the model as it is now, and does just what the original code did if anything has changed since
-`convert`: a hook was added, say, or the activation was replaced.
+Rewritten code does everything through a `Queue`, which looks at the model as it is now. It runs
+just what the original code ran wherever it finds something that it does not know: a hook, a
+replaced activation, a function of the user's.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .. import _compat
-from .._core import activations
-from .._native.geometry import memory_format_of
-from ..layout import BlockedTensor
-from ..modules import Layer
-from .patterns import Pending, Step
+from .._compat import checkpointing
+from .._routes import rebuilding
+from ..layout import PLAIN_TYPES, BlockedTensor
+from ..modules import Fusable
+from . import derived, meanings, originals, reasons
+from .held import Convolution, Held, Pending, give_way, is_pending, take
+from .patterns import ADD, Step
 
-# Their output is a new tensor, which no other code can reach to modify.
-PRODUCERS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.Linear,
-)
+__all__ = ["Queue", "force", "operator"]
 
-
-def relu(input: Any) -> Any:
-    return input.relu()
+_TENSORS = (*PLAIN_TYPES, BlockedTensor)
+_CONTAINERS = (tuple, list, dict, range, torch.Size, nn.ModuleList, nn.ModuleDict)
+# Looking at one of these runs none of the user's code.
+_INERT = (bool, int, float, str, slice, type(None), torch.dtype, torch.device, *_CONTAINERS)
+_MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
+_SEQUENTIAL = originals.of(nn.Sequential, "forward")
 
 
-def relu_(input: Any) -> Any:
-    return input.relu_()
+def force(value: Any) -> Any:
+    """The tensor, for code that may do anything with it."""
+    return value.escape() if isinstance(value, Held) else value
 
 
-def add(input: Any, other: Any) -> Any:
-    return input.add(other)
-
-
-def add_(input: Any, other: Any) -> Any:
-    return input.add_(other)
-
-
-plus = operator.add
-plus_in_place = operator.iadd
-
-_ADDS = (plus, plus_in_place, add, add_, torch.add)
-# Each function that computes an activation, its kind, and whether it always works in place.
-_FUNCTIONS = [
-    (getattr(home, name), kind, name.endswith("_"))
-    for kind in activations.KINDS.values()
-    for name in kind.functions
-    for home in (F, torch)
-    if hasattr(home, name)
-] + [(relu, activations.Relu, False), (relu_, activations.Relu, True)]
-
-
-def activation_of(function: Any) -> str | None:
-    if isinstance(function, nn.Module):
-        return activations.public_name(activations.of_module(function) or activations.NONE)
-    return next((kind.name for known, kind, _ in _FUNCTIONS if function is known), None)
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward` and nothing else."""
+    return type(module).__call__ is nn.Module.__call__ and not _compat.has_hooks(module)
 
 
 def is_sequential(module: Any) -> bool:
-    if not isinstance(module, nn.Sequential):
+    """Whether it calls its children in order, as `nn.Sequential` does."""
+    if not isinstance(module, nn.Sequential) or not originals.intact(_SEQUENTIAL):
         return False
     forward = type(module).forward
-    plain = forward is nn.Sequential.forward or forward is sequential_forward
-    return plain and type(module).__call__ is nn.Module.__call__
-
-
-def last_layer(module: Any) -> Layer | None:
-    """The layer whose output `module` returns: itself, or the end of a `Sequential`."""
-    if is_sequential(module):
-        steps = [child for child in module if type(child) is not nn.Identity]
-        return last_layer(steps[-1]) if steps else None
-    return module if isinstance(module, Layer) and type(module).forward is Layer.forward else None
-
-
-def _is_unobserved(module: nn.Module) -> bool:
-    return not (_compat.has_hooks(module) or _compat.has_global_hooks())
-
-
-def _can_defer(input: Any) -> bool:
-    # Tracers should record the model as it was written.
-    tracing = torch.jit.is_tracing() or torch.compiler.is_exporting()
-    return isinstance(input, (Tensor, BlockedTensor)) and not tracing
-
-
-def hold(layer: Layer, input: Any, private: bool = False) -> Any:
-    """The batch norm inside `layer`, put off if the layer is fused."""
-    if layer._fusion is not None and _can_defer(input):
-        return Pending(layer, input, private)
-    return layer._normalize(input)
-
-
-def defer(module: Any, input: Any, producer: Any = None, needs_private: bool = False) -> Any:
-    """`module(input)`, perhaps pending.
-
-    `producer` is the module that made `input`, if nothing else refers to it. `needs_private` says
-    that other code will run before the result is used.
-    """
-    layer = last_layer(module)
-    if layer is None or layer._fusion is None or not _can_defer(input):
-        return module(input)
-    if not _is_unobserved(module):
-        return module(input)
-    if module is layer:
-        value = hold(layer, input, type(producer) in PRODUCERS and _is_unobserved(producer))
-    else:
-        value = _run_children(module, input)
-    if needs_private and isinstance(value, Pending) and not value.private:
-        return force(value)
-    return value
-
-
-def _run_children(sequential: nn.Sequential, value: Any) -> Any:
-    previous = None
-    for child in sequential:
-        if isinstance(value, Pending) and last_layer(child) is None:
-            value = call(child, value)
-        else:
-            value = defer(child, force(value), previous)
-        previous = child
-    return value
+    return forward is nn.Sequential.forward or forward is sequential_forward
 
 
 def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     # Without annotations, as TorchScript wants Sequential's own forward.
     if not torch.jit.is_scripting():
-        return force(_run_children(self, input))
+        queue = Queue()
+        return queue.close(queue.chain(self, input))
     for module in self:
         input = module(input)
     return input
 
 
-def force(value: Any) -> Any:
-    return value.run() if isinstance(value, Pending) else value
+class Queue:
+    """The pending values of one call of a rewritten method, and of the modules that it enters."""
 
+    def __init__(self) -> None:
+        self._pending: list[Any] = []
+        self._decisions = checkpointing.decisions()
+        watched = _compat.ops_are_watched() or _compat.has_global_hooks()
+        self._active = self._decide(None, not watched and originals.intact(_MODULE))
 
-def keep_order(value: Any) -> Any:
-    """Runs a pending layer that shares statistics, since something else is about to be computed.
+    def _decide(self, subject: object, verdict: bool) -> bool:
+        """A checkpoint's second run must fuse as its first did, whichever hooks have gone since."""
+        if self._decisions is None:
+            return verdict
+        return self._decisions.setdefault(id(subject), verdict)
 
-    A rank with a hook runs the code as it was written. Were the other ranks to run the layer
-    later, their collectives would pair with the wrong ones, in forward or in backward.
-    """
-    return force(value) if isinstance(value, Pending) and value.layer._communicates() else value
+    # What must happen before other code runs.
 
+    def _waiting(self) -> list[Any]:
+        self._pending = [held for held in self._pending if held.value is None]
+        return self._pending
 
-def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An activation's arguments by name, however they were given."""
-    if isinstance(function, nn.Module):
-        return vars(function)
-    kind, always = next((k, always) for known, k, always in _FUNCTIONS if function is known)
-    return {"inplace": always, **dict(zip(kind.arguments, args, strict=False)), **kwargs}
+    def _hurry(self, *spared: Any) -> None:
+        """Something is about to be computed, which cannot affect a pending value.
 
+        A rank with a hook runs the code as it was written. Were the other ranks to run a
+        synchronised layer later, their collectives would pair with the wrong ones.
+        """
+        for held in self._waiting() if self._pending else ():
+            if held.is_urgent() and not any(held is each for each in spared):
+                if isinstance(held, Pending) and held.communicates:
+                    reasons.note(held.layer, reasons.SYNCHRONISED)
+                held.compute()
 
-def call(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`function(value, ...)`, which runs a pending layer if `function` is an activation."""
-    if isinstance(value, Pending) and (
-        not isinstance(function, nn.Module) or _is_unobserved(function)
-    ):
-        if type(function) is nn.Identity:
+    def _give_way(self, *, writes: bool) -> None:
+        self._hurry()
+        for held in self._pending:
+            if held.value is None:
+                give_way(held, writes=writes)
+
+    def opaque(self, value: Any = None) -> Any:
+        """Unknown code runs next."""
+        if self._pending:
+            self._give_way(writes=True)
+        return value
+
+    def read(self, value: Any) -> Any:
+        """An operator or a test is applied to `value` next."""
+        if self._pending and type(value) not in _INERT and not _is_inert_module(value):
+            self._give_way(writes=type(value) not in PLAIN_TYPES)
+        return value
+
+    def owner(self, value: Any, name: str) -> Any:
+        """The attribute `name` of `value` is looked up next."""
+        if self._pending and type(value) not in _INERT and not _has_plain_attribute(value, name):
+            self._give_way(writes=True)
+        return value
+
+    def attribute(self, value: Any, name: Any, *default: Any) -> Any:
+        return getattr(self.owner(value, str(name)), name, *default)
+
+    def compute(self, function: Any, left: Any, right: Any) -> Any:
+        return function(self.read(left), self.read(right))
+
+    def iterate(self, values: Iterable[Any]) -> Iterable[Any]:
+        if type(values) in _CONTAINERS or _is_inert_module(values):
+            return values
+        return self._iterate(values)
+
+    def _iterate(self, values: Iterable[Any]) -> Iterator[Any]:
+        for value in self.opaque(values):
+            yield value
+            self.opaque()
+
+    def close(self, value: Any = None) -> Any:
+        """Nothing may stay pending: the method ends, or the context changes."""
+        for held in self._pending:
+            held.compute()
+        self._pending = []
+        return force(value)
+
+    def peek(self, value: Any, convolved: bool = False) -> Any:
+        """Something with the shape, dtype and device of `value`.
+
+        With `convolved`, the image may be of another size.
+        """
+        if convolved and isinstance(value, Convolution) and value.value is None:
+            return self.peek(value.input)
+        pending = isinstance(value, Pending) and value.value is None
+        return value.operands.input if pending else take(value)[0]
+
+    # The consumers. Each is handed the only reference to a value that is held.
+
+    def call(self, function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`function(value, ...)`"""
+        if not self._active or not (isinstance(value, Held) or type(value) in _TENSORS):
+            return self._run(function, value, args, kwargs)
+        if not isinstance(function, nn.Module):
+            meaning = meanings.of_function(function, args, kwargs)
+        elif not self._decide(function, is_plain(function)):
+            self._note(value, reasons.HOOKED)
+            meaning = None
+        elif (lazy := derived.lazy_forward(function)) is not None:
+            return lazy(function, value, *args, **kwargs, _mkldnn_bn_queue=self)
+        elif args or kwargs:
+            meaning = None
+        elif isinstance(function, Fusable):
+            if function._has_own_forward() and function._accepts(self.peek(value, convolved=True)):
+                return self.layer(function, value)
+            meaning = None
+        elif is_sequential(function):
+            return self.chain(function, value)
+        else:
+            meaning = meanings.of_module(function)
+
+        if meaning is None or meaning.kind == meanings.DROP:
+            if meaning is not None:
+                self._note(value, reasons.DROPPED)
+            return self._run(function, value, args, kwargs)
+        if meaning.kind == meanings.PASS:
             return value
-        name = activation_of(function)
-        if name is not None and value.takes(name):
-            activation = activations.KINDS[name].given(_arguments(function, args, kwargs))
-            if activation is not None:
-                return value.then(Step(name, activation))
-    return function(force(value), *args, **kwargs)
+        if meaning.kind == meanings.PRODUCER:
+            return self._produce(function, value)
+        name = meaning.activation.name
+        if isinstance(value, Pending) and value.takes(name) and value.can_apply(meaning.slope):
+            self._hurry(value, value.meanings()[0])
+            value.steps.append(Step(name, meaning))
+            if not value.layer._fusion.convolved:
+                value.compute()
+            return value
+        input, private = take(value)
+        if meaning.in_place and not private:
+            return self._run(function, value, args, kwargs)
+        self._hurry()
+        return Held(function(input, *args, **kwargs))
+
+    def method(self, value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """`value.name(...)`, where that is an activation."""
+        function = getattr(Tensor, name)
+        if is_pending(value) and meanings.of_function(function, args, kwargs) is not None:
+            return self.call(function, value, *args, **kwargs)
+        return self.opaque(getattr(force(value), name))(*args, **kwargs)
+
+    def statement(self, function: Any, value: Any, /, *args: Any, **kwargs: Any) -> None:
+        """`function(value, ...)` for its effect on `value`, which is used again."""
+        if isinstance(function, str):
+            function = getattr(Tensor if is_pending(value) else type(force(value)), function)
+        if isinstance(value, Pending) and value.value is None and self._active:
+            if not isinstance(function, nn.Module):
+                meaning = meanings.of_function(function, args, kwargs)
+            else:
+                plain = self._decide(function, is_plain(function)) and not args and not kwargs
+                meaning = meanings.of_module(function) if plain else None
+            if meaning is not None and meaning.in_place:
+                self.call(function, value, *args, **kwargs)
+                return
+            if function is Tensor.add_ and len(args) == 1 and not kwargs:
+                self.add(function, value, args[0])
+                return
+        self._run(function, value, args, kwargs)
+
+    def add(self, function: Any, left: Any, right: Any) -> Any:
+        """`function(left, right)`, for a function, or the name of a method, that may be a sum."""
+        if isinstance(function, str):
+            held = isinstance(left, Held) and type(self.peek(left)) is Tensor
+            function = getattr(Tensor if held else type(force(left)), function)
+        known = isinstance(function, originals.FUNCTION_TYPES) and function in meanings.ADDS
+        if not (known and self._active and originals.intact(meanings.ADD_OPERATORS)):
+            return self._run(function, left, (force(right),), {})
+        if function in (operator.add, operator.iadd):
+            for zero, other in ((left, right), (right, left)):
+                if (
+                    type(zero) is int
+                    and zero == 0
+                    and isinstance(other, Pending)
+                    and is_pending(other)
+                ):
+                    return other
+
+        shared = meanings.ADDS[function] and not (isinstance(left, Held) and not left.escaped)
+        for value, other in ((left, right), (right, left)):
+            if not (isinstance(value, Pending) and value.takes(ADD)):
+                continue
+            if shared:
+                self._note(value, reasons.ADDED_IN_PLACE)
+                break
+            is_branch = isinstance(other, Pending) and other.value is None and not other.steps
+            term = other if is_branch else take(other)[0]
+            if not value.can_add(term, leads=value is left):
+                self._note(value, reasons.MISFIT)
+                break
+            self._hurry(value, other)
+            value.steps.append(Step(ADD, other))
+            value.private = value.private and isinstance(other, Held) and not other.escaped
+            return value
+        left, right = force(left), force(right)
+        if shared:
+            self.opaque()
+        return self.compute(function, left, right)
+
+    def chain(self, modules: Iterable[Any], value: Any) -> Any:
+        for module in modules:
+            value = self.call(module, value)
+        return value
+
+    def layer(self, layer: Any, value: Any) -> Any:
+        """`layer.forward(value)`"""
+        fused = self._active and layer._fusion is not None
+        measured = None
+        if fused and isinstance(value, Convolution) and value.value is None:
+            value.compute(reader=layer)
+            measured = value.measured
+        input, private = take(value)
+        self._hurry()
+        statistics = layer._statistics()
+        for held in self._pending:
+            if layer._communicates() or (held.value is None and held.statistics is statistics):
+                held.compute()
+        if fused and type(input) in _TENSORS:
+            value = Pending(layer, input, private, measured)
+            self._pending.append(value)
+        elif self._active and type(input) in _TENSORS:
+            value = Held(layer._normalize(input))
+        else:
+            value = layer._normalize(self.opaque(input))
+        return self.chain(layer._followers(), value)
+
+    def _produce(self, module: nn.Module, value: Any) -> Any:
+        if Convolution.fits(module, value):
+            self._hurry(value)
+            self._pending = [held for held in self._pending if held is not value]
+            self._pending.append(result := Convolution(module, value))  # type: ignore[arg-type]
+            return result
+        input, private = take(value)
+        self._hurry()
+        output = module(input)
+        if private and isinstance(value, Pending) and value.rebuild is not None:
+            rebuilding.forget(output, input, value.rebuild)
+        return Held(output) if type(output) is Tensor else output
+
+    def _run(self, function: Any, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(self.opaque(force(value)), *args, **kwargs)
+
+    @staticmethod
+    def _note(value: Any, reason: str) -> None:
+        if isinstance(value, Pending):
+            reasons.note(value.layer, reason)
 
 
-def call_in_place(function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What `value` holds after the statement `function(value, ...)`."""
-    unobserved = not isinstance(function, nn.Module) or _is_unobserved(function)
-    if activation_of(function) and unobserved and _arguments(function, args, kwargs).get("inplace"):
-        return call(function, value, *args, **kwargs)
-    value = force(value)
-    function(value, *args, **kwargs)
-    return value
+def _is_inert_module(value: Any) -> bool:
+    """A module whose truth, length, items and iteration are torch's own."""
+    if isinstance(value, nn.Sequential):
+        cls = type(value)
+        return (
+            cls.__iter__ is nn.Sequential.__iter__ and cls.__getitem__ is nn.Sequential.__getitem__
+        )
+    special = ("__bool__", "__len__", "__iter__", "__getitem__")
+    return isinstance(value, nn.Module) and not any(hasattr(type(value), name) for name in special)
 
 
-def _lies_as_output(tensor: Tensor, input: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=memory_format_of(input))
-
-
-def combine(function: Any, left: Any, right: Any) -> Any:
-    """`function(left, right)`, where `function` adds and one operand may be pending."""
-    value, other = (left, right) if isinstance(left, Pending) else (right, left)
-    if isinstance(value, Pending) and value.takes("add"):
-        input = value.input
-        # Otherwise the sum's shape, dtype or strides would depend on how it is written.
-        if (
-            any(function is known for known in _ADDS)
-            and type(other) is type(input) is Tensor
-            and (other.shape, other.dtype, other.layout) == (input.shape, input.dtype, input.layout)
-            and (input.layout != torch.strided or value is left or _lies_as_output(other, input))
-        ):
-            return value.then(Step("add", other))
-    return function(force(left), force(right))
+def _has_plain_attribute(value: Any, name: str) -> bool:
+    """Whether looking it up runs no code, and gives no running statistic."""
+    if isinstance(value, nn.Module):
+        member = getattr(type(value), name, None)
+        return (
+            type(value).__getattr__ is nn.Module.__getattr__
+            and (member is None or type(member) in _INERT or isinstance(member, FunctionType))
+            and name not in ("running_mean", "running_var", "num_batches_tracked")
+            and not name.startswith("__")
+        )
+    return type(value) in PLAIN_TYPES or isinstance(value, ModuleType)

@@ -15,7 +15,7 @@ from .._core import activations, checks, settings
 from .._core.call import Operands, Options
 from .._native.geometry import geometry_of
 from ..layout import PLAIN_TYPES, BlockedTensor, as_dense, check_kind, like
-from . import eager, empty, ops, reference, shared, standard
+from . import eager, empty, ops, reference, shared, standard, subclass
 
 
 def choose(operands: Operands, options: Options) -> Any:
@@ -27,6 +27,8 @@ def choose(operands: Operands, options: Options) -> Any:
     mode = _compat.mode()
     if mode == "exporting" or not data.is_cpu:
         return standard
+    if mode == "eager" and type(data) not in PLAIN_TYPES and data is operands.input:
+        return subclass if subclass.suits(data) else standard
     for tensor in operands:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             held = tensor.data if isinstance(tensor, BlockedTensor) else tensor
@@ -38,12 +40,14 @@ def choose(operands: Operands, options: Options) -> Any:
         return empty
     if mode == "eager" and not _compat.is_legacy_batched(data):
         return eager
+    if torch.compiler.is_compiling() and not (options.training or torch.is_grad_enabled()):
+        return standard  # which the compiler can fold into a convolution
     return reference if mode == "transformed" else ops
 
 
 def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands, Options]:
     check_kind(operands.input, "input")
-    if route is not standard:  # which leaves that to torch
+    if route is not standard and route is not subclass:  # which leave that to what they call
         operands, options = checks.call(operands, options)
     if options.training and not settings.current.update_statistics:
         operands = operands._replace(running_mean=None, running_var=None, counter=None)
@@ -88,7 +92,7 @@ def run(operands: Operands, options: Options) -> Any:
         return like(given, activations.apply(output, None, options.activation, operands.slope))
     if (route is not eager and route is not shared) or _is_unreadable(given):
         operands = operands._replace(input=as_dense(given))
-    if operands.residual is None:
+    if operands.residual is None or route is subclass:
         return like(given, route.run(operands, options))
 
     residual = _fitted(operands.residual, operands.input)

@@ -123,7 +123,7 @@ def finish(operands: Operands, options: Options) -> Tensor:
     arguments = (plan, operands, begun.step, differentiated, branch and branch.step)
     result = _compat.profiled(FORWARD, plans.finish, *arguments)
     plan.record("forward", result[2], operands.residual is not None, options.layer)
-    return _joined(operands, (plan, result, begun.ranks)) if differentiated else result[0]
+    return joined(operands, (plan, result, begun.ranks)) if differentiated else result[0]
 
 
 def _stand_in(branch: Begun) -> Tensor:
@@ -132,10 +132,11 @@ def _stand_in(branch: Begun) -> Tensor:
     values: Tensor = branch.operands.input.detach()
     if not (branch.grad_enabled and is_differentiated(branch.operands)):
         return values
-    return _joined(branch.operands, (branch.plan, (values, None, branch.step), branch.ranks))
+    return joined(branch.operands, (branch.plan, (values, None, branch.step), branch.ranks))
 
 
-def _joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
+def joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
+    """`ran` has the plan, its result, and whatever has a say in backward: the other ranks, say."""
     leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
     return _join(*leaves, ran)  # type: ignore[no-any-return]
 
@@ -163,7 +164,7 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
     output, _, step = result
     plan.record("forward", step, operands.residual is not None, options.layer)
     if differentiated:
-        output = _joined(operands, (plan, result, ranks))
+        output = joined(operands, (plan, result, ranks))
     return (
         BlockedTensor(output, given.shape, given.block)
         if geometry.block and operands.input is not given
@@ -216,18 +217,18 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         plan, step, ranks, bias, slope, added = ctx.state
         input, residual, mask, weight = ctx.saved_tensors
         saved, needs = Saved(input, residual, mask), ctx.needs_input_grad
-        if ranks is not None:
-            gradients = _compat.profiled(BACKWARD, ranks.backward, step, saved, grad_output, needs)
-        elif grad_output is None:
-            return (None,) * len(needs)
-        elif torch.is_grad_enabled() or not is_plain(grad_output):
-            forward = higher_order.Forward(plan, step, saved, weight, bias, slope)
-            return (*higher_order.backward(forward, grad_output, needs), None)
-        elif (
-            (input is not None and input.is_mkldnn)
-            or _compat.profiler._is_profiler_enabled
-            or (gradients := step.backward(saved, grad_output, needs, None)) is None
-        ):
+        gradients = ranks and _compat.profiled(
+            BACKWARD, ranks.backward, step, saved, grad_output, needs
+        )
+        if gradients is None:
+            if grad_output is None:
+                return (None,) * len(needs)
+            if torch.is_grad_enabled() or not is_plain(grad_output):
+                forward = higher_order.Forward(plan, step, saved, weight, bias, slope)
+                return (*higher_order.backward(forward, grad_output, needs), None)
+            if not (_compat.profiler._is_profiler_enabled or plans.is_opaque(input)):
+                gradients = step.backward(saved, grad_output, needs, None)
+        if gradients is None:
             arguments = (plan, step.backward, saved, grad_output, needs)
             gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
         if settings.current.records is not None:

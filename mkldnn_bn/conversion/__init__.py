@@ -1,7 +1,9 @@
-"""Whole-model operations. Each works in place."""
+"""Whole-model operations."""
 
 from .converting import convert, revert
+from .explaining import explain
 from .freezing import freeze, unfreeze
-from .report import Report, explain
+from .frozen import register_frozen
+from .report import Report
 
-__all__ = ["Report", "convert", "explain", "freeze", "revert", "unfreeze"]
+__all__ = ["Report", "convert", "explain", "freeze", "register_frozen", "revert", "unfreeze"]

@@ -10,38 +10,54 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._fusion import derived
 from ..modules import Layer
-from . import fusion, layers
+from . import frozen, fusion, layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(
-    model: Model, *, fuse: bool = True, sync: bool = False, process_group: Any = None
+    model: Model,
+    *,
+    fuse: bool = True,
+    sync: bool = False,
+    process_group: Any = None,
+    save_memory: bool = False,
 ) -> Model:
     """Moves a model's batch-norm layers to our kernels, in place, and returns the model.
 
     Each layer stays the same object, with the same parameters, buffers, hooks and mode. Subclasses
-    of torch's layers are left alone, except timm's `BatchNormAct2d`.
+    of torch's layers are left alone, except timm's. Frozen layers of the classes that
+    `register_frozen` describes are converted too.
 
     Args:
-        fuse: also fold activations and residual adds into the layers, wherever that provably
-            changes nothing. `explain` shows what was fused, or why not.
+        fuse: also fold activations, adds and depthwise convolutions into the layers, wherever
+            that provably changes nothing. `explain` shows what was fused, or why not.
         sync: make every layer a `SyncBatchNorm`, `torch.nn.SyncBatchNorm` layers included.
         process_group: the group for `sync`. By default a layer keeps its own, or takes the world.
+        save_memory: do not keep a layer's output for the convolution or pool that reads it, but
+            write it again in backward.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> mkldnn_bn.convert(model)[1].activation
+        'relu'
     """
+    if save_memory and not fuse:
+        raise ValueError("save_memory needs fuse=True, which finds what reads each output.")
     if process_group is not None and not sync:
         raise ValueError(f"process_group needs sync=True, got {process_group!r} with sync=False.")
     with layers.transaction(model):
         fusion.unfuse(model)
         for name, module in model.named_modules():
-            if not layers.adopt(module, sync, process_group) and sync and _is_foreign(module):
+            known = layers.adopt(module, sync, process_group) or frozen.adopt(module)
+            if not known and sync and _is_foreign(module):
                 warnings.warn(
                     f"Layer {name!r} is a {type(module).__name__}, which convert does not know, so "
                     "it will not share its statistics.",
                     stacklevel=2,
                 )
         if fuse:
-            fusion.fuse(model)
+            fusion.fuse(model, save_memory)
     return model
 
 
@@ -53,6 +69,10 @@ def revert(model: Model) -> Model:
     """Undoes `convert`, in place, and returns a model that no longer needs this package.
 
     A frozen layer is left in eval mode, with its parameters fixed.
+
+    Example:
+        >>> type(mkldnn_bn.revert(mkldnn_bn.convert(nn.BatchNorm2d(8)))) is nn.BatchNorm2d
+        True
     """
     with layers.transaction(model):
         fusion.unfuse(model)
@@ -71,4 +91,5 @@ def revert(model: Model) -> Model:
                     "revert must restore. Remove its parametrisations first."
                 )
             layers.restore(module)
+            frozen.restore(module)
     return model

@@ -6,6 +6,7 @@ import re
 
 from torch import nn
 
+from .._fusion.foreign import Frozen
 from ..modules import Layer
 from . import layers
 from .converting import Model
@@ -24,14 +25,26 @@ def freeze(model: Model) -> Model:
     """Makes every batch-norm layer use its running statistics and keep its parameters fixed.
 
     That holds through `model.train()`, until `unfreeze`. Stock layers are converted for that long.
+
+    Example:
+        >>> model = mkldnn_bn.freeze(nn.Sequential(nn.BatchNorm2d(8))).train()
+        >>> model[0].weight.requires_grad
+        False
     """
     frozen = []
     with layers.transaction(model):
         for name, module in model.named_modules():
             if not layers.is_batch_norm(module) or getattr(module, "_frozen", False):
                 continue
+            if isinstance(module, Frozen):
+                continue
+            if "forward" in vars(module):
+                raise TypeError(
+                    f"Layer {name!r} has a forward of its own, as accelerate's hooks give it, "
+                    "which may go on updating its statistics. Freeze it before that is attached."
+                )
             stock = not isinstance(module, Layer)
-            if stock and not layers.adopt(module, sync=type(module) is nn.SyncBatchNorm):
+            if stock and not layers.adopt(module, sync=isinstance(module, nn.SyncBatchNorm)):
                 raise TypeError(
                     f"Layer {name!r} is a {type(module).__name__}, which freeze does not know. "
                     "Freeze the other parts of the model separately."
@@ -57,7 +70,12 @@ def freeze(model: Model) -> Model:
 
 
 def unfreeze(model: Model) -> Model:
-    """Gives every frozen layer back what it had before `freeze`."""
+    """Gives every frozen layer back what it had before `freeze`.
+
+    Example:
+        >>> mkldnn_bn.unfreeze(mkldnn_bn.freeze(nn.BatchNorm2d(8))).weight.requires_grad
+        True
+    """
     layers.check_model(model)
     for module in model.modules():
         if isinstance(module, Layer) and module._frozen:

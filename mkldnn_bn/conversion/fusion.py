@@ -2,77 +2,95 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
-from functools import cache
+import warnings
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
-from .._fusion import derived, runtime
-from .._fusion.rewrite import edits
-from .._fusion.rewrite.sites import Site, plan, sites_of
-from .._fusion.rewrite.source import Edit, Source
-from ..modules import Fusion, Layer
+from .._fusion import derived, meanings
+from .._fusion.patterns import ADD, DEPTHWISE
+from .._fusion.rewrite import classes
+from .._fusion.rewrite.forecast import Forecast, Outcome, forecast
+from ..modules import Fusable, Fusion
 
-_classes: dict[Any, type[nn.Module]] = {}
-
-
-def _fused_class(base: type[nn.Module], sites: list[Site]) -> type[nn.Module]:
-    by_source: dict[Source, dict[ast.AST, Edit]] = {}
-    for site in sites:
-        if site.source is not None:
-            by_source.setdefault(site.source, {}).update(site.edits)
-    key = (base, *((source, frozenset(changes)) for source, changes in by_source.items()))
-    if key not in _classes:
-        namespace: dict[str, Any] = {} if by_source else {"forward": runtime.sequential_forward}
-        for source, changes in by_source.items():
-            for name in dir(base):
-                if inspect.getattr_static(base, name, None) is source.function:
-                    namespace[name] = source.recompile(
-                        {**changes, source.definition: edits.import_helpers}
-                    )
-        _classes[key] = derived.derive(base, (), namespace, new_fused_module)
-    return _classes[key]
+# A derived class keeps its base alive, and so the id in its key valid.
+_classes: WeakValueDictionary[Any, type[nn.Module]] = WeakValueDictionary()
 
 
-def _install(owner: nn.Module, sites: list[Site]) -> None:
-    if sites and not isinstance(owner, Layer):
-        owner.__class__ = _fused_class(derived.base_class(owner), sites)
+def _fused_class(base: type[nn.Module]) -> type[nn.Module]:
+    key = (id(base), *((id(method), source) for _, method, source in classes.methods(base)))
+    cls = _classes.get(key)
+    if cls is None:
+        cls = _classes[key] = derived.derive(base, (), classes.members(base), new_fused_module)
+    return cls
 
 
-def fuse(model: nn.Module) -> None:
-    by_owner: dict[nn.Module, list[Site]] = {}
-    for site in plan(model):
-        if isinstance(site.outcome, Fusion):
-            by_owner.setdefault(site.owner, []).append(site)
-            for layer in site.layers:
-                layer._fusion = site.outcome
-    for owner, sites in by_owner.items():
-        _install(owner, sites)
+def _install(owner: nn.Module) -> None:
+    for module in (owner, *owner.children()):
+        meanings.learn(type(module))
+    owner.__class__ = _fused_class(derived.base_class(owner))
+
+
+def _activation(outcome: Outcome) -> str | None:
+    return next((step for step in outcome.steps if step not in (ADD, DEPTHWISE)), None)
+
+
+def _fusion(layer: Fusable, seen: Forecast) -> Fusion | None:
+    outcomes = seen.outcomes.get(layer, set())
+    rebuilt = any(outcome.read_by_producer and ADD not in outcome.steps for outcome in outcomes)
+    steps = {step for outcome in outcomes for step in outcome.steps}
+    if getattr(layer, "_activation", None) or not (
+        steps or rebuilt or layer in seen.after_depthwise
+    ):
+        return None
+    names = set(map(_activation, outcomes))
+    return Fusion(
+        names.pop() if len(names) == 1 else None, ADD in steps, DEPTHWISE in steps, rebuilt
+    )
+
+
+def foresee(model: nn.Module, save_memory: bool = False) -> Forecast:
+    try:
+        return forecast(model, save_memory)
+    except Exception as error:  # the analysis meets arbitrary code, and is only a gain in speed
+        warnings.warn(
+            f"mkldnn_bn could not follow this model's code, and fuses none of it: {error!r}",
+            stacklevel=4,
+        )
+        return Forecast()
+
+
+def fuse(model: nn.Module, save_memory: bool) -> None:
+    seen = foresee(model, save_memory)
+    for module in model.modules():
+        if isinstance(module, Fusable):
+            module._fusion = _fusion(module, seen)
+        elif module in seen.owners and not classes.obstacle(derived.base_class(module)):
+            _install(module)
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, Layer):
+        if isinstance(module, Fusable):
             module._fusion = None
         elif type(module) is not derived.base_class(module):
             module.__class__ = derived.base_class(module)
 
 
-@cache
 def _loading_class(base: type[nn.Module]) -> type[nn.Module]:
     def __setstate__(self: nn.Module, state: Any) -> None:
         self.__class__ = base
         self.__setstate__(state)
-        try:
-            sites = sites_of(self)
-        except AttributeError:  # a child that refers back to this module is not loaded yet
-            return
-        fused = [site for site in sites if isinstance(site.outcome, Fusion)]
-        _install(self, [site for site in fused if all(layer._fusion for layer in site.layers)])
+        if not classes.obstacle(base):
+            _install(self)
 
-    return derived.derive(base, (), {"__setstate__": __setstate__}, new_fused_module)
+    cls = _classes.get(id(base))
+    if cls is None:
+        cls = _classes[id(base)] = derived.derive(
+            base, (), {"__setstate__": __setstate__}, new_fused_module
+        )
+    return cls
 
 
 def new_fused_module(base: Any) -> nn.Module:

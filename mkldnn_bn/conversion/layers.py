@@ -10,8 +10,8 @@ from torch import nn
 
 from .. import _compat
 from .._fusion import derived
-from .._fusion.timm import WithDropAndAct
-from ..distributed import SyncBatchNorm
+from .._fusion.foreign import WithDropAndAct
+from ..distributed import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 
 _OURS: dict[type[nn.Module], type[Layer]] = {
@@ -20,15 +20,26 @@ _OURS: dict[type[nn.Module], type[Layer]] = {
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
 }
-_STOCK: dict[type[nn.Module], type[nn.Module]] = {ours: stock for stock, ours in _OURS.items()}
+_SYNCHRONISED: dict[type[nn.Module], type[Layer]] = {
+    nn.BatchNorm1d: SyncBatchNorm1d,
+    nn.BatchNorm2d: SyncBatchNorm2d,
+    nn.BatchNorm3d: SyncBatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+_STOCK: dict[type[nn.Module], type[nn.Module]] = {
+    ours: stock for table in (_OURS, _SYNCHRONISED) for stock, ours in table.items()
+}
 
 
 def _is_timm(cls: type) -> bool:
-    return cls.__name__ == "BatchNormAct2d" and cls.__module__.split(".")[0] == "timm"
+    names = ("BatchNormAct2d", "SyncBatchNormAct")
+    return cls.__name__ in names and cls.__module__.split(".")[0] == "timm"
 
 
 @cache
 def _timm_class(base: Any, sync: bool) -> type[nn.Module]:
+    if issubclass(base, nn.SyncBatchNorm):  # DistributedDataParallel refuses its subclasses on CPU
+        return derived.stand_in(base, (WithDropAndAct, SyncBatchNorm2d), new_timm_layer, sync)
     mixins = (WithDropAndAct, SyncBatchNorm) if sync else (WithDropAndAct,)
     return derived.derive(base, mixins, {}, new_timm_layer, sync)
 
@@ -59,14 +70,19 @@ def _stock_class(module: nn.Module) -> type[nn.Module] | None:
     return None
 
 
+def is_convertible(module: nn.Module) -> bool:
+    if _stock_class(module) is None or derived.is_patched(derived.base_class(module)):
+        return False
+    # Our attribute of that name would hide the user's.
+    return isinstance(module, Layer) or not hasattr(module, "activation")
+
+
 def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> bool:
     """Makes a known layer ours, and says whether it is."""
     stock: Any = _stock_class(module)
     sync = sync or is_synchronised(module)
-    if stock is None or (stock is nn.SyncBatchNorm and not sync) or derived.is_patched(module):
+    if not is_convertible(module) or (issubclass(stock, nn.SyncBatchNorm) and not sync):
         return False
-    if not isinstance(module, Layer) and hasattr(module, "activation"):
-        return False  # our attribute of that name would hide the user's
     state = vars(module)
     state.update({**Layer.DEFAULTS, **state})
     if state["_before_freeze"] is not None:
@@ -78,7 +94,7 @@ def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> b
     if _is_timm(stock):
         module.__class__ = _timm_class(stock, sync)
     else:
-        module.__class__ = SyncBatchNorm if sync else _OURS[stock]
+        module.__class__ = (_SYNCHRONISED if sync else _OURS)[stock]
     return True
 
 
@@ -89,7 +105,7 @@ def restore(module: nn.Module) -> None:
         return
     if module._frozen:
         module.training = False
-    if is_synchronised(module) and stock is not nn.SyncBatchNorm:
+    if is_synchronised(module) and not issubclass(stock, nn.SyncBatchNorm):
         del module.process_group
     for name in Layer.DEFAULTS:
         del vars(module)[name]

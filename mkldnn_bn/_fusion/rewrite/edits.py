@@ -1,92 +1,318 @@
-"""The rewrites that send a chain through `deferred`."""
+"""Rewrites a method so that it works through a `Queue`.
+
+Calls and sums become the queue's consumers. Every other use of a value forces it, and everything
+else that could run code tells the queue first.
+"""
 
 from __future__ import annotations
 
 import ast
+import copy
+from typing import Any
 
-from .source import Edit
+from . import liveness
+from .flow import PEEKS, Flow
 
-_DEFERRED = "_mkldnn_bn_deferred"
+_RUNTIME, _QUEUE = "_mkldnn_bn_runtime", "_mkldnn_bn_queue"
+_OPERATORS = {
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+}
+# These run none of the user's code, given arguments that run none when they are iterated or read.
+_ITERATORS = ("zip", "enumerate", "reversed")
+_QUERIES = ("len", "range", "isinstance", "type", "super")
 
 
-def _helper(name: str) -> ast.expr:
-    return ast.Attribute(ast.Name(_DEFERRED, ast.Load()), name, ast.Load())
+def _path(root: str, *names: str) -> ast.expr:
+    node: ast.expr = ast.Name(root, ast.Load())
+    for name in names:
+        node = ast.Attribute(node, name, ast.Load())
+    return node
 
 
-def _invoke(name: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(_helper(name), list(args), [])
+def _at(new: Any, old: ast.AST) -> Any:
+    """A new node takes the place of `old`, so that tracebacks show the user's line."""
+    return new if hasattr(new, "lineno") else ast.copy_location(new, old)
+
+
+def _queue(method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(_path(_QUEUE, method), list(args), [])
+
+
+def _force(value: ast.expr) -> ast.expr:
+    return ast.Call(_path(_RUNTIME, "force"), [value], [])
 
 
 def _store(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def import_helpers(definition: ast.FunctionDef) -> ast.AST:
-    """The method imports `deferred` itself. That leaves the user's globals alone, and works for a
-    bound method that outlives the fused class."""
-    statement = ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("runtime", _DEFERRED)], 0)
-    definition.body.insert(ast.get_docstring(definition) is not None, statement)
-    return definition
+def _changed(node: Any, **fields: Any) -> Any:
+    result = copy.copy(node)
+    vars(result).update(fields)
+    return result
 
 
-def defer(producer: ast.expr | None, exposed: bool, interrupted: bool) -> Edit:
-    """`layer(x)`"""
-    extra = (producer or ast.Constant(None), ast.Constant(exposed))
-
-    def edit(node: ast.Call) -> ast.AST:
-        result = _invoke("defer", node.func, node.args[0], *extra)
-        return _invoke("keep_order", result) if interrupted else result
-
-    return edit
-
-
-def call(*, last: bool, in_place: bool = False) -> Edit:
-    """`function(v, ...)`. After the last call of a chain nothing is pending."""
-
-    def edit(node: ast.Call) -> ast.AST:
-        result = _invoke("call_in_place" if in_place else "call", node.func, *node.args)
-        result.keywords = node.keywords
-        return _invoke("force", result) if last else result
-
-    return edit
-
-
-def method(node: ast.Call) -> ast.AST:
-    """`v.relu()`, `v.add(other)` and their in-place forms"""
-    assert isinstance(node.func, ast.Attribute)
-    runner = "combine" if node.args else "call"
-    return _invoke(runner, _helper(node.func.attr), node.func.value, *node.args)
-
-
-def plus(node: ast.BinOp) -> ast.AST:
-    """`a + b`"""
-    return _invoke("combine", _helper("plus"), node.left, node.right)
+def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
+    """The `lazy` form shares its caller's queue, and may take and return a pending value."""
+    definition = flow.definition
+    # The method imports the runtime itself. That leaves the user's globals alone, and works for a
+    # bound method that outlives the fused class.
+    start: list[ast.stmt] = [
+        ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("runtime", _RUNTIME)], 0)
+    ]
+    arguments, end = definition.args, []
+    if not lazy:
+        start.append(_store(_QUEUE, ast.Call(_path(_RUNTIME, "Queue"), [], [])))
+        end.append(ast.Expr(_queue("close")))
+    else:
+        arguments = _changed(
+            arguments,
+            kwonlyargs=[*arguments.kwonlyargs, _at(ast.arg(_QUEUE), definition)],
+            kw_defaults=[*arguments.kw_defaults, None],
+        )
+        if flow.input_name and flow.input_name not in flow.variables:
+            start.append(_store(flow.input_name, _force(ast.Name(flow.input_name, ast.Load()))))
+    body = _Editor(flow, lazy).block(definition.body)
+    documented = int(ast.get_docstring(definition) is not None)
+    start, end = (
+        [_at(node, definition.body[i]) for node in nodes] for nodes, i in ((start, 0), (end, -1))
+    )
+    body = [*body[:documented], *start, *body[documented:], *end]
+    return _changed(definition, args=arguments, body=body)  # type: ignore[no-any-return]
 
 
-def plus_in_place(node: ast.AugAssign) -> ast.AST:
-    """`v += other`"""
-    assert isinstance(node.target, ast.Name)
-    old = ast.Name(node.target.id, ast.Load())
-    return _store(node.target.id, _invoke("combine", _helper("plus_in_place"), old, node.value))
+class _Editor:
+    def __init__(self, flow: Flow, lazy: bool) -> None:
+        self._flow = flow
+        self._returns_held = lazy
+        self._in_context = False
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return [_at(new, old) for old in statements for new in self._statement(old)]
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        variables = self._flow.variables
+        match node:
+            case ast.Return():
+                value = self._held(node.value) if node.value else ast.Constant(None)
+                stays = self._returns_held and not self._in_context
+                return [_changed(node, value=value if stays else _queue("close", value))]
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+            ):
+                return [
+                    _changed(node, value=(self._held if name in variables else self._value)(value))
+                ]
+            case ast.AugAssign(target=ast.Name(id=name), op=ast.Add()) if name in variables:
+                old = self._read(ast.Name(name, ast.Load()), node.target in self._flow.last_reads)
+                add = _queue(
+                    "add", _path(_RUNTIME, "operator", "iadd"), old, self._held(node.value)
+                )
+                return [_store(name, add)]
+            case ast.Expr(value=ast.Call() as call) if subject := self._flow.statement_subject(
+                node
+            ):
+                if self._flow.consumer(call) == "call":
+                    function, rest = self._value(call.func), call.args[1:]
+                else:
+                    function, rest = ast.Constant(call.func.attr), call.args  # type: ignore[attr-defined]
+                return [ast.Expr(self._consume("statement", call, [function, subject], rest))]
+            case ast.Expr():
+                return [_changed(node, value=self._value(node.value))]
+            case ast.If() | ast.While():
+                blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
+                return [_changed(node, test=self._test(node.test), **blocks)]
+            case ast.Assert():
+                return [
+                    _changed(
+                        node, test=self._test(node.test), msg=node.msg and self._value(node.msg)
+                    )
+                ]
+            case ast.For() if _binds_names(node.target):
+                blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
+                return [_changed(node, iter=self._iterable(node.iter), **blocks)]
+            case ast.With():
+                return self._context(node)
+            case ast.Break() | ast.Continue() if self._in_context:
+                return [ast.Expr(_queue("close")), node]
+            case ast.Pass() | ast.Break() | ast.Continue() | ast.Global() | ast.Nonlocal():
+                return [node]
+            case ast.Assign() | ast.AugAssign() if not variables & _targets(node):
+                return [_changed(node, value=_queue("opaque", self._value(node.value)))]
+        return [ast.Expr(_queue("close")), _Forcing(variables).visit(copy.deepcopy(node))]
+
+    def _context(self, node: ast.With) -> list[ast.stmt]:
+        """Nothing stays pending across the border, where the mode may change."""
+        outer, self._in_context = self._in_context, True
+        body = [*self.block(node.body), _at(ast.Expr(_queue("close")), node)]
+        self._in_context = outer
+        items = [_Forcing(self._flow.variables).visit(copy.deepcopy(item)) for item in node.items]
+        return [ast.Expr(_queue("close")), _changed(node, items=items, body=body)]
+
+    def _read(self, node: ast.Name, last: bool) -> ast.expr:
+        return node if last or node.id not in self._flow.variables else _force(node)
+
+    def _held(self, node: ast.expr) -> ast.expr:
+        """An expression for a consumer that takes a pending value."""
+        result: ast.expr
+        match node:
+            case ast.Name():
+                result = self._read(node, node in self._flow.last_reads)
+            case ast.IfExp():
+                result = ast.IfExp(
+                    self._test(node.test), self._held(node.body), self._held(node.orelse)
+                )
+            case ast.BinOp(op=ast.Add()):
+                function = _path(_RUNTIME, "operator", "add")
+                result = _queue("add", function, self._held(node.left), self._held(node.right))
+            case ast.Call() if kind := self._flow.consumer(node):
+                result = self._consumer(kind, node)
+            case _:
+                return self._value(node)
+        return _at(result, node)  # type: ignore[no-any-return]
+
+    def _consumer(self, kind: str, call: ast.Call) -> ast.expr:
+        function: Any = call.func
+        if kind == "call":
+            return self._consume(
+                kind, call, [self._value(function), self._held(call.args[0])], call.args[1:]
+            )
+        if kind == "add":
+            return _queue("add", self._value(function), *map(self._held, call.args))
+        value, name = self._held(function.value), ast.Constant(function.attr)
+        if kind == "method":
+            return _queue("method", value, name)
+        return _queue("add", name, value, self._held(call.args[0]))
+
+    def _consume(
+        self, method: str, call: ast.Call, first: list[ast.expr], rest: list[ast.expr]
+    ) -> ast.Call:
+        keywords = [
+            _changed(keyword, value=self._value(keyword.value)) for keyword in call.keywords
+        ]
+        return ast.Call(_path(_QUEUE, method), [*first, *map(self._value, rest)], keywords)
+
+    def _value(self, node: ast.expr) -> ast.expr:
+        """An expression for a consumer that needs the real thing."""
+        return _at(self._computed(node), node)  # type: ignore[no-any-return]
+
+    def _computed(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Name():
+                return self._read(node, last=False)
+            case ast.Constant():
+                return node
+            case ast.IfExp() | ast.BinOp(op=ast.Add()):
+                return _force(self._held(node))
+            case ast.Call() if self._flow.consumer(node):
+                return _force(self._held(node))
+            case ast.Call():
+                return self._call(node)
+            case ast.Attribute(value=ast.Name(id=name) as owner) if (
+                node.attr in PEEKS and name in self._flow.variables
+            ):
+                looked_at = _queue("owner", _queue("peek", owner), ast.Constant(node.attr))
+                return _changed(node, value=looked_at)  # type: ignore[no-any-return]
+            case ast.Attribute():
+                owned = _queue("owner", self._value(node.value), ast.Constant(node.attr))
+                return _changed(node, value=owned)  # type: ignore[no-any-return]
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                function = _path(_RUNTIME, "operator", _OPERATORS[type(node.op)])
+                return _queue("compute", function, self._value(node.left), self._value(node.right))
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+                return self._parts(node, self._value)
+            case ast.Compare() | ast.BinOp() | ast.UnaryOp() | ast.BoolOp():
+                return self._parts(node, self._test)
+            case ast.Subscript():
+                return _changed(node, value=self._test(node.value), slice=self._value(node.slice))  # type: ignore[no-any-return]
+            case ast.Tuple() | ast.List() | ast.Slice() | ast.Dict() | ast.Set():
+                return self._parts(node, self._value)
+            case ast.Starred():
+                return _changed(node, value=self._iterable(node.value))  # type: ignore[no-any-return]
+            case ast.ListComp(generators=[ast.comprehension(ifs=[], is_async=0) as loop]):
+                loop = _changed(loop, iter=self._iterable(loop.iter))
+                return _changed(node, elt=self._value(node.elt), generators=[loop])  # type: ignore[no-any-return]
+        unfollowed = _Forcing(self._flow.variables).visit(copy.deepcopy(node))
+        return ast.BoolOp(ast.Or(), [_queue("close"), unfollowed])
+
+    def _call(self, node: ast.Call) -> ast.expr:
+        """A call that the queue does not make. It hears of it once the arguments are ready."""
+        if self._flow.is_builtin(node.func, *_QUERIES):
+            inspected = self._flow.is_builtin(node.func, "isinstance", "type", "super")
+            return _changed(
+                node, args=list(map(self._value if inspected else self._test, node.args))
+            )  # type: ignore[no-any-return]
+        function, args = self._value(node.func), list(map(self._value, node.args))
+        keywords = [
+            _changed(keyword, value=self._value(keyword.value)) for keyword in node.keywords
+        ]
+        if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and not keywords:
+            return _queue("attribute", *args)
+        if keywords:
+            keywords[-1].value = _queue("opaque", keywords[-1].value)
+        elif args and not isinstance(args[-1], ast.Starred):
+            args[-1] = _queue("opaque", args[-1])
+        elif args:
+            args.append(ast.Starred(_queue("opaque", ast.Tuple([], ast.Load())), ast.Load()))
+        else:
+            function = _queue("opaque", function)
+        return ast.Call(function, args, keywords)
+
+    def _parts(self, node: ast.expr, edit: Any) -> ast.expr:
+        def edited(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(edited, value))
+            return edit(value) if isinstance(value, ast.expr) else value
+
+        return _changed(node, **{name: edited(value) for name, value in ast.iter_fields(node)})  # type: ignore[no-any-return]
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        value = self._value(node)
+        return value if isinstance(node, ast.Constant) else _at(_queue("read", value), node)
+
+    def _iterable(self, node: ast.expr) -> ast.expr:
+        wraps = isinstance(node, ast.Call) and self._flow.is_builtin(node.func, *_ITERATORS)
+        if wraps and isinstance(node, ast.Call) and ast.Starred not in map(type, node.args):
+            count = len(node.args) if self._flow.is_builtin(node.func, "zip") else 1
+            wrap = self._test if self._flow.is_builtin(node.func, "reversed") else self._iterable
+            args = [*map(wrap, node.args[:count]), *map(self._value, node.args[count:])]
+            keywords = [_changed(k, value=self._value(k.value)) for k in node.keywords]
+            return _changed(node, args=args, keywords=keywords)  # type: ignore[no-any-return]
+        return _at(_queue("iterate", self._value(node)), node)  # type: ignore[no-any-return]
 
 
-def combine(node: ast.Call) -> ast.AST:
-    """`torch.add(a, b)`"""
-    return _invoke("combine", node.func, *node.args)
+def _binds_names(target: ast.expr) -> bool:
+    return all(isinstance(n, (ast.Name, ast.Tuple, ast.expr_context)) for n in ast.walk(target))
 
 
-def assign(name: str) -> Edit:
-    """An expression statement, whose value the variable `name` now takes."""
-    return lambda node: _store(name, node.value)
+def _targets(node: ast.Assign | ast.AugAssign) -> frozenset[str]:
+    """The variables that the targets read."""
+    if isinstance(node, ast.AugAssign):
+        return liveness.names_in([node.target])
+    return liveness.names_in(target for target in node.targets if not _binds_names(target))
 
 
-def apply_in(helper: str, name: str, *branches: str) -> Edit:
-    """An `if`, some of whose branches must first pass the variable `name` through `helper`."""
+class _Forcing(ast.NodeTransformer):
+    """For code that is not followed, and runs with nothing pending."""
 
-    def edit(node: ast.If) -> ast.AST:
-        for branch in branches:
-            value = _invoke(helper, ast.Name(name, ast.Load()))
-            getattr(node, branch).insert(0, _store(name, value))
-        return node
+    def __init__(self, variables: set[str]) -> None:
+        self._variables = variables
 
-    return edit
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        read = isinstance(node.ctx, ast.Load) and node.id in self._variables
+        return _at(_force(node), node) if read else node  # type: ignore[no-any-return]
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.target, ast.Name) or node.target.id not in self._variables:
+            return node
+        name = node.target.id
+        both = [_store(name, _force(ast.Name(name, ast.Load()))), node]
+        return _at(ast.If(ast.Constant(True), both, []), node)

@@ -1,0 +1,174 @@
+"""Values that fused code holds in place of tensors. Each has one consumer, or is computed first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _routes
+from .._core import activations
+from .._native.geometry import memory_format_of
+from .._routes import depthwise, rebuilding
+from ..modules import Fusable
+from . import patterns, reasons
+from .patterns import ADD, DEPTHWISE, Step
+
+
+class Held:
+    """A value that no code but ours has seen, until `escape` hands it out."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value  # None while it is pending
+        self.escaped = False
+
+    def compute(self) -> Any:
+        return self.value
+
+    def escape(self) -> Any:
+        self.escaped = True
+        return self.compute()
+
+    def is_urgent(self) -> bool:
+        """Whether it must be computed before anything else is."""
+        return True
+
+
+def take(value: Any) -> tuple[Any, bool]:
+    """The tensor for a value's one consumer, and whether no other code can reach that tensor."""
+    return (value.compute(), not value.escaped) if isinstance(value, Held) else (value, False)
+
+
+def is_pending(value: Any) -> bool:
+    return isinstance(value, Held) and value.value is None
+
+
+class Pending(Held):
+    """`layer(input)` and then `steps`."""
+
+    def __init__(self, layer: Fusable, input: Any, private: bool, measured: Any = None) -> None:
+        super().__init__()
+        self.layer: Any = layer
+        self.private = private  # whether its tensors are out of other code's reach
+        self.steps: list[Step] = []
+        self.communicates = layer._communicates()
+        self.operands, options = layer._call(input)
+        self.options = options if measured is None else options._replace(measured=measured)
+        self.statistics = self.operands.running_mean
+        self.rebuild: Any = None
+
+    def takes(self, kind: str) -> bool:
+        return self.value is None and patterns.accepts([*(step.kind for step in self.steps), kind])
+
+    def is_urgent(self) -> bool:
+        return self.communicates or any(step.kind != ADD for step in self.steps)
+
+    def can_add(self, other: Any, leads: bool) -> bool:
+        """Whether the sum would have the shape, dtype and strides of the layer's output."""
+        input = self.operands.input
+        other = other.operands.input if isinstance(other, Pending) else other
+        return (
+            type(other) is type(input) is Tensor
+            and (other.shape, other.dtype, other.layout) == (input.shape, input.dtype, input.layout)
+            and other.device == input.device
+            and (
+                leads
+                or input.layout != torch.strided
+                or other.is_contiguous(memory_format=memory_format_of(input))
+            )
+        )
+
+    def can_apply(self, slope: Tensor | None) -> bool:
+        """Whether PReLU would take this slope, and keep the dtype."""
+        if slope is None:
+            return True
+        input = self.operands.input
+        cast = torch.is_autocast_enabled("cpu") and input.dtype != torch.float64
+        dtype = torch.get_autocast_dtype("cpu") if cast else slope.dtype
+        return type(input) is Tensor and not input.is_mkldnn and input.dtype == dtype
+
+    def begin(self) -> bool:
+        """Does now all that other code could observe or disturb, if the route has a way to."""
+        if self.options.begun is None and _routes.can_begin(self.operands, self.options):
+            self.options = self.options._replace(begun=_routes.begin(self.operands, self.options))
+        return self.options.begun is not None
+
+    def meanings(self) -> tuple[Any, activations.Activation, Tensor | None]:
+        """The term that is added, the activation and its slope."""
+        term, activation, slope = None, activations.NONE, None
+        for step in self.steps:
+            if step.kind == ADD:
+                term = step.operand
+            else:
+                activation, slope = step.operand.activation, step.operand.slope
+        return term, activation, slope
+
+    def compute(self) -> Any:
+        if self.value is None:
+            self.value = self._run()
+            self.operands = self.options = None  # type: ignore[assignment]
+            self.steps = []
+        return self.value
+
+    def _run(self) -> Any:
+        term, activation, slope = self.meanings()
+        branch = None
+        unread = activation.name in patterns.WITHOUT_RESIDUAL
+        if is_pending(term) and unread and term.begin() and self.begin():
+            branch = term.options.begun
+            term.value = term.operands.input  # spent: nothing refers to it but the queue
+            residual = None
+        else:
+            residual, private = take(term)
+            if residual is not None and not (unread or private) and torch.is_grad_enabled():
+                residual = (
+                    residual.clone()
+                )  # backward reads it, and stock lets later code change it
+        operands = self.operands
+        if residual is not None or slope is not None:
+            operands = operands._replace(residual=residual, slope=slope)
+        output = self.layer._run(
+            operands, self.options._replace(activation=activation, branch=branch)
+        )
+        if self.layer._fusion.rebuilt and term is None:
+            self.rebuild = rebuilding.rebuilder(output, operands)
+        return output
+
+
+class Convolution(Held):
+    """A depthwise convolution of a tensor, or of a pending layer's output."""
+
+    def __init__(self, module: nn.Conv2d, input: Any) -> None:
+        super().__init__()
+        self.module, self.input = module, input
+        self.measured: Tensor | None = None
+
+    @staticmethod
+    def fits(module: Any, value: Any) -> bool:
+        pending = isinstance(value, Pending) and value.takes(DEPTHWISE)
+        return depthwise.can_run(module, value.operands.input if pending else take(value)[0])
+
+    def compute(self, reader: Fusable | None = None) -> Any:
+        """`reader` is the layer that takes the output, if one does."""
+        if self.value is not None:
+            return self.value
+        before, self.input = self.input, None
+        if isinstance(before, Pending) and before.takes(DEPTHWISE) and before.begin():
+            layer = depthwise.Before(before.options.begun, before.meanings()[1])
+            input, before.value = before.operands.input, before.operands.input
+        else:
+            layer, input = None, take(before)[0]
+        if layer is None and reader is None:
+            self.value = self.module(input)
+        else:
+            self.value, self.measured = depthwise.run(self.module, input, layer, reader)
+        return self.value
+
+
+def give_way(pending: Pending, *, writes: bool) -> None:
+    """Other code is about to run. It may read the layer's statistics and, if it `writes`, change
+    any tensor that it can reach."""
+    if (writes and not pending.private) or not pending.begin():
+        reasons.note(pending.layer, reasons.EXPOSED)
+        pending.compute()

@@ -1,0 +1,228 @@
+"""What the modules and functions that may follow a layer compute."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._core import activations
+from .._core.activations import KINDS, Activation
+from . import originals
+
+# The kinds of meaning.
+PASS = "pass"  # returns its input
+ACTIVATION = "activation"
+DROP = "drop"  # passes, except in training
+PRODUCER = "producer"  # a convolution, linear layer or pool: it only makes a new tensor
+
+
+class Meaning(NamedTuple):
+    kind: str
+    activation: Activation = activations.NONE
+    slope: Any = None
+    in_place: bool = False
+    may_drop: bool = False  # in training
+
+
+_Read = Callable[[Any], Meaning | None]
+
+
+class _Entry(NamedTuple):
+    read: _Read  # takes a module, or a function's arguments by name
+    relies_on: tuple[originals.Original, ...]
+    arguments: dict[str, Any] = {}  # noqa: RUF012  # a function's, after the input
+
+
+_FUNCTIONS: dict[Any, _Entry] = {}
+_CLASSES: dict[type, _Entry] = {}
+
+
+def _activation(name: str, arguments: dict[str, Any]) -> Meaning | None:
+    """Of the kind `name`, or of another that the same class or function computes."""
+    for kind in _SIBLINGS[name]:
+        if (activation := kind.given(arguments)) is not None:
+            slope = arguments.get("weight") if kind.learned else None
+            if kind.learned and not isinstance(slope, Tensor):
+                return None
+            return Meaning(ACTIVATION, activation, slope, bool(arguments.get("inplace")))
+    return None
+
+
+def _attributes(module: Any, name: str) -> dict[str, Any]:
+    kind = KINDS[name]
+    keys = ("inplace", *kind.arguments, *kind.fixed)
+    return {key: getattr(module, key) for key in keys if hasattr(module, key)}
+
+
+def _drop(rate: Any, training: Any) -> Meaning | None:
+    if not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
+        return None
+    return Meaning(DROP if rate and training else PASS, may_drop=rate > 0)
+
+
+_SIBLINGS = {
+    name: [kind for kind in KINDS.values() if kind.module is KINDS[name].module] for name in KINDS
+}
+_CALLED = {
+    name: originals.of(F, *kind.functions, *kind.also_calls) + originals.of(torch, *kind.functions)
+    for name, kind in KINDS.items()
+}
+
+
+def _know_activation(name: str) -> None:
+    kind = KINDS[name]
+    relies_on = originals.of(kind.module, "forward") + _CALLED[name]
+    _CLASSES[kind.module] = _Entry(lambda m: _activation(name, _attributes(m, name)), relies_on)
+    methods = originals.of(Tensor, *kind.functions)
+    for _, called, function in _CALLED[name] + methods:
+        if function is not None and called in kind.functions:
+            always = {"inplace": True} if called.endswith("_") else {}
+            _FUNCTIONS[function] = _Entry(
+                lambda given, always=always: _activation(name, {**given, **always}),  # type: ignore[misc]
+                _CALLED[name],
+                {} if (_, called, function) in methods and not kind.learned else kind.arguments,
+            )
+
+
+def _know(cls: type, read: _Read, *functions: str) -> None:
+    members = originals.of(cls, "forward", "_conv_forward")
+    _CLASSES[cls] = _Entry(read, members + originals.of(F, *functions))
+
+
+def _know_torch() -> None:
+    for name in (*activations.NAMES, activations.PRELU.name):
+        _know_activation(name)
+    _know(nn.Identity, lambda _: Meaning(PASS))
+    for rank in ("", "1d", "2d", "3d"):
+        _know(getattr(nn, f"Dropout{rank}"), lambda m: _drop(m.p, m.training), f"dropout{rank}")
+    for _, _, function in originals.of(F, "dropout", "dropout1d", "dropout2d", "dropout3d"):
+        arguments = {"p": 0.5, "training": True, "inplace": False}
+        _FUNCTIONS[function] = _Entry(lambda a: _drop(a["p"], a["training"]), (), arguments)
+    _FUNCTIONS.pop(None, None)
+    _know(nn.Linear, lambda _: Meaning(PRODUCER), "linear")
+    for rank in ("1d", "2d", "3d"):
+        for cls, called in (
+            ("Conv", "conv"),
+            ("ConvTranspose", "conv_transpose"),
+            ("AvgPool", "avg_pool"),
+            ("MaxPool", "max_pool"),
+        ):
+            _know(getattr(nn, cls + rank), lambda _: Meaning(PRODUCER), called + rank)
+
+
+_know_torch()
+FUNCTION_NAMES = frozenset(
+    {name for kind in KINDS.values() for name in kind.functions}
+    | {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+)
+# The ways to write a sum, and whether each works in place.
+ADDS = {operator.add: False, operator.iadd: True} | {
+    function: name == "add_"
+    for _, name, function in originals.of(torch, "add") + originals.of(Tensor, "add", "add_")
+    if function is not None
+}
+ADD_OPERATORS = originals.of(Tensor, "__add__", "__radd__", "__iadd__")
+
+# Other libraries' classes, by name. An entry is an activation, or the attribute with a drop rate.
+_WRAPPERS = {
+    "timm": {
+        "GELU": "gelu",
+        "GELUTanh": "gelu_tanh",
+        "HardSwish": "hardswish",
+        "HardSwishMe": "hardswish",
+        "Mish": "mish",
+        "MishMe": "mish",
+        "PReLU": "prelu",
+        "Swish": "silu",
+        "SwishMe": "silu",
+        "DropPath": "drop_prob",
+    },
+    "torchvision": {"StochasticDepth": "p"},
+    "transformers": {
+        "AccurateGELUActivation": "gelu_tanh",
+        "FastGELUActivation": "gelu_tanh",
+        "GELUActivation": "gelu",
+        "GELUTanh": "gelu_tanh",
+        "LinearActivation": "none",
+        "MishActivation": "mish",
+        "NewGELUActivation": "gelu_tanh",
+        "PytorchGELUTanh": "gelu_tanh",
+        "SiLUActivation": "silu",
+        "DropPath": "drop_prob",  # after the name of a model
+    },
+}
+
+
+def _know_wrapper(cls: type, name: str, package: str | None) -> None:
+    def read(module: Any) -> Meaning | None:
+        if name not in KINDS:
+            return _drop(getattr(module, name, None), module.training)
+        if name == activations.NONE.name:
+            return Meaning(PASS)
+        return _activation(name, {**_attributes(module, name), **KINDS[name].fixed})
+
+    _CLASSES[cls] = _Entry(
+        read, originals.of(cls, "forward", package=package) + _CALLED.get(name, ())
+    )
+
+
+def learn(cls: type) -> None:
+    """Looks a class up among other libraries', which we never import."""
+    package = str(cls.__module__).split(".")[0]
+    name = "DropPath" if cls.__name__.endswith("DropPath") else cls.__name__
+    if cls not in _CLASSES and name in _WRAPPERS.get(package, ()):
+        _know_wrapper(cls, _WRAPPERS[package][name], package)
+
+
+def register_activation(cls: type[nn.Module], name: str) -> None:
+    """Declares that modules of exactly this class compute an activation, so `convert` fuses them.
+
+    `name` is one that `activation=` takes, or `"prelu"`. A parameter is read from the attribute
+    that torch's class has: `negative_slope`, `alpha` or `weight`. So is `inplace`.
+
+    Example:
+        >>> class Swish(nn.Module):
+        ...     def forward(self, x):
+        ...         return x * x.sigmoid()
+        >>> mkldnn_bn.register_activation(Swish, "silu")
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"cls must be a subclass of torch.nn.Module, got {cls!r}.")
+    names = (*activations.NAMES, activations.PRELU.name)
+    if name not in names:
+        raise ValueError(f"name must be one of {', '.join(map(repr, names))}, got {name!r}.")
+    if cls.__module__.startswith("torch.nn."):
+        raise ValueError(f"cls must be a class of your own, got torch's {cls.__name__}.")
+    _know_wrapper(cls, name, None)
+
+
+def of_module(module: nn.Module) -> Meaning | None:
+    """By exact type: a subclass may compute something else."""
+    entry = _CLASSES.get(type(module))
+    return entry.read(module) if entry and originals.intact(entry.relies_on) else None
+
+
+def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meaning | None:
+    """The meaning of `function(input, *args, **kwargs)`. A wrong call has none, and so raises."""
+    entry = _FUNCTIONS.get(function) if isinstance(function, originals.FUNCTION_TYPES) else None
+    if entry is None or not originals.intact(entry.relies_on):
+        return None
+    names = list(entry.arguments)
+    if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
+        return None
+    if (args or kwargs) and not _takes(function, entry, args, kwargs):
+        return None
+    return entry.read({**entry.arguments, **dict(zip(names, args, strict=False)), **kwargs})
+
+
+def _takes(function: Any, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """torch's native functions have no `inplace`, and take `approximate` only by keyword."""
+    positional = list(entry.arguments)[: len(args)]
+    native = not isinstance(function, FunctionType)
+    return not native or not ("inplace" in (*positional, *kwargs) or "approximate" in positional)

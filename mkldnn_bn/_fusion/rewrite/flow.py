@@ -1,0 +1,74 @@
+"""Where a method's values may stay pending. It follows from the syntax alone."""
+
+from __future__ import annotations
+
+import ast
+
+from .. import meanings
+from . import liveness
+from .source import Source
+
+PEEKS = ("shape", "ndim", "dtype", "device", "dim", "size")
+ACTIVATION_METHODS = ("relu", "relu_")
+ADD_METHODS = ("add", "add_")
+
+
+class Flow:
+    def __init__(self, source: Source) -> None:
+        self.definition = definition = source.definition
+        code = source.code
+        self.self_name = code.co_varnames[0]
+        self._locals = {*code.co_varnames, *code.co_cellvars}
+        nested = (*liveness.NESTED, *liveness.COMPREHENSIONS)
+        inner = [n for n in ast.walk(definition) if isinstance(n, nested) and n is not definition]
+        # The variables that may hold a pending value: no other scope can see them.
+        self.variables = (
+            set(code.co_varnames[1:]) - set(code.co_cellvars) - liveness.names_in(inner)
+        )
+        self.last_reads = liveness.last_reads(definition)
+        positional = [*definition.args.posonlyargs, *definition.args.args]
+        self.input_name = positional[1].arg if len(positional) > 1 else None
+
+    def is_builtin(self, node: ast.AST, *names: str) -> bool:
+        return isinstance(node, ast.Name) and node.id in names and node.id not in self._locals
+
+    def consumer(self, call: ast.Call) -> str | None:
+        """The method of `Queue` that makes this call, if it may take a pending value."""
+        function, args = call.func, call.args
+        if any(isinstance(arg, ast.Starred) for arg in args[:2]):
+            return None
+        name = getattr(function, "attr", None) or getattr(function, "id", None)
+        on_value = isinstance(function, ast.Attribute) and self._may_be_value(function.value)
+        if name in ADD_METHODS and not call.keywords and len(args) == 2 - on_value:
+            return "add_method" if on_value else "add"
+        if name in ACTIVATION_METHODS and not args and not call.keywords and on_value:
+            return "method"
+        # Other calls stay as they are, since some look at their caller's frame.
+        if args and (name in meanings.FUNCTION_NAMES or self._may_be_module(function)):
+            return "call"
+        return None
+
+    def _may_be_value(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self.variables
+        return isinstance(node, ast.BinOp) or (
+            isinstance(node, ast.Call) and self.consumer(node) is not None
+        )
+
+    def _may_be_module(self, node: ast.AST) -> bool:
+        while isinstance(node, (ast.Attribute, ast.Subscript)):
+            node = node.value
+        if isinstance(node, ast.Call) and self.is_builtin(node.func, "getattr"):
+            return True
+        return isinstance(node, ast.Name) and node.id in self._locals
+
+    def statement_subject(self, node: ast.Expr) -> ast.Name | None:
+        """The variable in a statement such as `relu(v)` or `v.add_(w)`, which may change it."""
+        call = node.value
+        if not isinstance(call, ast.Call) or (kind := self.consumer(call)) in (None, "add"):
+            return None
+        subject = call.args[0] if kind == "call" else call.func.value  # type: ignore[attr-defined]
+        mentions = [n for n in ast.walk(call) if isinstance(n, ast.Name)]
+        if not isinstance(subject, ast.Name) or subject.id not in self.variables:
+            return None
+        return subject if [n.id for n in mentions].count(subject.id) == 1 else None

@@ -1,0 +1,62 @@
+"""`save_memory`: a layer's output is not kept for its reader's backward, but written again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from .. import _compat
+from .._compat import checkpointing
+from .._core.call import Operands
+from .._native import plans
+from ..layout import is_plain
+from . import eager
+
+Rebuild = Callable[[], Tensor]
+# What a convolution, a pool and a linear layer call the input that they save.
+_SAVED_NAMES = ("_raw_saved_input", "_raw_saved_self", "_raw_saved_mat1")
+
+
+def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
+    """For the output of a call without a residual, if its node keeps all that this takes."""
+    # Saved-tensor hooks, a checkpoint's among them, decide for themselves what is kept.
+    if not is_plain(output) or output.is_mkldnn or checkpointing.may_have_hooks():
+        return None
+    node: Any = output.grad_fn
+    if getattr(node, "_forward_cls", None) is not eager.MkldnnBnBatchNorm:
+        return None
+    plan, step, *_ = node.state
+    if step.engine != "simd" or node.saved_tensors[0] is None:
+        return None
+    input = operands.input.detach()
+    version = input._version
+
+    def rebuild() -> Tensor:
+        if input._version != version:
+            raise RuntimeError(
+                "The input of a batch-norm layer is needed for gradient computation, and has been "
+                "modified by an inplace operation."
+            )
+        with _compat.outside_transforms():
+            return _compat.profiled(
+                "mkldnn_bn::rebuild", plans.finish, plan, Operands(input), step, False
+            )[0]  # type: ignore[no-any-return]
+
+    return rebuild
+
+
+def forget(result: Tensor, input: Tensor, rebuild: Rebuild) -> None:
+    """Has the op that made `result` drop `input`, which nothing else refers to."""
+    place = (input.data_ptr(), input.shape, input.stride(), input.dtype)
+
+    def pack(saved: Tensor) -> Rebuild:  # autocast, for one, saves a copy
+        same = (saved.data_ptr(), saved.shape, saved.stride(), saved.dtype) == place
+        return rebuild if same else saved.detach().detach
+
+    for name in _SAVED_NAMES:
+        if (saved := getattr(result.grad_fn, name, None)) is not None:
+            with suppress(RuntimeError):  # it saved nothing, since no gradient needs it
+                saved.register_hooks(pack, lambda get: get())

@@ -1,0 +1,74 @@
+"""Runs a user's model without leaving a trace."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _compat
+from . import layers
+
+
+def check_initialised(model: nn.Module) -> None:
+    layers.check_model(model)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("model has lazy layers that are not initialised. Run it once first.")
+
+
+def copied(inputs: Any) -> Any:
+    """With new tensors, which the model may change."""
+    return _compat.pytree.tree_map_only(
+        Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad).clone(), inputs
+    )
+
+
+def isolate(model: nn.Module) -> None:
+    """Stops a model from communicating, so that one rank can run it alone."""
+    for module in model.modules():
+        if layers.is_synchronised(module):
+            vars(module)["_group"] = type(None)
+        elif isinstance(module, DistributedDataParallel):
+            vars(module)["forward"] = module.module
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
+@contextmanager
+def undone(model: nn.Module) -> Iterator[None]:
+    """Undoes whatever a forward pass does to the model and to the global random generators."""
+    with ExitStack() as stack:
+        stack.enter_context(layers.transaction(model, keep=False))
+        stack.enter_context(same_random_state())
+        for parameter in model.parameters():  # Embedding(max_norm=...) changes its own
+            stack.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data.clone()
+        for module in model.modules():
+            for members in _compat.members(module):
+                stack.callback(_refill, members, dict(members.items()))
+            buffers = _compat.buffers(module)
+            for name, buffer in list(buffers.items()):
+                if buffer is not None:
+                    buffers[name] = buffer.detach().clone()
+        yield
+
+
+def _refill(members: dict[str, Any], before: dict[str, Any]) -> None:
+    for name in set(members.keys()) - set(before):
+        del members[name]
+    for name, value in before.items():
+        members[name] = value
