@@ -22,7 +22,9 @@ def main(name: str, layout: str, contender: str) -> None:
     labels = torch.randint(1000, (BATCH,))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     if contender in ("convert", "unfused", "save_memory"):
-        mkldnn_bn.convert(model, fuse=contender != "unfused", save_memory=contender == "save_memory")
+        mkldnn_bn.convert(
+            model, fuse=contender != "unfused", save_memory=contender == "save_memory"
+        )
 
     for _ in sys.stdin:
         optimizer.zero_grad()

@@ -22,7 +22,7 @@ MODELS = ("mobilenet_v2", "efficientnet_b0", "resnet50", "densenet121")
 # The contenders on each layout. The first is the baseline.
 RACES = {
     "nchw": ("default", "enable", "convert"),
-    "channels_last": ("tuned", "enable", "convert"),
+    "channels_last": ("tuned", "enable", "convert", "save_memory"),
     "mkldnn": ("default", "tuned", "unfused", "convert"),
 }
 WARM_UP = 2  # the optimiser has its state from the second step on

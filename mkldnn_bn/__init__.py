@@ -4,6 +4,8 @@ from ._core.settings import engine, no_stats_update
 from ._fusion.meanings import register_activation
 from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit
 from ._version import __version__
+from .bench.comparing import compare
+from .bench.comparison import Comparison
 from .conversion import Report, convert, explain, freeze, register_frozen, revert, unfreeze
 from .distributed import SyncBatchNorm
 from .functional import batch_norm
@@ -17,11 +19,13 @@ __all__ = [
     "BatchNorm3d",
     "BlockedTensor",
     "CacheInfo",
+    "Comparison",
     "Report",
     "SyncBatchNorm",
     "__version__",
     "batch_norm",
     "cache_info",
+    "compare",
     "convert",
     "disable",
     "empty_cache",

@@ -25,6 +25,10 @@ class BlockedTensor:
         data: an ordinary tensor `[N, ceil(C / block), *spatial, block]` whose padding is zero.
         shape: the logical shape, `[N, C, *spatial]`.
         block: 8 or 16. By default, the size of `data`'s last dimension.
+
+    Example:
+        >>> mkldnn_bn.BlockedTensor(torch.zeros(4, 3, 5, 5, 8), (4, 20, 5, 5)).block
+        8
     """
 
     def __init__(self, data: Tensor, shape: Sequence[int], block: int | None = None) -> None:
@@ -145,6 +149,10 @@ def to_blocked(input: Tensor | BlockedTensor, block: int | None = None) -> Block
 
     `block=None` picks the best for this CPU. A `BlockedTensor` that has the block asked for is
     returned as it is.
+
+    Example:
+        >>> mkldnn_bn.to_blocked(torch.randn(4, 20, 5, 5), 8).data.shape
+        torch.Size([4, 3, 5, 5, 8])
     """
     if block is None:
         block = _native.best_block()
@@ -161,7 +169,12 @@ def to_blocked(input: Tensor | BlockedTensor, block: int | None = None) -> Block
 def to_dense(
     input: Tensor | BlockedTensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
-    """A blocked, `to_mkldnn()` or dense tensor as a dense one in that format. Differentiable."""
+    """A blocked, `to_mkldnn()` or dense tensor as a dense one in that format. Differentiable.
+
+    Example:
+        >>> mkldnn_bn.to_dense(mkldnn_bn.to_blocked(torch.randn(4, 20, 5, 5))).shape
+        torch.Size([4, 20, 5, 5])
+    """
     if not isinstance(input, BlockedTensor):
         input = as_dense(input)
     if memory_format != torch.contiguous_format and _FORMAT_RANKS.get(memory_format) != input.dim():

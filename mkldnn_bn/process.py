@@ -7,6 +7,7 @@ import threading
 from contextlib import AbstractContextManager, ExitStack
 
 from ._native import arena
+from ._routes import aten
 
 _lock = threading.RLock()
 os.register_at_fork(
@@ -19,26 +20,30 @@ def is_enabled() -> bool:
     return _enabled
 
 
-def _switch(on: bool) -> AbstractContextManager[object]:
+def switch(on: bool, *, keep_idle: bool = False) -> AbstractContextManager[object]:
+    """With `keep_idle` the arena keeps its memory, for a caller that will soon switch back."""
     global _enabled
     with _lock:
         restore = ExitStack()
-        restore.callback(_switch, _enabled)
-        arena.serve_torch(on)
+        restore.callback(switch, _enabled, keep_idle=keep_idle)
+        arena.serve_torch(on, keep_idle)
+        aten.serve(on)
         _enabled = on
     return restore
 
 
 def enable() -> AbstractContextManager[object]:
-    """Takes torch's large CPU tensors from our arena, in every thread, so no page faults twice.
+    """Speeds up every model in the process, and changes none of them.
 
-    It takes effect at once. In a `with` statement, the block's end restores what was before.
+    torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch
+    norm and instance norm run on our kernels. It takes effect at once.
+    In a `with` statement, the block's end restores what was before.
 
     Example:
         >>> with mkldnn_bn.enable():
         ...     loss = nn.Conv2d(3, 8, 3)(torch.randn(8, 3, 64, 64)).sum()
     """
-    return _switch(True)
+    return switch(True)
 
 
 def disable() -> AbstractContextManager[object]:
@@ -48,4 +53,4 @@ def disable() -> AbstractContextManager[object]:
         >>> _ = mkldnn_bn.enable()
         >>> _ = mkldnn_bn.disable()
     """
-    return _switch(False)
+    return switch(False)

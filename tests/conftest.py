@@ -1,8 +1,11 @@
+import sys
+
 import pytest
 import torch
 from tolerances import TOLERANCES, worst
 
 import mkldnn_bn
+from mkldnn_bn.__main__ import main
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._routes import eager
@@ -16,6 +19,16 @@ def _seeded_and_restored():
     torch.set_num_threads(threads)
     mkldnn_bn.set_cache_limit(None)
     mkldnn_bn.disable()
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mkldnn_bn", *map(str, arguments)])
+        main()
+        return capsys.readouterr().out
+
+    return run
 
 
 def select_isa(name):

@@ -174,6 +174,65 @@ def refusals():
     assert not layer.weight.grad.any()
 
 
+def mismatches():
+    for channels in (4, 2000):
+        layer = mkldnn_bn.SyncBatchNorm(channels + RANK)
+        before = state_of(layer)
+        with pytest.raises(RuntimeError, match=f"forward with {channels + 1} channels"):
+            layer(torch.randn(4, channels + RANK))
+        assert_state_is(layer, before)
+    check_against_one_process(make_case((RANKS * 3, 2000)), [(3,)] * RANKS)
+    layer, x = mkldnn_bn.SyncBatchNorm(3), torch.randn(4, 3, requires_grad=True)
+    y, before = layer(x), state_of(layer)
+    with pytest.raises(RuntimeError, match="backward with 3 channels"):
+        y.sum().backward() if RANK else layer(x)
+    assert_state_is(layer, before)
+
+
+def other_code():
+    class Tagged(torch.Tensor):
+        pass
+
+    group = distributed.new_group()
+    ours, stock = both(small_net(), sync=True, process_group=group)
+    assert torch.optim.swa_utils.AveragedModel(ours).module[1].process_group is group
+    parallel = DistributedDataParallel(ours)
+    x = check_step(lambda x: parallel(x.as_subclass(Tagged)), ours, stock)
+    if RANK == 0:
+        assert len(mkldnn_bn.explain(parallel, x)) == 4
+        assert mkldnn_bn.compare(parallel, x, seconds=0).rows[0].timing is not None
+    with (
+        pytest.raises(RuntimeError, match="exhausted"),
+        parallel.join(throw_on_early_termination=True),
+    ):
+        [parallel(x).sum().backward() for _ in range(1 + RANK)]
+
+
+def depthwise():
+    conv = nn.Conv2d(16, 16, 3, padding=1, groups=16, bias=False)
+    stock = randomised(
+        nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), conv, nn.BatchNorm2d(16), nn.SiLU())
+    )
+    ours = mkldnn_bn.convert(copy.deepcopy(stock).float(), sync=True)
+    if RANK == 0:
+        ours[2].register_forward_hook(lambda *_: None)
+    parallel, x = (
+        DistributedDataParallel(ours, bucket_cap_mb=1e-6),
+        torch.randn(RANKS * 4, 16, 64, 64),
+    )
+    for _ in range(2):
+        mine, whole = x.chunk(RANKS)[RANK].requires_grad_(), x.double().requires_grad_()
+        with recording() as records:
+            (parallel(mine) * mine.detach()).mean().backward()
+        (stock(whole) * x).mean().backward()
+    assert any(record.engine == "depthwise" for record in records) == (RANK > 0)
+    assert_close(mine.grad / RANKS, whole.grad.chunk(RANKS)[RANK], "simd")
+    for model_tensors in (lambda m: [p.grad for p in m.parameters()], lambda m: m.buffers()):
+        assert_close(
+            *(torch.cat([t.flatten() for t in model_tensors(m)]) for m in (ours, stock)), "simd"
+        )
+
+
 def lost_rank():
     group = distributed.new_group(timeout=timedelta(seconds=3))
     layer = mkldnn_bn.SyncBatchNorm(3, process_group=group)

@@ -111,7 +111,7 @@ def to_layout(tensor, layout):
     return tensor.contiguous()
 
 
-def _evaluate(case, function, prepare):
+def evaluate(case, function, prepare):
     tensors = {name: getattr(case, name) for name in (*LEAVES, "running_mean", "running_var")}
     tensors = {name: None if t is None else prepare(t).detach() for name, t in tensors.items()}
     leaves = [name for name in case.needs if tensors[name] is not None]
@@ -127,7 +127,7 @@ def _evaluate(case, function, prepare):
     return results
 
 
-def _unfused(case, batch_norm):
+def unfused(case, batch_norm):
     def function(input, weight, bias, residual, running_mean, running_var):
         options = (case.training, case.momentum, case.eps)
         z = batch_norm(input, running_mean, running_var, weight, bias, *options)
@@ -137,11 +137,11 @@ def _unfused(case, batch_norm):
 
 
 def reference(case):
-    return _evaluate(case, _unfused(case, formula), lambda t: t.double().contiguous().clone())
+    return evaluate(case, unfused(case, formula), lambda t: t.double().contiguous().clone())
 
 
 def stock(case):
-    return _evaluate(case, _unfused(case, F.batch_norm), lambda t: t.contiguous().clone())
+    return evaluate(case, unfused(case, F.batch_norm), lambda t: t.contiguous().clone())
 
 
 def chosen_engine(case):
@@ -176,7 +176,7 @@ def run(case, engine=None, expect=None):
         return output if dense else mkldnn_bn.to_dense(output)
 
     with recording() as records, mkldnn_bn.engine(engine) if engine else nullcontext():
-        results = _evaluate(case, function, lambda t: t)
+        results = evaluate(case, function, lambda t: t)
     differentiated = any(name.startswith("grad_") for name in results)
     assert [r.direction for r in records] == ["forward", "backward"][: 1 + differentiated]
     (used,) = {record.engine for record in records}
@@ -232,10 +232,10 @@ def randomised(model):
     return model
 
 
-def both(model, training=True, sync=False):
+def both(model, training=True, **options):
     """A converted copy of the randomised model, and that model."""
     stock = randomised(model).train(training)
-    return mkldnn_bn.convert(copy.deepcopy(stock), sync=sync), stock
+    return mkldnn_bn.convert(copy.deepcopy(stock), **options), stock
 
 
 def images(batch=4, size=5):

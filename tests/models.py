@@ -1,6 +1,7 @@
 """Small models that several test files share."""
 
 from torch import nn
+from torch.nn import functional as F
 
 
 class Block(nn.Module):
@@ -35,3 +36,11 @@ class Block(nn.Module):
 def small_net():
     """Four batch-norm layers, of which three can be fused."""
     return nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.SiLU(), Block(3, 4))
+
+
+def asserted(self, x):
+    """A `forward` that stands here because pytest rewrites the assertions of a test file."""
+    y = self.bn_a(self.conv(x))
+    assert y.shape == x.shape, "shapes"
+    assert y.dim() == 4
+    return F.relu(y)

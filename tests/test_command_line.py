@@ -2,26 +2,14 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 import torch
 from helpers import ROOT, run_python
 
 import mkldnn_bn
-from mkldnn_bn.__main__ import main
 from mkldnn_bn.bench import harness
 from mkldnn_bn.bench.cases import Case, Contenders
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["mkldnn_bn", *map(str, arguments)])
-        main()
-        return capsys.readouterr().out
-
-    return run
 
 
 def test_info(command):
@@ -62,6 +50,33 @@ def test_results_stored_in_format_1_load(command):
     assert "8x4x3x3 channels_last float32" in output
 
 
+@pytest.mark.parametrize("value", ["absent", 0, "text", None, [], -1.5])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "environment",
+        "results",
+        "results.0.shape",
+        "results.0.timings.ours",
+        "results.0.timings.stock.seconds",
+    ],
+)
+def test_bad_field_in_stored_results_is_named(command, capsys, tmp_path, path, value):
+    owner = document = json.loads((ROOT / "tests/data/bench_format_1.json").read_text())
+    *parents, name = path.split(".")
+    for parent in parents:
+        owner = owner[int(parent) if parent.isdigit() else parent]
+    owner.pop(name) if value == "absent" else owner.update({name: value})
+    (tmp_path / "bad.json").write_text(json.dumps(document))
+    with pytest.raises(SystemExit):
+        command("bench", "--load", tmp_path / "bad.json")
+    assert repr(name) in capsys.readouterr().err
+
+
+def test_two_values_per_channel_can_be_timed(command):
+    assert "2x3 nchw" in command("bench", "--shapes", "2x3", "--seconds", "0")
+
+
 def test_contender_that_computes_something_else_is_not_timed(monkeypatch):
     monkeypatch.setattr(Contenders, "ours", Contenders.floor)
     with pytest.raises(harness.Disagreement, match="ours and stock differ"):
@@ -79,7 +94,14 @@ def test_contender_that_computes_something_else_is_not_timed(monkeypatch):
         "--threads 0",
         "--seconds nan",
         "--json /no/such/folder/out.json",
+        "--json /proc/version",
+        "--json /proc/out.json",
         "--chart out.docx",
+        "--model models:small_net",
+        "--model models:absent --input 4x3",
+        "--model builtins:dict --input 4x3",
+        "--model models:small_net --input 4x3",
+        "--model models:small_net --input 4x3x8x8 --peers simd",
         f"--load {ROOT / 'pyproject.toml'}",
     ],
 )

@@ -15,6 +15,9 @@ CHECKS = [
     "hook_on_one_rank",
     "collectives",
     "refusals",
+    "mismatches",
+    "other_code",
+    "depthwise",
     "lost_rank",
 ]
 

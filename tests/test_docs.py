@@ -19,6 +19,19 @@ def test_examples_run(name, tmp_path):
     assert "reached the end" in run_python(None, script).stdout
 
 
+def test_public_functions_have_an_example_that_runs():
+    code = """
+        import doctest, torch, mkldnn_bn
+        from torch import nn
+        for name in set(mkldnn_bn.__all__) - {"CacheInfo", "Comparison", "Report", "__version__"}:
+            text = getattr(mkldnn_bn, name).__doc__
+            example = doctest.DocTestParser().get_doctest(text, globals(), name, None, None)
+            assert example.examples, name
+            assert not doctest.DocTestRunner().run(example).failed, name
+    """
+    assert run_python(code).returncode == 0
+
+
 def test_links_lead_somewhere():
     for page in PAGES.values():
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -11,6 +11,7 @@ from helpers import assert_close, run_python
 from tolerances import ELEMENTWISE
 
 import mkldnn_bn
+from mkldnn_bn._core.settings import recording
 
 
 def compare(ours, theirs, our_leaves, their_leaves):
@@ -52,6 +53,53 @@ def check_module_samples():
                 for pair in zip(ours.buffers(), theirs.buffers(), strict=True):
                     assert_close(*pair, "float64")
                 yield
+
+
+def results_of(function, args, kwargs):
+    """The outputs, their gradients and the arguments afterwards."""
+    function, args, kwargs = copy.deepcopy((function, args, kwargs))
+    state = (
+        function.state_dict(keep_vars=True).values()
+        if isinstance(function, torch.nn.Module)
+        else ()
+    )
+    tensors = [t for t in (*args, *kwargs.values(), *state) if isinstance(t, torch.Tensor)]
+    outputs = function(*args, **kwargs)
+    output = outputs[0] if isinstance(outputs, tuple) else outputs
+    leaves = [t for t in tensors if t.requires_grad]
+    weights = torch.arange(output.numel()).view(output.shape).sin().to(output.dtype)
+    gradients = torch.autograd.grad(output, leaves, weights, allow_unused=True) if leaves else ()
+    return outputs, gradients, tensors
+
+
+def samples_of_stock():
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
+
+    options = {"dtype": torch.float64, "requires_grad": True}
+    names = ("nn.functional.batch_norm", "nn.functional.instance_norm", "native_batch_norm")
+    for info in (op for op in op_db if op.full_name in names):
+        for sample in info.sample_inputs("cpu", **options):
+            yield info.op, (sample.input, *sample.args), sample.kwargs
+    for info in module_db:
+        for training in (True, False) * info.name.startswith(("nn.BatchNorm", "nn.InstanceNorm")):
+            for sample in info.module_inputs_func(info, device="cpu", training=training, **options):
+                built = sample.constructor_input
+                module = info.module_cls(*built.args, **built.kwargs).double().train(training)
+                yield module, sample.forward_input.args, {}
+
+
+def check_samples_under_enable():
+    for sample in samples_of_stock():
+        expected = results_of(*sample)
+        with mkldnn_bn.enable(), recording() as records:
+            torch.testing.assert_close(results_of(*sample), expected, **ELEMENTWISE["float64"])
+        yield bool(records)
+
+
+def test_samples_pass_under_enable():
+    code = "from test_torch_samples import *; print(sum(check_samples_under_enable()))"
+    assert int(run_python(code).stdout) >= 70
 
 
 def test_samples_pass_with_gradients():

@@ -6,13 +6,20 @@ import argparse
 import importlib.util
 import itertools
 import math
-import os
+import pkgutil
 import re
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
 
 from .._core import activations, checks
-from ..bench import harness, present
+from ..bench import harness, present, stored
 from ..bench.cases import LAYOUTS, MODES, PEERS, RESNET50, Case
+from ..bench.comparing import compare
+from ..bench.comparison import Comparison
+from ..conversion import layers
 from . import info
 
 _DTYPES = [str(dtype).removeprefix("torch.") for dtype in checks.DTYPES]
@@ -42,15 +49,27 @@ def _seconds(text: str) -> float:
 
 def _new_file(text: str) -> Path:
     path = Path(text)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text!r}")
+    try:  # only a real attempt tells
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error}") from error
     return path
+
+
+def _input(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError(f"expected sizes like 32x3x224x224, got {text!r}")
+    return tuple(map(int, re.split("[x,]", text)))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Times batch norm beside stock PyTorch, after checking that they agree. By default: "
-        "forward + backward on ResNet-50's shapes, in about a minute."
+        "forward + backward on ResNet-50's shapes, in about a minute. With --model, times a whole "
+        "model as mkldnn_bn.compare does."
     )
     add = parser.add_argument
     add(
@@ -62,7 +81,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activation", choices=activations.NAMES, help="fused in ours, a second layer in stock")
     add("--mode", choices=MODES, default="train", help="eval is forward only")
     add("--peers", nargs="*", choices=PEERS, default=[], help="to time besides stock and the floor")
-    add("--seconds", type=_seconds, default=1.2, help="per case; at least 5 rounds are run")
+    add("--seconds", type=_seconds, help="per case (1.2), or in all for a model (60)")
+    add("--model", metavar="MODULE:FUNCTION", help="which returns a model, given no arguments")
+    add("--input", nargs="+", type=_input, metavar="NxCxHxW", help="the model's random inputs")
     add("--json", type=_new_file, metavar="FILE", help="write the results")
     add("--chart", type=_new_file, metavar="FILE", help="draw a .png, .svg or .pdf chart")
     add("--load", type=Path, metavar="FILE", help="show stored results instead of measuring")
@@ -73,6 +94,28 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         parser.error(f"--chart must end in .png, .svg or .pdf, got {arguments.chart}")
     if arguments.chart and importlib.util.find_spec("matplotlib") is None:
         parser.error("--chart needs matplotlib: install it, or this package's 'plot' extra")
+    if (arguments.model is None) != (arguments.input is None):
+        parser.error("--model and --input go together")
+    try:
+        if arguments.load:
+            whole = stored.read(arguments.load)[0] == stored.MODEL
+            results = (Comparison if whole else harness.Run).load(arguments.load)
+        else:
+            results = (_time_model if arguments.model else _time_layers)(parser, arguments)
+        _show(results)
+        if arguments.json:
+            results.save(arguments.json)
+        if arguments.chart and isinstance(results, Comparison):
+            present.model_chart(results, arguments.chart)
+        elif arguments.chart:
+            present.chart(results, arguments.chart)
+    except (OSError, RuntimeError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+    if isinstance(results, Comparison) and results.rows[0].timing is None:
+        parser.exit(1, f"{parser.prog}: the model does not run on this input\n")
+
+
+def _time_layers(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Any:
     choices = (arguments.threads, arguments.dtypes, arguments.layouts, arguments.shapes)
     cases = [
         Case(shape, layout, dtype, arguments.activation, arguments.mode, threads)
@@ -81,19 +124,45 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     cases = [case for case in cases if case.is_possible()]
     if not cases:
         parser.error("channels_last needs shapes with 4 or 5 sizes")
-    try:
-        if arguments.load:
-            results = harness.Run.load(arguments.load)
-        else:
-            results = harness.run(cases, arguments.peers, arguments.seconds)
-    except (OSError, RuntimeError, ValueError) as error:
-        parser.exit(1, f"{parser.prog}: {error}\n")
+    return harness.run(
+        cases, arguments.peers, 1.2 if arguments.seconds is None else arguments.seconds
+    )
 
+
+def _time_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Any:
+    for name in ("shapes", "layouts", "activation", "peers"):
+        if getattr(arguments, name) != parser.get_default(name):
+            parser.error(f"--{name} is for layers, and does not go with --model")
+    if len(arguments.threads) > 1 or len(arguments.dtypes) > 1:
+        parser.error("--model takes one value for --threads, and one for --dtypes")
+    try:
+        model = pkgutil.resolve_name(arguments.model)()
+    except Exception as error:  # it is the user's code
+        parser.error(f"--model {arguments.model} gave no model: {type(error).__name__}: {error}")
+    if not isinstance(model, nn.Module):
+        parser.error(f"--model must return a torch.nn.Module, got {type(model).__name__}")
+    torch.set_num_threads(arguments.threads[0] or torch.get_num_threads())
+    dtype = getattr(torch, arguments.dtypes[0])
+    mixed = dtype.itemsize == 2  # as such models are trained
+    model = (model if dtype != torch.float64 else model.double()).train(arguments.mode != "eval")
+    if arguments.mode == "frozen":
+        for layer in filter(layers.is_batch_norm, model.modules()):
+            layer.eval().requires_grad_(False)
+    inputs = [
+        torch.randn(shape, dtype=torch.float32 if mixed else dtype) for shape in arguments.input
+    ]
+    with torch.autocast("cpu", dtype if mixed else None, enabled=mixed):
+        return compare(
+            model, *inputs, seconds=60 if arguments.seconds is None else arguments.seconds
+        )
+
+
+def _show(results: harness.Run | Comparison) -> None:
+    print(info.describe(results.environment), end="\n\n")
+    if isinstance(results, Comparison):
+        print(results)
+        return
     tables = (present.details(results.results), present.summary(results.results))
-    print(info.describe(results.environment), *tables, present.LEGEND, sep="\n\n")
+    print(*tables, present.LEGEND, sep="\n\n")
     for name, why in {item: 0 for result in results.results for item in result.skipped.items()}:
         print(f"{name} could not run some cases: {why}")
-    if arguments.json:
-        results.save(arguments.json)
-    if arguments.chart:
-        present.chart(results, arguments.chart)

@@ -149,6 +149,12 @@ def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
+def memory_changes(profile: Any) -> list[int]:
+    """The bytes of each allocation, and less those of each release, in order."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs anything but its class's `forward`."""
     return bool(

@@ -65,6 +65,10 @@ def engine(name: str) -> AbstractContextManager[None]:
 
     A forced engine raises `RuntimeError` for a call that it cannot run. Backward uses the engine
     that forward used.
+
+    Example:
+        >>> with mkldnn_bn.engine("simd"):
+        ...     y = mkldnn_bn.BatchNorm2d(8)(mkldnn_bn.to_blocked(torch.randn(4, 8, 5, 5)))
     """
     check_engine(name)
     return _Override("engine", name)
@@ -74,6 +78,13 @@ def no_stats_update() -> AbstractContextManager[None]:
     """Makes this thread's training calls leave running statistics and batch counters alone.
 
     They still normalise with the batch's statistics.
+
+    Example:
+        >>> layer = mkldnn_bn.BatchNorm1d(3)
+        >>> with mkldnn_bn.no_stats_update():
+        ...     y = layer(torch.randn(8, 3))
+        >>> int(layer.num_batches_tracked)
+        0
     """
     return _Override("update_statistics", False)
 

@@ -12,7 +12,7 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
-LAZY_FORWARD = "_mkldnn_bn_lazy_forward"
+LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's queue
 _BASE = "_mkldnn_bn_base"
 
 
@@ -38,17 +38,18 @@ class InPlaceOf:
     IPython's `%autoreload` swaps a function's code, and patches replace the function.
     """
 
-    def __init__(self, base: type, name: str, function: Any, lazy: bool = False) -> None:
-        self._base, self._name, self._function, self._lazy = base, name, function, lazy
+    def __init__(self, base: type, name: str, function: Any) -> None:
+        self._base, self._name, self._function = base, name, function
         self._original = getattr(base, name)
         self._code = self._original.__code__
 
-    def __get__(self, module: Any, cls: type | None = None) -> Any:
+    def method(self) -> Any:
         method = getattr(self._base, self._name)
-        if method is self._original and method.__code__ is self._code:
-            method = self._function
-        elif self._lazy:
-            return None
+        unchanged = method is self._original and method.__code__ is self._code
+        return self._function if unchanged else method
+
+    def __get__(self, module: Any, cls: type | None = None) -> Any:
+        method = self.method()
         if module is None:
             return method
         # Dynamo cannot make a bound method.
@@ -84,7 +85,9 @@ def stand_in(
     metaclass = _AbstractTransparent if isinstance(base, ABCMeta) else _Transparent
     members = {**names, "__doc__": base.__doc__, **namespace, "__reduce_ex__": __reduce_ex__}
     result: Any = metaclass(base.__name__, parents, members)
-    result._mkldnn_bn_base = base
+    forward = namespace.get("forward")
+    result._mkldnn_bn_forward = (result if isinstance(forward, InPlaceOf) else None, forward)
+    result._mkldnn_bn_base = base  # last, since later assignments go to the base
     return result  # type: ignore[no-any-return]
 
 
@@ -99,11 +102,18 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return type(module)._mkldnn_bn_base  # type: ignore[attr-defined,no-any-return]
 
 
-def lazy_forward(module: nn.Module) -> Any:
-    """The form of its `forward` that shares the caller's queue, as a plain function."""
-    cls = type(module)
-    own = isinstance(cls, _Transparent) and cls.__bases__[-1] is getattr(cls, _BASE)
-    return getattr(cls, LAZY_FORWARD, None) if own else None
+def forward_of(module: nn.Module) -> Any:
+    """`type(module).forward`, in a form that Dynamo can trace."""
+    cls: Any = type(module)
+    if isinstance(cls, _Transparent) and cls._mkldnn_bn_forward[0] is cls:  # type: ignore[attr-defined]
+        return cls._mkldnn_bn_forward[1].method()  # type: ignore[attr-defined]
+    return cls.forward
+
+
+def lazy_form(function: Any) -> Any:
+    """None unless this very function was rewritten: `functools.wraps` copies attributes."""
+    forms = getattr(function, LAZY, None)
+    return forms[1] if forms is not None and forms[0] is function.__code__ else None
 
 
 def is_patched(cls: type[nn.Module]) -> bool:

@@ -120,6 +120,8 @@ class Pending(Held):
             term.value = term.operands.input  # spent: nothing refers to it but the queue
             residual = None
         else:
+            if is_pending(term):
+                reasons.note(term.layer, reasons.WRITTEN)
             residual, private = take(term)
             if residual is not None and not (unread or private) and torch.is_grad_enabled():
                 residual = (

@@ -16,6 +16,7 @@ DROPPED = "dropout or stochastic depth follows it; it fuses in eval mode or with
 RETURNED = "its output is the model's, so nothing follows that could be fused"
 GUARDED = "it is called in a try block or a nested function; call it outside"
 UNREADABLE = "the code that calls it cannot be read or rewritten; call it from a plain forward"
+WRITTEN = "the layer that it is added to fuses the sum, and needs this output for its backward"
 OWN_ACTIVATION = "it has an activation of its own"
 
 

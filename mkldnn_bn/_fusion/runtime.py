@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def is_sequential(module: Any) -> bool:
     """Whether it calls its children in order, as `nn.Sequential` does."""
     if not isinstance(module, nn.Sequential) or not originals.intact(_SEQUENTIAL):
         return False
-    forward = type(module).forward
+    forward = derived.forward_of(module)
     return forward is nn.Sequential.forward or forward is sequential_forward
 
 
@@ -158,12 +158,14 @@ class Queue:
         """`function(value, ...)`"""
         if not self._active or not (isinstance(value, Held) or type(value) in _TENSORS):
             return self._run(function, value, args, kwargs)
+        if isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
+            return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_queue=self)
         if not isinstance(function, nn.Module):
             meaning = meanings.of_function(function, args, kwargs)
         elif not self._decide(function, is_plain(function)):
             self._note(value, reasons.HOOKED)
             meaning = None
-        elif (lazy := derived.lazy_forward(function)) is not None:
+        elif (lazy := derived.lazy_form(derived.forward_of(function))) is not None:
             return lazy(function, value, *args, **kwargs, _mkldnn_bn_queue=self)
         elif args or kwargs:
             meaning = None

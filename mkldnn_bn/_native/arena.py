@@ -75,12 +75,12 @@ def install() -> str:
     return failure
 
 
-def serve_torch(on: bool) -> None:
+def serve_torch(on: bool, keep_idle: bool) -> None:
     """Whether all of torch's large CPU tensors come from the arena, or only our results."""
     if on:
         install()
     _C.serve_everything(on)
-    if not on:
+    if not (on or keep_idle):
         _C.drain_arena()
 
 

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import traceback
+import warnings
 from typing import Any
 
 from torch import nn
 
 from .. import _compat
 
+# These trace a model to find layers of exactly torch's classes.
+_FOLDING_TOOLS = ("torch.fx.experimental.optimization", "torch.ao.quantization")
+
 
 def call_layer(layer: nn.Module, input: Any, residual: Any = None) -> Any:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(str(name).startswith(_FOLDING_TOOLS) for name in callers):
+        warnings.warn(
+            "torch folds and quantises only its own batch-norm classes, and passes converted "
+            "layers by. Call mkldnn_bn.revert(model) first.",
+            stacklevel=1,
+        )
     tracer = input.tracer
     args = (input,) if residual is None else (input, residual)
     path = tracer.path_of_module(layer)

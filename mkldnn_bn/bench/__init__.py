@@ -1,1 +1,1 @@
-"""The benchmark harness, behind `python -m mkldnn_bn bench` and the longer runs."""
+"""The benchmark harness, behind `compare`, `python -m mkldnn_bn bench` and the longer runs."""

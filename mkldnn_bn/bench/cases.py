@@ -191,16 +191,20 @@ class Contenders:
         return self._step(layer, self.x, self.dy)
 
 
-def disagreement(results: Sequence[Any], expected: Sequence[Tensor]) -> float:
-    """The worst root-mean-square difference, relative to the expected results.
+def disagreement(
+    results: Sequence[Any], expected: Sequence[Tensor], scales: Sequence[Tensor]
+) -> float:
+    """The worst root-mean-square difference, relative to `scales`.
+
+    With two values per channel the input gradient is all rounding error, so it is no scale itself.
 
     Not the largest difference: among millions of values a few fall on either side of a kink.
     """
     worst = 0.0
-    for result, reference in zip(results, expected, strict=True):
+    for result, reference, scale in zip(results, expected, scales, strict=False):
         if isinstance(result, BlockedTensor) or result.layout == _compat.MKLDNN:
             result = to_dense(result)
-        wide = reference.detach().float()
-        difference = float((result.detach().float() - wide).norm() / wide.norm().clamp_min(1e-30))
+        difference = (result.detach().double() - reference.detach().double()).norm()
+        difference = float(difference / scale.detach().double().norm().clamp_min(1e-30))
         worst = max(worst, difference if math.isfinite(difference) else math.inf)
     return worst

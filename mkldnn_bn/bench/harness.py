@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,10 +11,11 @@ import torch
 
 from .. import _native, process
 from .._cli import info
+from . import stored
 from .cases import Case, Contenders, Step, disagreement
 from .timing import Timing, interleave, progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = stored.LAYERS
 # This catches a contender that computes something else; the tests hold the tolerances. Stock
 # rounds to half precision before its activation, and sums long channels in float32.
 _AGREEMENT = {"float32": 2e-3, "float64": 1e-6, "bfloat16": 5e-2, "float16": 2e-2}
@@ -52,26 +52,29 @@ class Run:
             }
             for result in self.results
         ]
-        document = {"format_version": FORMAT_VERSION, "environment": self.environment}
-        path.write_text(json.dumps({**document, "results": results}, indent=1) + "\n")
+        stored.write(path, FORMAT_VERSION, environment=self.environment, results=results)
 
     @staticmethod
     def load(path: Path) -> Run:
-        try:
-            document = json.loads(path.read_text())
-            if document["format_version"] != FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has format version {document['format_version']!r}, and this release "
-                    f"reads {FORMAT_VERSION}. Upgrade mkldnn_bn."
-                )
-            results = []
-            for entry in document["results"]:
-                timings = {name: Timing(**value) for name, value in entry.pop("timings").items()}
-                skipped, shape = entry.pop("skipped"), tuple(entry.pop("shape"))
-                results.append(Result(Case(shape, **entry), timings, skipped))
-            return Run(document["environment"], results)
-        except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} is not a file of benchmark results: {error!r}.") from error
+        _, document = stored.read(path)
+        return Run(document.environment(), list(map(_result, document.objects("results"))))
+
+
+def _result(entry: stored.Fields) -> Result:
+    shape = entry.get(
+        "shape", list, valid=lambda sizes: sizes and all(type(n) is int and n > 0 for n in sizes)
+    )
+    case = Case(
+        tuple(shape),
+        layout=entry.get("layout", str),
+        dtype=entry.get("dtype", str),
+        activation=entry.get("activation", str, None),
+        mode=entry.get("mode", str),
+        threads=entry.get("threads", int, None),
+    )
+    timings = entry.object("timings")
+    names = (*timings.names(), "ours", "stock", "floor")
+    return Result(case, {name: timings.timing(name) for name in names}, entry.texts("skipped"))
 
 
 def environment() -> dict[str, str]:
@@ -88,7 +91,7 @@ def measure(case: Case, peers: Sequence[str], seconds: float) -> Result:
     for name in ("ours", *peers):
         try:
             step = getattr(contenders, name)()
-            difference = disagreement(step(), expected)
+            difference = disagreement(step(), expected, [expected[0], contenders.dy])
         except RuntimeError as error:
             if name == "ours":
                 raise

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .._core.table import format_table
+from .comparison import Comparison
 from .harness import Result, Run
 
 LEGEND = (
@@ -75,7 +76,28 @@ def chart(run: Run, path: Path) -> None:
     labels = ["x".join(map(str, shape)) for shape in shapes]
     axes.set_xticks(range(len(shapes)), labels, rotation=20, ha="right")
     axes.set_ylabel("speed-up over stock PyTorch")
-    facts = run.environment
-    axes.set_title(f"{facts['CPU']}, {facts['instruction set']}, torch {facts['torch']}", size=10)
+    axes.set_title(title(run.environment), size=10)
     figure.legend(loc="outside lower center", ncols=min(3, len(groups)), frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def model_chart(comparison: Comparison, path: Path) -> None:
+    """Draws each variant's step time and peak memory. Needs matplotlib."""
+    from matplotlib.figure import Figure
+
+    timed = [(row, row.timing) for row in comparison if row.timing is not None]
+    names = [row.name + " (disagrees)" * bool(row.problem) for row, _ in timed]
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    times, memory = figure.subplots(1, 2, sharey=True)
+    bars = times.barh(names, [timing.seconds * 1e3 for _, timing in timed])
+    times.bar_label(bars, [f"{comparison.speedup(row):.2f}x" for row, _ in timed], padding=3)
+    times.set(xlabel="forward + backward, ms", xmargin=0.15)
+    times.invert_yaxis()
+    memory.barh(names, [row.peak_bytes / 2**20 for row, _ in timed], color="C1")
+    memory.set_xlabel("peak tensor memory, MiB")
+    figure.suptitle(title(comparison.environment), size=10)
+    figure.savefig(path, dpi=110)
+
+
+def title(facts: dict[str, str]) -> str:
+    return f"{facts['CPU']}, {facts['instruction set']}, torch {facts['torch']}"

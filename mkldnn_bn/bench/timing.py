@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import sys
 import time
@@ -36,6 +37,7 @@ def interleave(
     rounds: int = 5,
     calls: int | None = None,
     before: Callable[[], object] = lambda: None,
+    max_rounds: float = math.inf,
 ) -> dict[str, Timing]:
     """Runs at least `rounds` rounds of every step, and more until `seconds` have passed.
 
@@ -49,7 +51,7 @@ def interleave(
     }
     samples: dict[str, list[float]] = {name: [] for name in steps}
     names, done, deadline = list(steps), 0, time.perf_counter() + seconds
-    while done < rounds or time.perf_counter() < deadline:
+    while done < rounds or (time.perf_counter() < deadline and done < max_rounds):
         turns, first = divmod(done, len(names))
         for name in (names[first:] + names[:first])[:: -1 if turns % 2 else 1]:
             before()
@@ -58,10 +60,16 @@ def interleave(
     return {name: Timing.of(values) for name, values in samples.items()}
 
 
+def show(status: str | None) -> None:
+    """Says on standard error how far a run is; with None, that it is over."""
+    if sys.stderr.isatty():
+        print(f"\r\033[K{status or ''}", end="", file=sys.stderr, flush=True)
+    elif status:
+        print(status, file=sys.stderr, flush=True)
+
+
 def progress(items: Sequence[Item]) -> Iterator[Item]:
-    """Yields the items while it shows on standard error how far it is."""
-    start, end = ("\r\033[K", "") if sys.stderr.isatty() else ("", "\n")
     for index, item in enumerate(items, 1):
-        print(f"{start}[{index}/{len(items)}] {item}", end=end, file=sys.stderr, flush=True)
+        show(f"[{index}/{len(items)}] {item}")
         yield item
-    print(start, end="", file=sys.stderr, flush=True)
+    show(None)

@@ -36,7 +36,7 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     seen = fusion.foresee(model)
     rows = []
     for name, module in model.named_modules():
-        if not _normalises(module):
+        if not normalises(module):
             continue
         if (call := calls.get(module)) is None:
             scripted = isinstance(module, torch.jit.ScriptModule)
@@ -58,7 +58,7 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     return Report(tuple(rows), tuple(_suggestions(model, rows)))
 
 
-def _normalises(module: nn.Module) -> bool:
+def normalises(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return any(kind in module.original_name for kind in ("BatchNorm", "InstanceNorm"))
     kinds = (Fusable, _compat.BatchNormBase, _compat.InstanceNormBase)
@@ -119,7 +119,7 @@ def _observe(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[Record], di
         records = stack.enter_context(settings.recording())
         obstacles = stack.enter_context(settings.noting_obstacles())
         trial.isolate(model)
-        for module in filter(_normalises, model.modules()):
+        for module in filter(normalises, model.modules()):
             if not isinstance(module, (Fusable, torch.jit.ScriptModule)):
                 stack.enter_context(module.register_forward_pre_hook(enter))
                 stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))

@@ -89,6 +89,8 @@ void bind_plans(py::module_& module) {
       .def_property_readonly("engine", [](const Step& step) { return name_of(step.engine); })
       .def_readonly("count", &Step::count)
       .def("measure", &Step::measure)
+      .def("saved", &Step::saved)
+      .def("agrees", &Step::agrees)
       .def("merge", &Step::merge)
       .def("finish_gradient", &Step::finish_gradient)
       .def("backward", backward<Sums::own>)

@@ -206,6 +206,43 @@ void Step::lend(Operands& call) {
   call.threads = torch_threads();
 }
 
+void Step::write_saved(void* mean, void* invstd) {
+  const double* statistics = row(kStatistics);
+  with_dtype(plan_->problem.vector_dtype,
+             [=, eps = plan_->problem.eps, end = channels()](auto dtype) {
+#pragma omp simd
+               for (Index c = 0; c < end; ++c) {
+                 write(mean, dtype, c, statistics[c]);
+                 write(invstd, dtype, c, 1 / std::sqrt(statistics[end + c] + eps));
+               }
+             });
+}
+
+py::tuple Step::saved() {
+  const NewTensor mean = plan_->vector.make();
+  const NewTensor invstd = plan_->vector.make();
+  write_saved(mean.data, invstd.data);
+  return py::make_tuple(mean.tensor, invstd.tensor);
+}
+
+bool Step::agrees(py::handle mean, py::handle invstd, py::handle weight) {
+  const TensorSpec& vector = plan_->vector;
+  const void* given_mean = vector.find(mean).value_or(nullptr);
+  const void* given_invstd = vector.find(invstd).value_or(nullptr);
+  const std::optional<void*> given_weight = vector.find(weight);
+  if (!given_mean || !given_invstd || !given_weight) return false;
+  const Index size = vector.nbytes();
+  std::vector<char> ours(2 * size);
+  write_saved(ours.data(), &ours[size]);
+  bool same = std::memcmp(ours.data(), given_mean, size) == 0 &&
+              std::memcmp(&ours[size], given_invstd, size) == 0;
+  const double* found = row(kParameters);
+  for (Index c = 0; c < channels(); ++c) {
+    same &= found[c] == (*given_weight ? read(*given_weight, plan_->problem.vector_dtype, c) : 1);
+  }
+  return same;
+}
+
 void Step::finish_gradient(py::handle input, py::handle gradient) {
   Problem problem = plan_->problem;
   problem.activation = Activation::none;

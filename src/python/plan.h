@@ -70,6 +70,11 @@ class Step {
   // Turns g, the gradient behind the activation, into the input's, in place, with the step's sums.
   void finish_gradient(py::handle input, py::handle gradient);
 
+  // The mean and the inverse standard deviation, as torch's own op saves them for backward.
+  py::tuple saved();
+  // Whether those are what `saved` gives, and the weight is the one that forward found.
+  bool agrees(py::handle mean, py::handle invstd, py::handle weight);
+
   // Points a call at the table.
   void lend(Operands& call);
   [[nodiscard]] double* row(Row index) { return &table_[index * channels()]; }
@@ -81,6 +86,8 @@ class Step {
   bool measured = false;
 
  private:
+  void write_saved(void* mean, void* invstd);
+
   std::shared_ptr<const Plan> plan_;
   std::vector<double> table_;
 };

@@ -8,12 +8,24 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import assert_close, assert_same_step, both, check_stored_models
+import transformers.activations
+from helpers import (
+    assert_close,
+    assert_same_step,
+    both,
+    check_stored_models,
+    error,
+    randomised,
+    run_python,
+    step_results,
+)
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._fusion.meanings import _WRAPPERS
 
 
 class Features(nn.Module):
@@ -36,22 +48,34 @@ def build(name):
     return Features(model, **small, **({"groups_width": 16} if model == "RegNet" else {}))
 
 
-# Fused activations, and how many of them have a residual.
+# The layers with a fused activation, and those with a fused add.
 MODELS = {
-    "torchvision/resnet50": (49, 16),
-    "torchvision/mobilenet_v2": (35, 0),
+    "torchvision/resnet50": (49, 20),
+    "torchvision/mobilenet_v2": (35, 10),
     "torchvision/efficientnet_b0": (33, 0),
     "torchvision/densenet121": (121, 0),
-    "torchvision/mobilenet_v3_small": (23, 0),
-    "torchvision/regnet_y_400mf": (33, 0),
+    "torchvision/mobilenet_v3_small": (23, 6),
+    "torchvision/regnet_y_400mf": (49, 20),
     "torchvision/shufflenet_v2_x0_5": (37, 0),
-    "timm/efficientnet_b0": (33, 0),
-    "timm/resnet18": (17, 8),
-    "timm/mobilenetv3_small_050": (23, 0),
-    "transformers/ResNet": (7, 0),
-    "transformers/RegNet": (7, 0),
-    "transformers/MobileNetV2": (35, 0),
+    "timm/efficientnet_b0": (33, 9),
+    "timm/resnet18": (17, 11),
+    "timm/mobilenetv3_small_050": (23, 7),
+    "timm/repvgg_a0": (22, 61),
+    "timm/regnety_004": (49, 20),
+    "timm/mobilenetv3_large_100": (31, 10),
+    "timm/xception41": (32, 16),
+    "timm/repvit_m0_9": (27, 49),
+    "timm/ghostnet_100": (34, 0),
+    "timm/dla34": (33, 12),
+    "transformers/ResNet": (10, 5),
+    "transformers/RegNet": (10, 5),
+    "transformers/MobileNetV2": (35, 10),
 }
+
+
+def counts(records):
+    forward = [record for record in records if record.direction == "forward"]
+    return sum(bool(r.activation) for r in forward), sum(r.residual for r in forward)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -64,11 +88,10 @@ def test_model_computes_the_same(name):
     ours = pickle.loads(pickle.dumps(ours))
     with recording() as records:
         assert_same_step(ours, stock, x)
-    fused = [r for r in records if r.direction == "forward" and r.activation]
-    assert (len(fused), sum(r.residual for r in fused)) == MODELS[name]
+    assert counts(records) == MODELS[name]
     assert {record.engine for record in records} == {"simd"}
-    layers = [m for m in ours.modules() if isinstance(m, nn.BatchNorm2d)]
-    assert sum(layer.activation is not None for layer in layers) == len(fused)
+    layers = [m for m in ours.modules() if isinstance(m, (nn.BatchNorm1d, nn.BatchNorm2d))]
+    assert sum(layer.activation is not None for layer in layers) == MODELS[name][0]
 
     assert_same_step(ours.eval(), stock.eval(), x.contiguous(memory_format=torch.channels_last))
     assert b"mkldnn_bn" not in pickle.dumps(mkldnn_bn.revert(ours))
@@ -76,13 +99,19 @@ def test_model_computes_the_same(name):
 
 @pytest.mark.parametrize("sync", [False, True])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"act_layer": nn.GELU}, {"apply_act": False}, {"drop_layer": lambda: nn.Dropout(0.5)}],
+    ("options", "expected"),
+    [
+        ({}, "relu"),
+        ({"act_layer": nn.GELU}, "gelu"),
+        ({"act_layer": nn.Tanh}, None),
+        ({"apply_act": False}, "leaky_relu"),
+        ({"drop_layer": lambda: nn.Dropout(0.5)}, None),
+    ],
 )
-def test_timm_layer_keeps_its_activation_and_drop(options, sync):
+def test_timm_layer_keeps_its_activation_and_drop(options, expected, sync):
     ours, stock = both(nn.Sequential(BatchNormAct2d(3, **options), nn.LeakyReLU()), sync=sync)
     x = torch.randn(4, 3, 5, 5).double()
-    assert ours[0].activation == (None if options else "relu")
+    assert ours[0].activation == expected
     assert_same_step(copy.deepcopy(ours), copy.deepcopy(stock), x)
     for graph in (torch.jit.script(ours.eval()), torch.fx.symbolic_trace(ours)):
         assert_close(graph(x), stock.eval()(x), "model")
@@ -119,3 +148,144 @@ def test_pretrained_model_fine_tunes_alike():
 
 def test_timm_layers_pickled_by_release_0_1_load():
     assert len(check_stored_models("timm_models_0_1.pt")) == 3
+
+
+def test_three_quarters_of_the_values_are_fused():
+    names = "repvgg_a0 regnety_004 mobilenetv3_large_100 xception41 repvit_m0_9 ghostnet_100 dla34"
+    models = [mkldnn_bn.convert(timm.create_model(name)) for name in names.split()]
+    shares = [mkldnn_bn.explain(model, torch.randn(2, 3, 224, 224)).fused_share for model in models]
+    assert sum(shares) / len(shares) >= 0.75
+
+
+# The depthwise convolutions that are fused with the layer before them, and with the one after.
+DEPTHWISE = {
+    "torchvision/mobilenet_v2": (17, 17),
+    "torchvision/mobilenet_v3_small": (10, 11),
+    "torchvision/mnasnet0_5": (17, 17),
+    "torchvision/efficientnet_b0": (15, 16),
+    "timm/mobilenetv2_050": (16, 17),
+    "timm/mobilenetv3_large_100": (14, 15),
+    "timm/mnasnet_050": (16, 17),
+    "timm/efficientnet_b0": (15, 16),
+}
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format):
+    """In float32 some values cross a kink, so only stock's own error is a measure."""
+    wide = randomised(build(name))
+    for module in wide.modules():
+        module.training = not isinstance(module, nn.Dropout) and "Stochastic" not in str(
+            type(module)
+        )
+    stock = copy.deepcopy(wide).float().to(memory_format=memory_format)
+    ours = mkldnn_bn.convert(copy.deepcopy(stock), save_memory=True)
+    x = torch.randn(8, 3, 128, 128).contiguous(memory_format=memory_format)
+    rows = mkldnn_bn.explain(ours, x).rows
+    assert (
+        sum(r.before_depthwise for r in rows),
+        sum(r.after_depthwise for r in rows),
+    ) == DEPTHWISE[name]
+    actual, theirs, expected = (
+        step_results(ours, x),
+        step_results(stock, x),
+        step_results(wide, x.double()),
+    )
+    assert error(actual[0], expected[0]) <= 3 * error(theirs[0], expected[0])
+    assert_close(actual[0], expected[0], "fine_tuning")
+    distances = [(results[1] - expected[1]).norm() for results in (actual, theirs)]
+    assert distances[0] <= 3 * distances[1]
+
+
+def detector(name):
+    if name == "rt_detr":
+        backbone = transformers.RTDetrResNetConfig(
+            depths=[1, 1, 1, 1],
+            hidden_sizes=[16, 32, 64, 128],
+            embedding_size=16,
+            out_indices=[2, 3, 4],
+        )
+        sizes = {"encoder_in_channels": [32, 64, 128], "decoder_layers": 1, "num_queries": 9}
+        model = transformers.RTDetrModel(
+            transformers.RTDetrConfig(backbone_config=backbone, **sizes)
+        )
+        return model, lambda model, x: model(x).last_hidden_state
+    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
+    model = torchvision.models.detection.FasterRCNN(backbone, 3, min_size=64, max_size=64)
+    target = {"boxes": torch.tensor([[5.0, 5, 40, 50]]).double(), "labels": torch.tensor([1])}
+    return model, lambda model, x: sum(model(list(x), [target] * len(x)).values())
+
+
+@pytest.mark.parametrize(("name", "expected"), [("faster_rcnn", (17, 11)), ("rt_detr", (39, 20))])
+def test_detector_with_frozen_layers_computes_the_same(name, expected):
+    model, call = detector(name)
+    for key, buffer in model.named_buffers():
+        if key.endswith(("weight", "bias", "running_mean", "running_var")):
+            buffer.uniform_(0.5, 1)
+    ours, stock = both(model)
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    ours, x = copy.deepcopy(ours), torch.rand(2, 3, 64, 64).double()
+    with recording() as records:
+        results = [step_results(m, x, lambda x, m=m: call(m, x)) for m in (ours, stock)]
+    assert counts(records) == expected
+    for pair in zip(*results, strict=True):
+        assert_close(*pair, "model")
+    assert [type(m) for m in mkldnn_bn.revert(ours).modules()] == [type(m) for m in stock.modules()]
+
+
+@pytest.mark.parametrize("cls", [nn.BatchNorm2d, BatchNormAct2d])
+def test_timm_freezes_and_we_fuse(cls):
+    model = randomised(nn.Sequential(nn.Sequential(cls(3), nn.ReLU())))
+    timm.utils.freeze(model)
+    ours, stock = both(model)
+    x = torch.randn(4, 3, 5, 5).double()
+    assert mkldnn_bn.explain(ours, x).fused_share == 1
+    assert_same_step(pickle.loads(pickle.dumps(ours)), stock, x)
+    assert_close(torch.jit.script(ours)(x), stock(x), "model")
+
+    synchronised = mkldnn_bn.convert(nn.Sequential(nn.Sequential(cls(3))), sync=True)
+    timm.utils.freeze(synchronised)
+    assert "Frozen" in type(synchronised[0][0]).__name__
+
+
+@pytest.mark.filterwarnings("error")
+def test_timms_synchronised_layer_is_converted():
+    stock = timm.layers.convert_sync_batchnorm(randomised(nn.Sequential(BatchNormAct2d(3))))
+    ours = copy.deepcopy(mkldnn_bn.convert(copy.deepcopy(stock), sync=True))
+    assert isinstance(ours[0], mkldnn_bn.SyncBatchNorm)
+    assert not isinstance(ours[0], nn.SyncBatchNorm)  # which DistributedDataParallel refuses on CPU
+    assert ours[0].activation == "relu"
+    assert_same_step(ours, stock, torch.randn(4, 3, 5, 5).double())
+    assert type(mkldnn_bn.revert(ours)[0]) is timm.layers.SyncBatchNormAct
+
+
+def wrappers():
+    from timm.layers import activations, activations_me
+
+    homes = {"timm": (activations, activations_me), "transformers": (transformers.activations,)}
+    for package, modules in homes.items():
+        for name, meaning in _WRAPPERS[package].items():
+            for module in modules:
+                if hasattr(module, name) and meaning != "none":
+                    yield getattr(module, name), meaning
+
+
+@pytest.mark.parametrize(("cls", "name"), list(wrappers()))
+def test_wrapper_counts_as_its_activation(cls, name):
+    ours, stock = both(nn.Sequential(nn.BatchNorm2d(3), timm.layers.DropPath(0.0), cls()))
+    assert ours[0].activation == name
+    assert_same_step(ours, stock, torch.randn(4, 3, 5, 5).double())
+
+
+def test_bench_takes_a_torchvision_model_and_compare_a_transformers_one():
+    command = (
+        "-m mkldnn_bn bench --model torchvision.models:mobilenet_v2 --input 4x3x64x64 --seconds 0"
+    )
+    output = run_python(None, *command.split()).stdout
+    assert "+ save_memory" in output
+    assert "failed" not in output
+    assert "disagrees" not in output
+    model = build("transformers/ResNet").model
+    report = mkldnn_bn.compare(model, pixel_values=torch.randn(4, 3, 64, 64), seconds=0)
+    assert [row.problem for row in report] == [""] * 5

@@ -85,10 +85,10 @@ def members(cls: type[nn.Module]) -> dict[str, Any]:
         return {"forward": derived.InPlaceOf(cls, "forward", runtime.sequential_forward)}
     result: dict[str, Any] = {}
     for name, function, source in methods(cls):
-        variants = {name: False}
-        if name == "forward" and flow_of(source).input_name:
-            variants[derived.LAZY_FORWARD] = True
-        for member, lazy in variants.items():
-            if code := _rewritten(source, lazy):
-                result[member] = derived.InPlaceOf(cls, name, with_code(function, code), lazy)
+        if (code := _rewritten(source, False)) is None:
+            continue
+        method = with_code(function, code)
+        if flow_of(source).input_name and (lazy := _rewritten(source, True)):
+            vars(method)[derived.LAZY] = (code, with_code(function, lazy))
+        result[name] = derived.InPlaceOf(cls, name, method)
     return result

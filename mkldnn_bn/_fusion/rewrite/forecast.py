@@ -145,9 +145,7 @@ class _Seer:
             if isinstance(function, nn.Module):
                 results |= self._call_module(function, values, args, kwargs)
             elif inspect.ismethod(function) and function.__self__ in self._stack[-1:]:
-                given = [self.force(values, reasons.goes_to(f"the method {text}")), *args]
-                returned = self.walk(function.__self__, function.__func__, given, kwargs)
-                results |= self.force(returned, reasons.goes_to(f"the caller of the method {text}"))
+                results |= self.walk(function.__self__, function.__func__, [values, *args], kwargs)
             else:
                 meaning = meanings.of_function(function, *_guess(args, kwargs))
                 results |= self._apply(meaning, values, reasons.goes_to(text))
@@ -271,7 +269,7 @@ class _Seer:
         source = source_of(method)
         if source is None or len(self._stack) > _MAX_DEPTH or self._stack.count(module) > 3:
             self.opaque()
-            return {UNKNOWN}
+            return {UNKNOWN} | self.force(args[0] if args else set(), reasons.UNREADABLE)
         self._stack.append(module)
         self._mark()
         result = Walker(self, module, method, classes.flow_of(source)).run(args, kwargs)

@@ -1,0 +1,145 @@
+"""`compare`: will this package help a model?"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from .. import process
+from .._core import checks
+from ..conversion import explaining, trial
+from . import harness, timing
+from .comparison import Comparison, Row
+from .variants import CHANNELS_LAST, Recipe, Results, Variant, tensors_in
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 200
+# A variant disagrees if it differs by this much, and by more than rounding can account for.
+_AGREEMENT = 1e-3
+_ROUNDINGS = 30
+
+
+def compare(
+    model: nn.Module, *inputs: Any, seconds: float = 60, **keyword_inputs: Any
+) -> Comparison:
+    """Times forward + backward on copies of a model: stock, and with each thing that we offer.
+
+    It follows autocast and the model's mode, and takes about `seconds`, or less for a small model.
+    The model, its gradients, the random state and `enable`'s state are left as they were.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> report = mkldnn_bn.compare(model, torch.randn(8, 3, 32, 32), seconds=1)
+        >>> [row.name for row in report][:3]
+        ['stock', 'enable()', '+ convert']
+    """
+    trial.check_initialised(model)
+    if not 0 <= checks.number("seconds", seconds) < math.inf:
+        raise ValueError(f"seconds must be a time of 0 or more, got {seconds}.")
+    deadline = time.perf_counter() + seconds
+    with trial.same_random_state(), process.switch(process.is_enabled()):
+        race = _Race(model, (inputs, keyword_inputs))
+        race.enter_all()
+        race.time(deadline)
+        rows = race.rows
+        del race  # before the arena is given back
+    layers = sum(map(explaining.normalises, model.modules()))
+    return Comparison(harness.environment(), rows, layers)
+
+
+@contextmanager
+def _blamed(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the model's code may raise anything
+        first_line = str(error).strip().partition("\n")[0]
+        row.problem = f"it failed with {type(error).__name__}: {first_line}"
+
+
+class _Race:
+    def __init__(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
+        self._model, self._inputs = model, inputs
+        self.rows: list[Row] = []
+        self._running: dict[str, Variant] = {}
+        self._expected: Results | None = None
+        self._limits = [_AGREEMENT] * 2
+
+    def _variant(self, recipe: Recipe) -> Variant:
+        return Variant(recipe, self._model, self._inputs)
+
+    def enter_all(self) -> None:
+        if not self._enter(Recipe("stock")):
+            return
+        disturbed = self._variant(Recipe("stock"))
+        disturbed.disturb()
+        assert self._expected is not None
+        noise = disturbed.results().differences(self._expected)
+        self._limits = [max(_AGREEMENT, _ROUNDINGS * each) for each in noise]
+        del disturbed
+
+        self._enter(Recipe("enable()", enabled=True))
+        recipe = Recipe("+ convert", enabled=True, converted=True)
+        self._enter(recipe)
+        weights = {parameter.dim() for parameter in self._model.parameters()}
+        ranks = {x.dim() for x in tensors_in(self._inputs)} & weights & CHANNELS_LAST.keys()
+        if ranks:
+            rearranged = recipe._replace(
+                name="+ channels-last", memory_format=CHANNELS_LAST[max(ranks)]
+            )
+            recipe = rearranged if self._enter(rearranged) else recipe
+        self._enter(recipe._replace(name="+ save_memory", save_memory=True))
+
+    def _enter(self, recipe: Recipe) -> bool:
+        """Adds a row. Returns whether the variant runs, and agrees with stock."""
+        timing.show(f"checking {recipe.name}")
+        self.rows.append(row := Row(recipe.name, recipe.lines()))
+        with _blamed(row), trial.same_random_state():
+            variant = self._variant(recipe)
+            results = variant.results()
+            self._expected = self._expected or results
+            differences = results.differences(self._expected)
+            if not self._agree(differences) and recipe.memory_format is not None:
+                # Dropout draws its numbers in the order of memory.
+                stock = self._variant(Recipe("stock", memory_format=recipe.memory_format))
+                differences = min(differences, results.differences(stock.results()))
+            row.output_difference, row.gradient_difference = differences
+            if not self._agree(differences):
+                row.problem = (
+                    "it disagrees with stock by more than rounding explains; do not use it"
+                )
+            row.peak_bytes = variant.peak_bytes()
+            self._running[row.name] = variant
+        return not row.problem
+
+    def _agree(self, differences: tuple[float, float]) -> bool:
+        return all(each <= limit for each, limit in zip(differences, self._limits, strict=True))
+
+    def _step(self, row: Row) -> None:
+        """A variant that fails leaves the race."""
+        if variant := self._running.pop(row.name, None):
+            with _blamed(row):
+                variant.step()
+                self._running[row.name] = variant
+
+    def time(self, deadline: float) -> None:
+        shown = 0.0
+
+        def tell() -> None:
+            nonlocal shown
+            if (now := time.perf_counter()) > shown + 5:
+                timing.show(f"timing, at most about {max(deadline - now, 1):.0f} s more")
+                shown = now
+
+        rows = {row.name: row for row in self.rows if row.name in self._running}
+        steps = {name: partial(self._step, row) for name, row in rows.items()}
+        if steps:
+            seconds = deadline - time.perf_counter()
+            times = timing.interleave(steps, seconds, _MIN_ROUNDS, 1, tell, _MAX_ROUNDS)
+            for name in self._running if "stock" in self._running else ():
+                rows[name].timing = times[name]
+        timing.show(None)

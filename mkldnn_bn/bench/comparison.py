@@ -1,0 +1,134 @@
+"""What `compare` returns."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .._core.table import format_table
+from . import stored
+from .timing import Timing
+
+_LEAST_GAIN = 0.03  # which no spread is taken to be under
+
+
+@dataclass
+class Row:
+    name: str
+    lines: list[str] = field(default_factory=list)  # of code, to have this variant
+    timing: Timing | None = None
+    peak_bytes: int = 0
+    output_difference: float = 0.0
+    gradient_difference: float = 0.0
+    problem: str = ""  # why it failed, or that it disagrees with stock
+
+
+def _beats(row: Row, other: Row) -> bool:
+    """By more than the noise."""
+    assert row.timing is not None
+    assert other.timing is not None
+    noise = max((row.timing.spread + other.timing.spread) / 2, _LEAST_GAIN)
+    return other.timing.seconds > row.timing.seconds * (1 + noise)
+
+
+@dataclass(repr=False)
+class Comparison:
+    """A row per variant, stock's first, and a verdict. `print` shows them as a table."""
+
+    environment: dict[str, str]
+    rows: list[Row]
+    layers: int  # that normalise
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def speedup(self, row: Row) -> float | None:
+        baseline = self.rows[0].timing
+        return baseline.seconds / row.timing.seconds if baseline and row.timing else None
+
+    def best(self) -> Row:
+        """The first variant, and so the simplest, that none is clearly faster than."""
+        usable = [row for row in self.rows if row.timing and not row.problem]
+        unbeaten = (row for row in usable if not any(_beats(other, row) for other in usable))
+        return next(unbeaten, self.rows[0])
+
+    @property
+    def verdict(self) -> str:
+        stock, best = self.rows[0], self.best()
+        if stock.timing is None:
+            return f"No verdict, because stock did not run: {stock.problem}"
+        notes = (
+            []
+            if self.layers
+            else ["This model has no batch norm, and so nothing to gain from our kernels."]
+        )
+        if best is stock:
+            return " ".join([*notes, "No variant is faster than stock by more than the noise."])
+        notes.append(f"A step is {self.speedup(best):.2f}x as fast as stock's with:")
+        text = "\n".join(
+            [" ".join(notes), "", *(f"    {line}" for line in ["import mkldnn_bn", *best.lines])]
+        )
+        last = self.rows[-1]
+        if (
+            last is not best
+            and last.timing
+            and not last.problem
+            and last.peak_bytes < 0.9 * best.peak_bytes
+        ):
+            saving = 1 - last.peak_bytes / best.peak_bytes
+            text += f"\n\nsave_memory=True takes {saving:.0%} off its peak memory."
+        return text
+
+    def __repr__(self) -> str:
+        table = [["variant", "step ms", "spread", "speed-up", "peak MiB", "outputs", "gradients"]]
+        for row in self.rows:
+            cells = ["-"] * 6
+            if row.timing is not None:
+                cells = [f"{row.timing.seconds * 1e3:.2f}", f"{row.timing.spread:.0%}"]
+                cells += [f"{self.speedup(row):.2f}x", f"{row.peak_bytes / 2**20:.1f}"]
+                cells += [
+                    f"{each:.0e}" for each in (row.output_difference, row.gradient_difference)
+                ]
+            table.append([row.name, *cells])
+        facts = self.environment
+        legend = (
+            "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
+            f"stock.\nStock ran on this allocator: {facts.get('allocator')}. {facts['CPU']}."
+        )
+        problems = [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
+        return "\n\n".join([format_table(table), *problems, legend, self.verdict])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        rows = [{**asdict(row), "timing": row.timing and row.timing._asdict()} for row in self.rows]
+        for row in rows:  # JSON has no infinity
+            row.update({key: None for key, value in row.items() if value == math.inf})
+        stored.write(
+            Path(path), stored.MODEL, environment=self.environment, layers=self.layers, rows=rows
+        )
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Comparison:
+        _, document = stored.read(Path(path))
+        rows = list(map(_row, document.objects("rows")))
+        if rows[0].timing is None and any(row.timing for row in rows):
+            raise ValueError(f"{path} lacks the field 'timing' in its first row.")
+        return Comparison(document.environment(), rows, document.get("layers", int))
+
+
+def _row(entry: stored.Fields) -> Row:
+    differences = [
+        entry.get(f"{name}_difference", float, int, None) for name in ("output", "gradient")
+    ]
+    output, gradient = (math.inf if each is None else each for each in differences)
+    return Row(
+        name=entry.get("name", str),
+        lines=entry.get("lines", list),
+        timing=None if entry.get("timing", dict, None) is None else entry.timing("timing"),
+        peak_bytes=entry.number("peak_bytes"),
+        output_difference=output,
+        gradient_difference=gradient,
+        problem=entry.get("problem", str),
+    )

@@ -1,0 +1,144 @@
+"""The copies of a user's model that `compare` times, and one training step of each."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat, process
+from ..conversion import convert, revert, trial
+from ..layout import BlockedTensor
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Recipe(NamedTuple):
+    name: str
+    enabled: bool = False
+    converted: bool = False
+    memory_format: torch.memory_format | None = None
+    save_memory: bool = False
+
+    def lines(self) -> list[str]:
+        """What a user writes to have it."""
+        options = ", save_memory=True" * self.save_memory
+        lines = ["mkldnn_bn.enable()"] * self.enabled
+        if self.memory_format is not None:
+            lines.append(f"model.to(memory_format={self.memory_format})  # and each image batch")
+        return lines + [f"mkldnn_bn.convert(model{options})"] * self.converted
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, BlockedTensor):
+        yield value.data
+    elif isinstance(value, Tensor):
+        yield value.to_dense() if value.is_mkldnn else value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+class Results(NamedTuple):
+    outputs: list[Tensor]
+    gradients: list[Tensor]
+
+    def differences(self, expected: Results) -> tuple[float, float]:
+        """Root-mean-square, and relative: a few values always fall on either side of a kink."""
+        return _difference(self.outputs, expected.outputs), _difference(
+            self.gradients, expected.gradients
+        )
+
+
+def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    if [each.shape for each in actual] != [each.shape for each in expected]:
+        return math.inf
+    error = size = 0.0
+    for a, b in zip(actual, expected, strict=True):
+        alike = (a == b) | (a.isnan() & b.isnan())  # masks hold infinities
+        error += float(torch.where(alike, 0, a.double() - b.double()).square().sum())
+        size += float(b.double().nan_to_num(0, 0, 0).square().sum())
+    return math.sqrt(error / max(size, 1e-300)) if math.isfinite(error) else math.inf
+
+
+class Variant:
+    def __init__(self, recipe: Recipe, model: nn.Module, inputs: tuple[Any, Any]) -> None:
+        self.recipe = recipe
+        self.model = revert(copy.deepcopy(model))
+        self._inputs = inputs
+        if (memory_format := recipe.memory_format) is not None:
+            self.model.to(memory_format=memory_format)  # type: ignore[call-overload]
+
+            def rearranged(x: Tensor) -> Tensor:
+                fits = CHANNELS_LAST.get(x.dim()) == memory_format
+                return (
+                    x.detach()
+                    .contiguous(memory_format=memory_format)
+                    .requires_grad_(x.requires_grad)
+                    if fits
+                    else x
+                )
+
+            self._inputs = _compat.pytree.tree_map_only(Tensor, rearranged, inputs)
+        if recipe.converted:
+            convert(self.model, save_memory=recipe.save_memory)
+        trial.isolate(self.model)
+        self._weights: dict[Any, Tensor] = {}
+
+    def _weight(self, output: Tensor) -> Tensor:
+        """The output's gradient: the same in every variant, and with no sum that cancels."""
+        key = (output.shape, output.stride(), output.dtype)
+        if key not in self._weights:
+            values = torch.randn(
+                output.shape, generator=torch.Generator().manual_seed(0), device="cpu"
+            )
+            self._weights[key] = torch.empty_like(output).copy_(values)
+        return self._weights[key]
+
+    def step(self) -> list[Tensor]:
+        """Forward and backward. Returns the outputs."""
+        self.model.zero_grad()
+        torch.clear_autocast_cache()  # as a new `with` block would, and so must count
+        with process.switch(self.recipe.enabled, keep_idle=True), torch.enable_grad():
+            args, kwargs = trial.copied(self._inputs)
+            outputs = [x for x in tensors_in(self.model(*args, **kwargs)) if x.is_floating_point()]
+            if differentiable := [x for x in outputs if x.requires_grad]:
+                with torch.autocast("cpu", enabled=False):
+                    torch.autograd.backward(differentiable, list(map(self._weight, differentiable)))
+        return outputs
+
+    def results(self) -> Results:
+        """Those of a step from the caller's random state."""
+        with trial.same_random_state():
+            outputs = [output.detach() for output in self.step()]
+        gradients = [p.grad.to_dense() for p in self.model.parameters() if p.grad is not None]
+        return Results(outputs, gradients)
+
+    def disturb(self) -> None:
+        """Changes each parameter by about one rounding, which shows how far rounding can carry."""
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point():
+                cast = torch.is_autocast_enabled("cpu")
+                eps = torch.finfo(torch.get_autocast_dtype("cpu") if cast else parameter.dtype).eps
+                noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+                parameter.data += parameter.data * (noise * eps).to(parameter)
+
+    def peak_bytes(self) -> int:
+        """The most that the tensors made in one step hold at once."""
+        self.model.zero_grad()
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self.step()
+            self.model.zero_grad()
+        peak = held = 0
+        for change in _compat.memory_changes(profile):
+            held += change
+            peak = max(peak, held)
+        return peak

@@ -1,0 +1,130 @@
+"""`compare`, and `bench --model`. Nothing here depends on how long anything takes."""
+
+import dataclasses
+import json
+import random
+
+import pytest
+import torch
+from helpers import assert_state_is, state_of
+from models import small_net
+from torch import nn
+
+import mkldnn_bn
+from mkldnn_bn import process
+from mkldnn_bn.bench.comparison import Comparison, Row
+from mkldnn_bn.bench.timing import Timing
+
+NAMES = ["stock", "enable()", "+ convert", "+ channels-last", "+ save_memory"]
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    others: dict
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(small_net(), nn.Dropout(0.2))
+
+    def forward(self, images, *, scale):
+        y = self.body(images.mul_(scale + random.random()))
+        return Output(y.mean(1), {"maps": (y, None), "index": y.argmax(), "name": "y"})
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_every_variant_is_timed_and_nothing_changes(enabled, capsys):
+    model, x = Nested(), torch.randn(4, 3, 16, 16)
+    if enabled:
+        mkldnn_bn.enable(), mkldnn_bn.convert(model)
+    model(x.clone(), scale=1).logits.sum().backward()
+    state, original, gradients = (
+        state_of(model),
+        x.clone(),
+        [p.grad.clone() for p in model.parameters()],
+    )
+    types, seeds = list(map(type, model.modules())), (torch.get_rng_state(), random.getstate())
+
+    report = mkldnn_bn.compare(model, x, scale=2, seconds=0)
+    assert [(row.name, row.problem) for row in report] == [(name, "") for name in NAMES]
+    assert all(row.timing.samples >= 3 and row.peak_bytes > x.nbytes for row in report)
+    assert 0 < max(row.gradient_difference for row in report) < 1e-4
+    assert "allocator: default" in str(report) or "LD_PRELOAD" in str(report)
+    assert "checking + convert" in capsys.readouterr().err
+
+    assert_state_is(model, state)
+    assert torch.equal(x, original)
+    assert all(
+        torch.equal(p.grad, old) for p, old in zip(model.parameters(), gradients, strict=True)
+    )
+    assert (list(map(type, model.modules())), process.is_enabled()) == (types, enabled)
+    assert torch.equal(torch.get_rng_state(), seeds[0])
+    assert random.getstate() == seeds[1]
+
+
+def test_it_follows_autocast_and_the_mode():
+    seen = set()
+    model = small_net().eval()
+    model[0].register_forward_hook(lambda module, _, y: seen.add((module.training, y.dtype)))
+    with torch.autocast("cpu"), torch.no_grad():
+        report = mkldnn_bn.compare(model, torch.randn(4, 3, 8, 8), seconds=0)
+    assert seen == {(False, torch.bfloat16)}
+    assert [row.problem for row in report] == [""] * 5
+
+
+def test_variant_that_fails_or_disagrees_is_a_row_with_its_reason():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1) * (1 + process.is_enabled())
+
+    report = mkldnn_bn.compare(Model(small_net()), torch.randn(4, 3, 8, 8), seconds=0)
+    problems = {row.name: row.problem for row in report}
+    assert "failed with RuntimeError: view size" in problems.pop("+ channels-last")
+    assert [name for name in problems if "disagrees" in problems[name]] == list(problems)[1:]
+    assert report.best().name == "stock"
+    assert "view size" in str(report)
+
+
+def test_model_that_cannot_run_has_no_verdict():
+    assert "stock did not run" in str(mkldnn_bn.compare(small_net(), torch.randn(4, 5), seconds=0))
+    with pytest.raises(ValueError, match="seconds"):
+        mkldnn_bn.compare(small_net(), seconds=-1)
+
+
+def test_model_without_batch_norm_is_told_so():
+    report = mkldnn_bn.compare(nn.Linear(4, 4), torch.randn(2, 4), seconds=0)
+    assert "nothing to gain" in report.verdict
+
+
+@pytest.mark.parametrize(
+    ("times", "spread", "words"),
+    [
+        ([1, 0.5, 0.3], 0.05, "3.33x as fast as stock's with:\n\n    import mkldnn_bn\n    third"),
+        (
+            [1, 0.5, 0.49],
+            0.05,
+            "2.00x as fast as stock's with:\n\n    import mkldnn_bn\n    second",
+        ),
+        ([1, 0.9, 0.85], 0.3, "No variant is faster than stock by more than the noise"),
+        ([1, 1.2, 1.1], 0.0, "No variant is faster"),
+    ],
+)
+def test_verdict_takes_the_simplest_of_the_fastest(times, spread, words):
+    names = ("first", "second", "third")
+    rows = [
+        Row(name, [name], Timing(time, spread, 5)) for name, time in zip(names, times, strict=True)
+    ]
+    assert words in Comparison({}, rows, 1).verdict
+
+
+def test_command_stores_loads_and_draws(command, tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    options = (
+        f"--model models:small_net --input 4x3x8x8 --seconds 0 --json {results} --chart {chart}"
+    )
+    output = command("bench", *options.split(), "--dtypes", "bfloat16", "--mode", "frozen")
+    assert [row["name"] for row in json.loads(results.read_text())["rows"]] == NAMES
+    assert "peak tensor memory" in chart.read_text()
+    assert command("bench", "--load", results) == output
