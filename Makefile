@@ -5,9 +5,9 @@ NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 KERNEL_TESTS := tests/test_kernels.py tests/test_layout.py tests/test_strides.py \
-  tests/test_arena_properties.py tests/sanitizer
+  tests/test_depthwise.py tests/test_arena_properties.py tests/sanitizer
 
-.PHONY: demo test test-slow test-ecosystem test-install sanitize lint format wheel bench clean
+.PHONY: demo test test-slow test-oldest test-ecosystem test-install sanitize lint format wheel bench clean
 
 demo: .venv-demo/package
 	.venv-demo/bin/python examples/demo.py
@@ -17,6 +17,9 @@ test: .venv/package
 
 test-slow: .venv/package
 	$(BIN)/pytest -m slow
+
+test-oldest: .venv-oldest/requirements .venv/package
+	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS)
 
 test-ecosystem: .venv-ecosystem/package
 	.venv-ecosystem/bin/pytest tests/ecosystem
@@ -58,10 +61,11 @@ bench: .venv/package .venv-ecosystem/package
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info mkldnn_bn/lib mkldnn_bn/*.so
 
-.venv/requirements: requirements/dev.txt requirements/demo.txt
+.venv/requirements: requirements/dev.txt requirements/demo.txt requirements/test.txt
 .venv-demo/requirements: requirements/demo.txt
 .venv-ecosystem/requirements: requirements/ecosystem.txt
-.venv/requirements .venv-demo/requirements .venv-ecosystem/requirements:
+.venv-oldest/requirements: requirements/oldest.txt requirements/test.txt
+.venv/requirements .venv-demo/requirements .venv-ecosystem/requirements .venv-oldest/requirements:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@
@@ -82,6 +86,7 @@ clean:
 dist/built: .venv/requirements $(PACKAGE)
 	rm -rf dist build/wheel
 	$(BIN)/python -m build --outdir build/wheel
-	PATH="$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	PATH="$(BIN):$$PATH" auditwheel repair --plat manylinux_2_28_$$(uname -m) --only-plat \
+	  --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 	touch $@

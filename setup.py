@@ -38,7 +38,7 @@ COMPILE_FLAGS = [
     # GCC 12 warns about its own AVX-512 headers.
     "-Wno-uninitialized",
 ]
-LINK_FLAGS = ["-fopenmp", "-ldl"]
+LINK_FLAGS = ["-fopenmp", "-Wl,--push-state,--no-as-needed,-l:libdl.so.2,--pop-state"]
 if SANITIZE:
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # We call torch's allocator through our own declaration of its class.
@@ -105,7 +105,6 @@ def find_onednn() -> OneDnn | None:
 
 def bundle(library: Path, licences: list[Path], folder: Path) -> Path:
     """Copies oneDNN under a soname of our own, so that it cannot be mistaken for another copy."""
-    folder.mkdir(parents=True, exist_ok=True)
     copy = folder / PRIVATE_SONAME
     shutil.copy(library, copy)
     patchelf = shutil.which("patchelf") or str(Path(sys.executable).with_name("patchelf"))
@@ -125,10 +124,14 @@ class BuildNative(build_ext):
         onednn = find_onednn()
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(target.parent / "lib", ignore_errors=True)
+        (target.parent / "lib").mkdir()
+        (notice,) = (f for f in metadata.files("pybind11") or [] if f.name == "LICENSE")
+        (target.parent / "lib/pybind11-LICENSE").write_text(notice.read_text())
         if onednn is None:
             print(f"mkldnn_bn: no oneDNN for {platform.machine()}; building the simd engine alone")
         else:
-            includes += ["-isystem", str(onednn.include)]
+            # Searched before any -I in CXXFLAGS, where a conda environment puts its own oneDNN.
+            includes += ["-iquote", str(onednn.include)]
             if onednn.licences is None:
                 link += [str(onednn.library), f"-Wl,-rpath,{onednn.library.parent}"]
             else:

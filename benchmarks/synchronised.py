@@ -46,7 +46,7 @@ def measure(shape: tuple[int, ...], memory_format: torch.memory_format) -> dict[
     steps = {
         name: partial(step, cls(shape[1]), x.requires_grad_(), dy) for name, cls in layers.items()
     }
-    if disagreement(steps["sync"](), steps["plain"]()) > 1e-4:
+    if disagreement(steps["sync"](), expected := steps["plain"](), expected) > 1e-4:
         raise SystemExit(f"The two synchronised layers disagree on {shape}.")
     # Every rank must make the same calls, so their number is fixed. Each sample follows a
     # barrier, or it would include the other rank's lag in the sample before.

@@ -79,7 +79,7 @@ class SyncBatchNorm(Layer):
             raise ValueError("process_group must be a group that this rank belongs to.")
         return group if ranks > 1 else None
 
-    def _run(self, operands: Operands, options: Options) -> Any:  # type: ignore[override]
+    def _run(self, operands: Operands, options: Options) -> Any:
         if options.group is _UNKNOWN:
             return torch.compiler.disable(self._run_uncompiled)(operands, options)
         return _routes.run(operands, options)

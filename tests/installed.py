@@ -13,7 +13,13 @@ from mkldnn_bn._core.settings import recording
 
 assert Path(mkldnn_bn.__file__).is_relative_to(sys.prefix)
 names = {file.name for file in metadata.files("mkldnn_bn")}
-assert {"py.typed", "_C.pyi", "libdnnl_mkldnn_bn.so.3", "oneDNN-LICENSE"} <= names
+assert {
+    "py.typed",
+    "_C.pyi",
+    "libdnnl_mkldnn_bn.so.3",
+    "oneDNN-LICENSE",
+    "pybind11-LICENSE",
+} <= names
 assert not any("gomp" in name for name in names)
 
 torch.manual_seed(0)

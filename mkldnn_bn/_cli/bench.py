@@ -107,7 +107,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
             results.save(arguments.json)
         if arguments.chart and isinstance(results, Comparison):
             present.model_chart(results, arguments.chart)
-        elif arguments.chart:
+        elif arguments.chart and isinstance(results, harness.Run):
             present.chart(results, arguments.chart)
     except (OSError, RuntimeError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")

@@ -263,7 +263,7 @@ class Queue:
             self.opaque()
         return self.compute(function, left, right)
 
-    def chain(self, modules: Iterable[Any], value: Any) -> Any:
+    def chain(self, modules: Any, value: Any) -> Any:
         for module in modules:
             value = self.call(module, value)
         return value

@@ -96,7 +96,7 @@ def is_opaque(tensor: Tensor | None) -> bool:
 def conformed(plan: Plan, operands: Operands) -> Operands:
     """The operands of a checked call, or copies, as the native plan takes them."""
     geometry, dtype = plan.signature.geometry, plan.signature.vector_dtype
-    changes = {}
+    changes: dict[str, Tensor | None] = {}
     for name in ("input", "residual"):
         if (tensor := getattr(operands, name)) is not None:
             changes[name] = conform(tensor, geometry)

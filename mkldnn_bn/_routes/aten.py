@@ -189,7 +189,8 @@ def _backward(
     ):
         return _originals[1].call_boxed(_CPU, *arguments)  # type: ignore[no-any-return]
 
-    saved, wanted, gradients = Saved(input), (*needs, False), None
+    saved, wanted = Saved(input), (*needs, False)
+    gradients: Gradients | None = None
     if not _compat.profiler._is_profiler_enabled:
         gradients = step.backward(saved, grad_output, wanted, None)
     if gradients is None:

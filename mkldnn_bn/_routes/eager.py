@@ -80,14 +80,7 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
         plan.record("forward", result[2], operands.residual is not None, options.layer)
     if not differentiated:
         return result[0]
-    return _join(
-        input,
-        operands.weight,
-        operands.bias,
-        operands.residual,
-        operands.slope,
-        (plan, result, None),
-    )  # type: ignore[no-any-return]
+    return joined(operands, (plan, result, None))
 
 
 def _measure(plan: Plan, options: Options, ranks: Any) -> plans.Measure:

@@ -41,9 +41,9 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
                 "modified by an inplace operation."
             )
         with _compat.outside_transforms():
-            return _compat.profiled(
-                "mkldnn_bn::rebuild", plans.finish, plan, Operands(input), step, False
-            )[0]  # type: ignore[no-any-return]
+            arguments = (plan, Operands(input), step, False)
+            output: Tensor = _compat.profiled("mkldnn_bn::rebuild", plans.finish, *arguments)[0]
+        return output
 
     return rebuild
 

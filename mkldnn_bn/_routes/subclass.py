@@ -51,7 +51,11 @@ def run(operands: Operands, options: Options) -> Any:
     plain = options._replace(activation=activations.NONE)
     kernels = _Kernels(lambda given: run_plain(Operands(**given, counter=operands.counter), plain))
     args = (operands.input, operands.running_mean, operands.running_var)
-    keywords = {"weight": operands.weight, "bias": operands.bias, "training": options.training}
+    keywords: dict[str, Any] = {
+        "weight": operands.weight,
+        "bias": operands.bias,
+        "training": options.training,
+    }
     keywords |= {"momentum": options.momentum or 0.0, "eps": options.eps}
     with kernels:
         cls = type(operands.input)

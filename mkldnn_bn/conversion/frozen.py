@@ -100,7 +100,8 @@ def adopt(module: nn.Module) -> bool:
     if not derived.can_derive(type(module)) or (promotes := _probe(module)) is None:
         return False
     vars(module).update(Frozen.DEFAULTS, _promotes=promotes)
-    module.__class__ = _frozen_class(type(module))
+    base: Any = type(module)
+    module.__class__ = _frozen_class(base)
     return True
 
 

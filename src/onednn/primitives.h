@@ -2,10 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <oneapi/dnnl/dnnl.hpp>
 #include <string>
 
 #include "norm/problem.h"
+#include "oneapi/dnnl/dnnl.hpp"
 
 namespace mkldnn_bn::onednn {
 

@@ -11,6 +11,13 @@
 #include "arena.h"
 #include "c10_abi.h"
 
+#ifdef __x86_64__
+// glibc 2.34 gave these a new version, which older systems lack.
+asm(".symver dlopen,dlopen@GLIBC_2.2.5");
+asm(".symver dlsym,dlsym@GLIBC_2.2.5");
+asm(".symver dladdr1,dladdr1@GLIBC_2.3.3");
+#endif
+
 namespace mkldnn_bn::torch_allocator {
 namespace {
 

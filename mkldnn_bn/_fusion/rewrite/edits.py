@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import ast
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from . import liveness
 from .flow import PEEKS, Flow
 
+Node = TypeVar("Node", bound=ast.AST)
 _RUNTIME, _QUEUE = "_mkldnn_bn_runtime", "_mkldnn_bn_queue"
 _OPERATORS = {
     ast.Sub: "sub",
@@ -35,7 +36,7 @@ def _path(root: str, *names: str) -> ast.expr:
     return node
 
 
-def _at(new: Any, old: ast.AST) -> Any:
+def _at(new: Node, old: ast.AST) -> Node:
     """A new node takes the place of `old`, so that tracebacks show the user's line."""
     return new if hasattr(new, "lineno") else ast.copy_location(new, old)
 
@@ -52,7 +53,7 @@ def _store(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def _changed(node: Any, **fields: Any) -> Any:
+def _changed(node: Node, **fields: Any) -> Node:
     result = copy.copy(node)
     vars(result).update(fields)
     return result
@@ -66,7 +67,8 @@ def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
     start: list[ast.stmt] = [
         ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("runtime", _RUNTIME)], 0)
     ]
-    arguments, end = definition.args, []
+    arguments = definition.args
+    end: list[ast.stmt] = []
     if not lazy:
         start.append(_store(_QUEUE, ast.Call(_path(_RUNTIME, "Queue"), [], [])))
         end.append(ast.Expr(_queue("close")))
@@ -84,7 +86,7 @@ def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
         [_at(node, definition.body[i]) for node in nodes] for nodes, i in ((start, 0), (end, -1))
     )
     body = [*body[:documented], *start, *body[documented:], *end]
-    return _changed(definition, args=arguments, body=body)  # type: ignore[no-any-return]
+    return _changed(definition, args=arguments, body=body)
 
 
 class _Editor:
@@ -176,7 +178,7 @@ class _Editor:
                 result = self._consumer(kind, node)
             case _:
                 return self._value(node)
-        return _at(result, node)  # type: ignore[no-any-return]
+        return _at(result, node)
 
     def _consumer(self, kind: str, call: ast.Call) -> ast.expr:
         function: Any = call.func
@@ -201,7 +203,7 @@ class _Editor:
 
     def _value(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that needs the real thing."""
-        return _at(self._computed(node), node)  # type: ignore[no-any-return]
+        return _at(self._computed(node), node)
 
     def _computed(self, node: ast.expr) -> ast.expr:
         match node:
@@ -219,10 +221,10 @@ class _Editor:
                 node.attr in PEEKS and name in self._flow.variables
             ):
                 looked_at = _queue("owner", _queue("peek", owner), ast.Constant(node.attr))
-                return _changed(node, value=looked_at)  # type: ignore[no-any-return]
+                return _changed(node, value=looked_at)
             case ast.Attribute():
                 owned = _queue("owner", self._value(node.value), ast.Constant(node.attr))
-                return _changed(node, value=owned)  # type: ignore[no-any-return]
+                return _changed(node, value=owned)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 function = _path(_RUNTIME, "operator", _OPERATORS[type(node.op)])
                 return _queue("compute", function, self._value(node.left), self._value(node.right))
@@ -231,14 +233,14 @@ class _Editor:
             case ast.Compare() | ast.BinOp() | ast.UnaryOp() | ast.BoolOp():
                 return self._parts(node, self._test)
             case ast.Subscript():
-                return _changed(node, value=self._test(node.value), slice=self._value(node.slice))  # type: ignore[no-any-return]
+                return _changed(node, value=self._test(node.value), slice=self._value(node.slice))
             case ast.Tuple() | ast.List() | ast.Slice() | ast.Dict() | ast.Set():
                 return self._parts(node, self._value)
             case ast.Starred():
-                return _changed(node, value=self._iterable(node.value))  # type: ignore[no-any-return]
+                return _changed(node, value=self._iterable(node.value))
             case ast.ListComp(generators=[ast.comprehension(ifs=[], is_async=0) as loop]):
                 loop = _changed(loop, iter=self._iterable(loop.iter))
-                return _changed(node, elt=self._value(node.elt), generators=[loop])  # type: ignore[no-any-return]
+                return _changed(node, elt=self._value(node.elt), generators=[loop])
         unfollowed = _Forcing(self._flow.variables).visit(copy.deepcopy(node))
         return ast.BoolOp(ast.Or(), [_queue("close"), unfollowed])
 
@@ -248,7 +250,7 @@ class _Editor:
             inspected = self._flow.is_builtin(node.func, "isinstance", "type", "super")
             return _changed(
                 node, args=list(map(self._value if inspected else self._test, node.args))
-            )  # type: ignore[no-any-return]
+            )
         function, args = self._value(node.func), list(map(self._value, node.args))
         keywords = [
             _changed(keyword, value=self._value(keyword.value)) for keyword in node.keywords
@@ -271,7 +273,7 @@ class _Editor:
                 return list(map(edited, value))
             return edit(value) if isinstance(value, ast.expr) else value
 
-        return _changed(node, **{name: edited(value) for name, value in ast.iter_fields(node)})  # type: ignore[no-any-return]
+        return _changed(node, **{name: edited(value) for name, value in ast.iter_fields(node)})
 
     def _test(self, node: ast.expr) -> ast.expr:
         value = self._value(node)
@@ -284,8 +286,8 @@ class _Editor:
             wrap = self._test if self._flow.is_builtin(node.func, "reversed") else self._iterable
             args = [*map(wrap, node.args[:count]), *map(self._value, node.args[count:])]
             keywords = [_changed(k, value=self._value(k.value)) for k in node.keywords]
-            return _changed(node, args=args, keywords=keywords)  # type: ignore[no-any-return]
-        return _at(_queue("iterate", self._value(node)), node)  # type: ignore[no-any-return]
+            return _changed(node, args=args, keywords=keywords)
+        return _at(_queue("iterate", self._value(node)), node)
 
 
 def _binds_names(target: ast.expr) -> bool:
@@ -307,7 +309,7 @@ class _Forcing(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         read = isinstance(node.ctx, ast.Load) and node.id in self._variables
-        return _at(_force(node), node) if read else node  # type: ignore[no-any-return]
+        return _at(_force(node), node) if read else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         self.generic_visit(node)

@@ -68,7 +68,8 @@ def _compile_all(statements: list[ast.stmt], filename: str, flags: int) -> CodeT
     module = ast.fix_missing_locations(ast.Module(statements, []))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user saw them on import
-        return compile(module, filename, "exec", flags, dont_inherit=True)
+        code: CodeType = compile(module, filename, "exec", flags, dont_inherit=True)
+    return code
 
 
 def _flags(code: CodeType) -> int:

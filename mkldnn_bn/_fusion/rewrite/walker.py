@@ -184,12 +184,12 @@ class Walker:
                 return set().union(*(self._attribute(owner, node.attr) for owner in owners))
             case ast.IfExp():
                 truth = _truth(self._value(node.test))
-                parts = [
+                arms = [
                     p
                     for p, when in ((node.body, True), (node.orelse, False))
                     if truth in (when, None)
                 ]
-                return set().union(*map(self._held, parts))
+                return set().union(*map(self._held, arms))
             case ast.BinOp(op=ast.Add()):
                 left, right = self._held(node.left), self._held(node.right)
                 if type(a := _only(left)) is type(b := _only(right)) in (int, str):
@@ -338,7 +338,7 @@ def _items(owner: Any, key: Any, index: ast.AST) -> Values:
     items = tuple(owner)
     if isinstance(index, ast.Slice):
         try:
-            bounds = [
+            bounds: list[Any] = [
                 part and ast.literal_eval(part) for part in (index.lower, index.upper, index.step)
             ]
             return {items[slice(*bounds)]}
