@@ -52,6 +52,7 @@ wheel: dist/built
 
 bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/enabled.py > benchmarks/results/enabled.md
 	$(BIN)/python benchmarks/memory_bound.py > benchmarks/results/memory_bound.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md

@@ -14,7 +14,12 @@ def main(name: str, layout: str, contender: str) -> None:
     if contender not in ("default", "tuned"):  # a baseline never loads the package
         import mkldnn_bn
 
-        mkldnn_bn.enable()
+        if contender == "arena":  # to show its share of the gain
+            mkldnn_bn._native.arena.serve_torch(True, keep_idle=False)
+        else:
+            mkldnn_bn.enable()
+    if contender == "convert_nchw":
+        layout, contender = "nchw", "convert"
     torch.manual_seed(0)
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     model = torchvision.models.get_model(name).to(memory_format=memory_format)

@@ -21,8 +21,8 @@ from mkldnn_bn.bench.timing import interleave, progress
 MODELS = ("mobilenet_v2", "efficientnet_b0", "resnet50", "densenet121")
 # The contenders on each layout. The first is the baseline.
 RACES = {
-    "nchw": ("default", "enable", "convert"),
-    "channels_last": ("tuned", "enable", "convert", "save_memory"),
+    "nchw": ("default", "arena", "enable", "convert"),
+    "channels_last": ("tuned", "convert", "save_memory", "convert_nchw"),
     "mkldnn": ("default", "tuned", "unfused", "convert"),
 }
 WARM_UP = 2  # the optimiser has its state from the second step on
@@ -71,7 +71,7 @@ def main() -> None:
         "--models", nargs="+", choices=torchvision.models.list_models(), metavar="M"
     )
     parser.add_argument("--layouts", nargs="+", choices=RACES, default=list(RACES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write the results")
     arguments = parser.parse_args()
     baselines.environment(tuned=True)

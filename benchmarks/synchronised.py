@@ -51,7 +51,7 @@ def measure(shape: tuple[int, ...], memory_format: torch.memory_format) -> dict[
     # Every rank must make the same calls, so their number is fixed. Each sample follows a
     # barrier, or it would include the other rank's lag in the sample before.
     timed: dict[str, Callable[[], object]] = {**steps, "wire": partial(two_collectives, shape[1])}
-    timings = interleave(timed, 0, rounds=12, calls=1, before=distributed.barrier)
+    timings = interleave(timed, 0, rounds=12, calls=1, before=lambda _: distributed.barrier())
     return {name: timing.seconds for name, timing in timings.items()}
 
 

@@ -3,10 +3,12 @@
 A block is the text between `<!-- figures: NAME -->` and `<!-- end -->`.
 """
 
+import json
 import re
 import sys
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from mkldnn_bn._cli import info
 from mkldnn_bn._core.table import format_table
@@ -16,32 +18,121 @@ from mkldnn_bn.bench.harness import Result, Run
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
-HEADLINES = {"headline": RESULTS, "avx512": RESULTS / "avx512"}
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+MODELS = json.loads((RESULTS / "models.json").read_text())
+TITLES = {
+    "mobilenet_v2": "MobileNetV2",
+    "efficientnet_b0": "EfficientNet-B0",
+    "resnet50": "ResNet-50",
+    "densenet121": "DenseNet-121",
+    "resnet18": "ResNet-18",
+    "default": "default stock",
+    "tuned": "tuned stock",
+    "arena": "the arena alone",
+    "enable": "`enable()`",
+    "convert": "`enable()` + `convert`",
+    "unfused": "the same with `fuse=False`",
+    "save_memory": "with `save_memory`",
+    "convert_nchw": "ours in NCHW",
+}
 
 
 def load(suite: str, folder: Path = RESULTS) -> list[Result]:
     return Run.load(folder / f"{suite}.json").results
 
 
-def headline(folder: Path) -> str:
-    resnet, tuned = load("resnet", folder), load("tuned", folder)
-    lines = [
-        ("Batch norm", resnet, "stock"),
-        ("Batch norm + ReLU", load("relu", folder), "stock"),
-        ("Batch norm, bfloat16", load("bfloat16", folder), "stock"),
-        ("Batch norm, tuned allocator", [r for r in tuned if not r.case.activation], "stock"),
-        ("Batch norm + ReLU, tuned allocator", [r for r in tuned if r.case.activation], "stock"),
-        ("Our batch norm's time over the memory floor", resnet, "floor"),
-    ]
-    rows = [["Speed-up over stock, forward + backward", "NCHW", "channels-last", "blocked"]]
-    for title, results, name in lines:
-        rows.append([title])
-        for layout in LAYOUTS:
-            members = [result for result in results if result.case.layout == layout]
-            ratio = present.mean_ratio(members, name) if members else None
-            rows[-1].append(f"{1 / ratio if name == 'floor' else ratio:.2f}x" if ratio else "")
+def races(layout: str) -> dict[str, dict[str, Any]]:
+    """Each model's contenders, with their speed-up and their peak memory over the first's."""
+    found = {TITLES[r["model"]]: r["contenders"] for r in MODELS["races"] if r["layout"] == layout}
+    for contenders in found.values():
+        first = next(iter(contenders.values()))
+        for each in contenders.values():
+            each.update(
+                speed=first["seconds"] / each["seconds"],
+                memory=each["peak_mib"] / first["peak_mib"],
+            )
+    return found
+
+
+def steps(layout: str) -> str:
+    names = list(next(iter(races(layout).values())))
+    rows = [["speed-up (spread), peak memory", *(TITLES[name] for name in names)]]
+    for model, contenders in races(layout).items():
+        first, *others = contenders.values()
+        cells = ["{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**each) for each in others]
+        rows.append(
+            [model, "{seconds:.2f} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**first), *cells]
+        )
     return format_table(rows)
+
+
+def headline() -> str:
+    heads = ["over default stock, NCHW", "of which the arena alone", "over tuned stock"]
+    rows = [["Whole step", *heads, "peak memory over tuned", "with `save_memory`"]]
+    for (model, plain), tuned in zip(
+        races("nchw").items(), races("channels_last").values(), strict=True
+    ):
+        figures = [plain["convert"]["speed"], plain["arena"]["speed"], tuned["convert"]["speed"]]
+        figures += [tuned["convert"]["memory"], tuned["save_memory"]["memory"]]
+        rows.append([model, *(f"{figure:.2f}x" for figure in figures)])
+    return format_table(rows)
+
+
+def chart(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    panels = {
+        "nchw": ("Over default stock, both in NCHW", ("arena", "convert")),
+        "channels_last": ("Over stock with tcmalloc, both in channels-last", ("convert",)),
+    }
+    for axes, (layout, (title, names)) in zip(
+        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
+    ):
+        models = races(layout)
+        for index, name in enumerate(names):
+            places = [place + 0.4 * index - 0.2 * (len(names) - 1) for place in range(len(models))]
+            style = {
+                "label": TITLES[name].replace("`", ""),
+                "color": "C0" if name == "convert" else "C7",
+            }
+            bars = axes.bar(places, [each[name]["speed"] for each in models.values()], 0.4, **style)
+            axes.bar_label(bars, fmt="%.2fx", size=9)
+        axes.axhline(1, color="black", linewidth=1, linestyle="--")
+        axes.set_xticks(range(len(models)), list(models), size=9)
+        axes.set(title=title, ymargin=0.1)
+        axes.legend(frameon=False)
+    figure.supylabel("speed-up of a training step", size=10)
+    figure.supxlabel(present.title(MODELS["environment"]), size=9)
+    figure.savefig(path, dpi=100)
+
+
+def by_layout(lines: dict[str, list[Result]]) -> str:
+    rows = [["Forward + backward, speed-up", "NCHW", "channels-last", "blocked"]]
+    for title, results in lines.items():
+        groups = ([r for r in results if r.case.layout == layout] for layout in LAYOUTS)
+        rows.append(
+            [title, *(f"{present.mean_ratio(g, 'stock'):.2f}x" if g else "" for g in groups)]
+        )
+    return format_table(rows)
+
+
+def layers() -> str:
+    titles = {"resnet": "", "relu": " + ReLU", "silu": " + SiLU", "bfloat16": ", bfloat16"}
+    lines = {f"Batch norm{title}, over tuned stock": load(suite) for suite, title in titles.items()}
+    return by_layout({**lines, "Batch norm, over default stock": load("default")})
+
+
+def xeon() -> str:
+    titles = {"resnet": "", "relu": " + ReLU", "bfloat16": ", bfloat16"}
+    folder = RESULTS / "xeon_0_1"
+    lines = {
+        f"Batch norm{title}, over default stock": load(s, folder) for s, title in titles.items()
+    }
+    for activation, title in ((None, ""), ("relu", " + ReLU")):
+        members = [r for r in load("tuned", folder) if r.case.activation == activation]
+        lines[f"Batch norm{title}, over stock with glibc's heap kept"] = members
+    return by_layout(lines)
 
 
 def lowest(suite: str) -> str:
@@ -67,15 +158,19 @@ def opaque() -> str:
     )
 
 
+def machine() -> str:
+    facts = Run.load(RESULTS / "default.json").environment
+    facts["torch"] += f" for layers, {MODELS['environment']['torch']} for whole steps"
+    del facts["allocator"]
+    return f"```text\n{info.describe(facts)}\n```"
+
+
 def block(name: str) -> str:
-    if name in HEADLINES:
-        return headline(HEADLINES[name])
-    if name == "opaque":
-        return opaque()
-    if name == "machine":
-        return f"```text\n{info.describe(Run.load(RESULTS / 'resnet.json').environment)}\n```"
-    if name in ("resnet", "shapes"):
-        return present.details(load(name))
+    writers = {each.__name__: each for each in (headline, layers, xeon, opaque, machine)}
+    if name in writers:
+        return writers[name]()
+    if name.startswith("steps_"):
+        return steps(name.removeprefix("steps_"))
     if (RESULTS / f"{name}.json").exists():
         return lowest(name)
     text = (RESULTS / f"{name}.md").read_text()
@@ -94,7 +189,7 @@ def main() -> None:
     if stale:
         sys.exit(f"These pages differ from the recorded results: {', '.join(stale)}")
     if "--check" not in sys.argv:
-        present.chart(Run.load(RESULTS / "resnet.json"), ROOT / "docs/speedup.png")
+        chart(ROOT / "docs/speedup.png")
 
 
 if __name__ == "__main__":

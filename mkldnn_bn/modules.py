@@ -50,6 +50,10 @@ class Fusable(nn.Module):
         """Whether `_call` takes this input."""
         return True
 
+    def _keeps_input(self, operands: Operands) -> bool:
+        """Whether the class that it stands in for saves its input for this call's backward."""
+        return _routes.eager.is_differentiated(operands)
+
     def _has_own_forward(self) -> bool:
         """Whether `forward` is `_normalize` and then the followers."""
         return type(self).forward is Layer.forward

@@ -181,6 +181,7 @@ def mismatches():
         with pytest.raises(RuntimeError, match=f"forward with {channels + 1} channels"):
             layer(torch.randn(4, channels + RANK))
         assert_state_is(layer, before)
+    torch.manual_seed(0)
     check_against_one_process(make_case((RANKS * 3, 2000)), [(3,)] * RANKS)
     layer, x = mkldnn_bn.SyncBatchNorm(3), torch.randn(4, 3, requires_grad=True)
     y, before = layer(x), state_of(layer)

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.utils.prune
 from helpers import assert_state_is, state_of
 from models import small_net
 from torch import nn
@@ -128,3 +129,41 @@ def test_command_stores_loads_and_draws(command, tmp_path):
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == NAMES
     assert "peak tensor memory" in chart.read_text()
     assert command("bench", "--load", results) == output
+
+
+def wrapped():
+    model = small_net()
+    model.forward = lambda x, forward=model.forward: forward(x)
+    return model
+
+
+def normed():
+    model = small_net()
+    torch.nn.utils.prune.l1_unstructured(model[0], "weight", 0.3)
+    return model
+
+
+class Distribution(nn.Sequential):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1.0)
+
+
+UNUSUAL = {
+    "closure": (wrapped, "calls the original"),
+    "scripted": (lambda: torch.jit.script(small_net()), ""),
+    "pruned": (normed, ""),
+    "distribution": (lambda: Distribution(small_net()), ""),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_model_is_compared_or_refused_and_left_alone(name):
+    build, problem = UNUSUAL[name]
+    model, x = build(), torch.randn(4, 3, 8, 8)
+    state = state_of(model)
+    with torch.inference_mode():
+        first, *others = mkldnn_bn.compare(model, x, seconds=0)
+    assert problem in first.problem
+    assert problem or 0 < others[0].gradient_difference < 1e-4
+    assert_state_is(model, state)
+    assert all(parameter.grad is None for parameter in model.parameters())

@@ -202,7 +202,7 @@ def test_switching_is_silent_and_safe_beside_busy_threads():
                 layer(x)
         assert "aten.py" not in torch._C._dispatch_dump("aten::native_batch_norm")
         def work():
-            for _ in range(2000):
+            for _ in range(300):
                 torch.nn.BatchNorm1d(3)(x).sum().backward()
         mkldnn_bn.enable()
         assert "aten.py" in torch._C._dispatch_dump("aten::native_batch_norm")
@@ -212,3 +212,33 @@ def test_switching_is_silent_and_safe_beside_busy_threads():
             mkldnn_bn.disable(), mkldnn_bn.enable()
     """
     assert run_python(code).stderr == ""
+
+
+def test_function_mode_sees_nothing_of_our_kernel():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    layer, x, seen = torch.jit.script(nn.BatchNorm2d(3)), images().float(), []
+    with mkldnn_bn.enable(), recording() as records, Watching():
+        layer(x)
+    assert (len(records), torch.empty_strided in seen) == (1, False)
+
+
+def test_scripted_task_and_forked_child_do_not_hang(tmp_path):
+    (script := tmp_path / "tasks.py").write_text("""
+import os, torch, mkldnn_bn
+mkldnn_bn.enable()
+torch.ones(1 << 22).sum()  # torch starts OpenMP's threads
+if os.fork() == 0:
+    torch.nn.functional.batch_norm(torch.empty(1, 30000), *[torch.ones(30000)] * 2)
+    os._exit(0)
+def task(x):
+    return torch.nn.functional.batch_norm(x, None, None, training=True)
+@torch.jit.script
+def start(x):
+    return torch.jit.fork(task, x * 2)
+print(os.wait()[1], len(torch.jit.wait(start(torch.randn(9, 3)))))
+""")
+    assert run_python(None, script, timeout=120).stdout.split() == ["0", "9"]

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import traceback
+from contextlib import suppress
 from functools import wraps
 
 import pytest
@@ -328,8 +329,49 @@ def producer_chosen_by_the_variable_that_it_replaces(self, x):
     return F.relu(x + skip)
 
 
+@fuses()
+def grad_mode_switched_in_between(self, x):
+    torch.set_grad_enabled(False)
+    y = self.bn(self.conv(x))
+    torch.set_grad_enabled(True)
+    return F.relu(y + x)
+
+
+@fuses("relu", "relu")
+def starred_range(self, x):
+    for i in range(*(0, 2)):
+        x = self.bns[i](x).relu()
+    return x
+
+
+@fuses()
+def exception_swallowed_before_the_variable_changes(self, x):
+    with suppress(KeyError):
+        y = self.bn(x)
+        z = self.copying_relu(y)
+        z = z * {}["absent"]
+        y = z
+    return y
+
+
+@fuses("relu")
+def inside_a_context(self, x):
+    with suppress(KeyError):
+        x = self.bn(x)
+        x = self.relu(x)
+    return x
+
+
+@fuses("relu")
+def statistics_read_by_a_known_module(self, x):
+    mean = self.bn.running_mean.view(1, 3, 1, 1)
+    y = self.bn(self.conv(x))
+    gate = self.skip(self.leaky(mean))
+    return F.relu(y) * gate
+
+
 def fusions(model, x):
-    with recording() as records, mkldnn_bn.no_stats_update():
+    with recording() as records:
         copy.deepcopy(model)(x)
     return tuple("+" * r.residual + r.activation for r in records if r.activation)
 
@@ -357,6 +399,12 @@ def test_fused_code_compiles_whole(name):
     assert_same_step(ours, stock, images(), call=compiled)
 
 
+@pytest.mark.parametrize("name", ["in_place_statements", "in_place_add_statement", "zipped_lists"])
+def test_fused_code_can_be_traced_as_a_part(name):
+    ours, stock = both(nn.Sequential(CASES[name][0]()))
+    assert_same_step(ours, stock, images(), call=torch.fx.symbolic_trace(ours))
+
+
 def order_of_backward(model):
     """The order in which the parameters' owners get their gradients."""
     order = []
@@ -364,7 +412,7 @@ def order_of_backward(model):
         parameter.register_post_accumulate_grad_hook(
             lambda _, n=name: order.append(n.split(".")[:-1])
         )
-    model(images()).sum().backward()
+    model(images().requires_grad_()).sum().backward()
     return order
 
 

@@ -6,7 +6,15 @@ import pickle
 
 import pytest
 import torch
-from helpers import DTYPES, assert_close, assert_same_step, both, images, tolerance_for
+from helpers import (
+    DTYPES,
+    assert_close,
+    assert_same_step,
+    both,
+    images,
+    step_results,
+    tolerance_for,
+)
 from models import asserted
 from torch import nn
 from torch.nn import functional as F
@@ -290,6 +298,18 @@ def test_frozen_class_converts_fuses_and_reverts(detector):
     assert b"mkldnn_bn" not in pickle.dumps(mkldnn_bn.revert(ours))
     assert type(ours[1]) is Fixed
     assert not hasattr(ours[1], "_fusion")
+
+
+@pytest.mark.parametrize(
+    "after", [[nn.SiLU()], [nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, groups=16)]]
+)
+def test_frozen_layers_input_may_be_changed_before_backward(after):
+    mkldnn_bn.register_frozen(Fixed)
+    stock, x = nn.Sequential(Fixed(16), *after), torch.randn(4, 16, 64, 64)
+    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    results = [step_results(m, x, lambda x, m=m: (y := x * 1).add_(m(y))) for m in (ours, stock)]
+    for pair in zip(*results, strict=True):
+        assert_close(*pair, "stock")
 
 
 def test_frozen_class_keeps_its_broadcasting_and_promotion(detector):

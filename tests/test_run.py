@@ -15,10 +15,13 @@ def facts():
     main = sys.modules["__main__"]
     return sys.argv, sys.path[0], __name__, __file__, __package__, main.facts is facts
 
+class Result:
+    pass
+
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply(is_enabled), is_enabled())
-        print(pool.apply(facts))
+        print(pool.apply(facts), type(pool.apply_async(Result).get(60)))
     atexit.register(lambda: print(facts()))
     sys.exit(7)
 """

@@ -99,9 +99,9 @@ def test_threads_follow_torch_and_share_its_openmp_runtime():
         x = torch.randn(2, 1, 100000)
         def work(count):
             torch.set_num_threads(count)
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))
             mkldnn_bn.batch_norm(x, None, None, training=True)
-            print(len(os.listdir("/proc/self/task")) - before)
+            print(len(set(os.listdir("/proc/self/task")) - before))
         for count in (1, 5):
             thread = threading.Thread(target=work, args=(count,))
             thread.start()

@@ -14,7 +14,7 @@ def test_network_converges_alike():
     with recording() as records:
         stock, ours = demo.train_both(train, steps=100, width=8, batch=32)
     assert any(isinstance(layer, mkldnn_bn.BatchNorm2d) for layer in ours.model.modules())
-    assert {record.engine for record in records} == {"simd"}
+    assert {record.engine for record in records} == {"simd", "depthwise"}
     # The runs start out equal, and drift apart as training amplifies rounding.
     torch.testing.assert_close(ours.losses[:2], stock.losses[:2], **ELEMENTWISE["first_losses"])
     accuracies = [demo.accuracy(run.model, held_out) for run in (stock, ours)]

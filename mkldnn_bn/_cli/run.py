@@ -42,7 +42,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     multiprocessing.current_process()._config["mkldnn_bn"] = _enable()  # type: ignore[attr-defined]
     # Not `runpy.run_path`, which takes the program's `__main__` away again before its threads and
     # exit handlers have run.
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     sys.argv = [target, *rest]
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]

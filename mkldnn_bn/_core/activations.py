@@ -207,7 +207,7 @@ class Elu(Kind):
 
     @staticmethod
     def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
-        return torch.where(z <= 0, dy * parameter * z.clamp(max=0).exp(), dy)
+        return torch.where(z > 0, dy, dy * parameter * z.clamp(max=0).exp())
 
 
 class Prelu(Kind):

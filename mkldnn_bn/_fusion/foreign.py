@@ -111,5 +111,8 @@ class Frozen(Fusable):
     def _followers(self) -> tuple[nn.Module, ...]:
         return _drop_and_act(self)
 
+    def _keeps_input(self, operands: Operands) -> bool:
+        return False
+
     def _statistics(self) -> object:
         return self.running_mean

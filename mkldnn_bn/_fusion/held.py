@@ -11,6 +11,7 @@ from .. import _routes
 from .._core import activations
 from .._native.geometry import memory_format_of
 from .._routes import depthwise, rebuilding
+from ..layout import PLAIN_TYPES, is_plain
 from ..modules import Fusable
 from . import patterns, reasons
 from .patterns import ADD, DEPTHWISE, Step
@@ -51,6 +52,7 @@ class Pending(Held):
         super().__init__()
         self.layer: Any = layer
         self.private = private  # whether its tensors are out of other code's reach
+        self._private_input = private
         self.steps: list[Step] = []
         self.communicates = layer._communicates()
         self.operands, options = layer._call(input)
@@ -59,7 +61,31 @@ class Pending(Held):
         self.rebuild: Any = None
 
     def takes(self, kind: str) -> bool:
-        return self.value is None and patterns.accepts([*(step.kind for step in self.steps), kind])
+        if self.value is not None or not patterns.accepts([*(s.kind for s in self.steps), kind]):
+            return False
+        if kind == DEPTHWISE and not self._may_save_input():
+            return False
+        return self.options.begun is None or self.options.begun.has_current_mode()
+
+    def _may_save_input(self) -> bool:
+        """False if stock would let later code change it."""
+        return (
+            self._private_input
+            or not torch.is_grad_enabled()
+            or torch.compiler.is_compiling()  # whose graph keeps what it needs
+            or self.layer._keeps_input(self.operands)
+        )
+
+    def shares_statistics_with(self, tensor: Any) -> bool:
+        """Whether `tensor` is a running statistic that this call has yet to update."""
+        if self.value is not None or self.options.begun is not None or type(tensor) is not Tensor:
+            return False
+        buffers = [
+            each for each in (self.statistics, self.operands.running_var) if each is not None
+        ]
+        if not is_plain(tensor) or tensor.layout != torch.strided:
+            return any(tensor is each for each in buffers)
+        return any(each.untyped_storage() is tensor.untyped_storage() for each in buffers)
 
     def is_urgent(self) -> bool:
         return self.communicates or any(step.kind != ADD for step in self.steps)
@@ -86,7 +112,8 @@ class Pending(Held):
         input = self.operands.input
         cast = torch.is_autocast_enabled("cpu") and input.dtype != torch.float64
         dtype = torch.get_autocast_dtype("cpu") if cast else slope.dtype
-        return type(input) is Tensor and not input.is_mkldnn and input.dtype == dtype
+        fits = slope.dim() < 2 and slope.numel() in (1, input.shape[1])
+        return fits and type(input) is Tensor and not input.is_mkldnn and input.dtype == dtype
 
     def begin(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
@@ -128,6 +155,8 @@ class Pending(Held):
                     residual.clone()
                 )  # backward reads it, and stock lets later code change it
         operands = self.operands
+        if not (unread or self._may_save_input()) and type(operands.input) in PLAIN_TYPES:
+            operands = operands._replace(input=operands.input.clone())
         if residual is not None or slope is not None:
             operands = operands._replace(residual=residual, slope=slope)
         output = self.layer._run(

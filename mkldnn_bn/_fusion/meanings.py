@@ -28,6 +28,7 @@ class Meaning(NamedTuple):
     slope: Any = None
     in_place: bool = False
     may_drop: bool = False  # in training
+    ranks: tuple[int, ...] = ()  # of the inputs that it takes, if not all
 
 
 _Read = Callable[[Any], Meaning | None]
@@ -60,10 +61,10 @@ def _attributes(module: Any, name: str) -> dict[str, Any]:
     return {key: getattr(module, key) for key in keys if hasattr(module, key)}
 
 
-def _drop(rate: Any, training: Any) -> Meaning | None:
+def _drop(rate: Any, training: Any, ranks: tuple[int, ...] = ()) -> Meaning | None:
     if not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
         return None
-    return Meaning(DROP if rate and training else PASS, may_drop=rate > 0)
+    return Meaning(DROP if rate and training else PASS, may_drop=rate > 0, ranks=ranks)
 
 
 _SIBLINGS = {
@@ -95,15 +96,19 @@ def _know(cls: type, read: _Read, *functions: str) -> None:
     _CLASSES[cls] = _Entry(read, members + originals.of(F, *functions))
 
 
+def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
+    name, arguments = f"dropout{suffix}", {"p": 0.5, "training": True, "inplace": False}
+    _know(getattr(nn, f"Dropout{suffix}"), lambda m: _drop(m.p, m.training, ranks), name)
+    for _, _, function in originals.of(F, name):
+        _FUNCTIONS[function] = _Entry(lambda a: _drop(a["p"], a["training"], ranks), (), arguments)
+
+
 def _know_torch() -> None:
     for name in (*activations.NAMES, activations.PRELU.name):
         _know_activation(name)
     _know(nn.Identity, lambda _: Meaning(PASS))
-    for rank in ("", "1d", "2d", "3d"):
-        _know(getattr(nn, f"Dropout{rank}"), lambda m: _drop(m.p, m.training), f"dropout{rank}")
-    for _, _, function in originals.of(F, "dropout", "dropout1d", "dropout2d", "dropout3d"):
-        arguments = {"p": 0.5, "training": True, "inplace": False}
-        _FUNCTIONS[function] = _Entry(lambda a: _drop(a["p"], a["training"]), (), arguments)
+    for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
+        _know_dropout(suffix, ranks)
     _FUNCTIONS.pop(None, None)
     _know(nn.Linear, lambda _: Meaning(PRODUCER), "linear")
     for rank in ("1d", "2d", "3d"):

@@ -101,6 +101,14 @@ class Queue:
             if held.value is None:
                 give_way(held, writes=writes)
 
+    def _take(self, value: Any) -> tuple[Any, bool]:
+        """`take`, for an op that reads nothing but the tensor."""
+        tensor, private = take(value)
+        for held in () if private else self._pending:
+            if isinstance(held, Pending) and held.shares_statistics_with(tensor):
+                give_way(held, writes=False)
+        return tensor, private
+
     def opaque(self, value: Any = None) -> Any:
         """Unknown code runs next."""
         if self._pending:
@@ -178,6 +186,8 @@ class Queue:
         else:
             meaning = meanings.of_module(function)
 
+        if meaning is not None and meaning.ranks and self.peek(value).dim() not in meaning.ranks:
+            meaning = None
         if meaning is None or meaning.kind == meanings.DROP:
             if meaning is not None:
                 self._note(value, reasons.DROPPED)
@@ -193,23 +203,25 @@ class Queue:
             if not value.layer._fusion.convolved:
                 value.compute()
             return value
-        input, private = take(value)
+        input, private = self._take(value)
         if meaning.in_place and not private:
             return self._run(function, value, args, kwargs)
         self._hurry()
         return Held(function(input, *args, **kwargs))
 
-    def method(self, value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """`value.name(...)`, where that is an activation."""
+    def method(self, value: Any, name: str) -> Any:
+        """`value.name()`, where that is an activation."""
         function = getattr(Tensor, name)
-        if is_pending(value) and meanings.of_function(function, args, kwargs) is not None:
-            return self.call(function, value, *args, **kwargs)
-        return self.opaque(getattr(force(value), name))(*args, **kwargs)
+        if is_pending(value) and meanings.of_function(function, (), {}) is not None:
+            return self.call(function, value)
+        return self._run_method(value, name, ())
 
     def statement(self, function: Any, value: Any, /, *args: Any, **kwargs: Any) -> None:
         """`function(value, ...)` for its effect on `value`, which is used again."""
-        if isinstance(function, str):
-            function = getattr(Tensor if is_pending(value) else type(force(value)), function)
+        if isinstance(function, str) and not is_pending(value):
+            self._run_method(value, function, args)
+            return
+        function = getattr(Tensor, function) if isinstance(function, str) else function
         if isinstance(value, Pending) and value.value is None and self._active:
             if not isinstance(function, nn.Module):
                 meaning = meanings.of_function(function, args, kwargs)
@@ -227,8 +239,9 @@ class Queue:
     def add(self, function: Any, left: Any, right: Any) -> Any:
         """`function(left, right)`, for a function, or the name of a method, that may be a sum."""
         if isinstance(function, str):
-            held = isinstance(left, Held) and type(self.peek(left)) is Tensor
-            function = getattr(Tensor if held else type(force(left)), function)
+            if type(self.peek(left)) is not Tensor:
+                return self._run_method(left, function, (force(right),))
+            function = getattr(Tensor, function)
         known = isinstance(function, originals.FUNCTION_TYPES) and function in meanings.ADDS
         if not (known and self._active and originals.intact(meanings.ADD_OPERATORS)):
             return self._run(function, left, (force(right),), {})
@@ -250,8 +263,8 @@ class Queue:
                 self._note(value, reasons.ADDED_IN_PLACE)
                 break
             is_branch = isinstance(other, Pending) and other.value is None and not other.steps
-            term = other if is_branch else take(other)[0]
-            if not value.can_add(term, leads=value is left):
+            term = other if is_branch else self._take(other)[0]
+            if not value.takes(ADD) or not value.can_add(term, leads=value is left):
                 self._note(value, reasons.MISFIT)
                 break
             self._hurry(value, other)
@@ -275,7 +288,7 @@ class Queue:
         if fused and isinstance(value, Convolution) and value.value is None:
             value.compute(reader=layer)
             measured = value.measured
-        input, private = take(value)
+        input, private = self._take(value)
         self._hurry()
         statistics = layer._statistics()
         for held in self._pending:
@@ -296,7 +309,7 @@ class Queue:
             self._pending = [held for held in self._pending if held is not value]
             self._pending.append(result := Convolution(module, value))  # type: ignore[arg-type]
             return result
-        input, private = take(value)
+        input, private = self._take(value)
         self._hurry()
         output = module(input)
         if private and isinstance(value, Pending) and value.rebuild is not None:
@@ -305,6 +318,9 @@ class Queue:
 
     def _run(self, function: Any, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(self.opaque(force(value)), *args, **kwargs)
+
+    def _run_method(self, value: Any, name: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self.opaque(force(value)), name)(*args)
 
     @staticmethod
     def _note(value: Any, reason: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function, has_torch_function_variadic
 
 from .. import _compat
 from .._core import activations, checks, settings
@@ -20,7 +21,6 @@ from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import dense_geometry
 from .._native.plans import BACKWARD, FORWARD, Plan
-from ..layout import PLAIN_TYPES
 
 _OPS = ("native_batch_norm", "native_batch_norm_backward")
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
@@ -32,7 +32,7 @@ _serving = False
 def serve(on: bool) -> None:
     """The caller holds a lock."""
     global _library, _serving
-    _serving = on and not _compat.LACKING and bool(_compat.without_subclasses)
+    _serving = on and not _compat.LACKING and bool(_compat.without_handlers)
     if _serving and _library is None:
         _originals[:] = _originals or [
             torch.library.get_kernel(f"aten::{op}", "CPU") for op in _OPS
@@ -46,6 +46,7 @@ def serve(on: bool) -> None:
         # torch's table of kernels is not safe to change while another thread reads it. So with
         # other threads about, ours stay, and pass every call on.
         _library = None
+    _compat.wait_without_gil(_library is not None)
 
 
 @lru_cache(maxsize=1024)
@@ -85,8 +86,8 @@ def _forward(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    if type(input) not in PLAIN_TYPES and _compat.has_handler(input):
-        with _compat.without_subclasses():
+    if has_torch_function_variadic(input, weight, bias, mean, var):
+        with _compat.without_handlers():
             return _forward(input, weight, bias, mean, var, training, momentum, eps)
     first = weight if weight is not None else bias if bias is not None else mean
     dtype = input.dtype
@@ -167,10 +168,8 @@ def _backward(
         eps,
         needs,
     )
-    if any(
-        type(each) not in PLAIN_TYPES and _compat.has_handler(each) for each in (input, grad_output)
-    ):
-        with _compat.without_subclasses():
+    if has_torch_function(arguments):
+        with _compat.without_handlers():
             return _backward(*arguments)
     first, second = (mean, invstd) if training else (running_mean, running_var)
     plan = step = None

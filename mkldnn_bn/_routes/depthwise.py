@@ -155,7 +155,7 @@ def run(
     if before is not None and link is not None:
         operands, layer = before.begun.operands, before.begun.options.layer
         link.plan.record("forward", link.step, False, layer)
-        source, layer_weight = input.detach(), operands.weight
+        source, layer_weight = input.detach(), operands.weight if link.needs[1] else None
         if before.begun.grad_enabled and any(link.needs):
             source = eager.joined(operands, (link.plan, (source, None, link.step), link))
     _record("forward", plan, (layer, reader))

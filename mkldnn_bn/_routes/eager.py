@@ -31,6 +31,14 @@ class Begun(NamedTuple):
     step: plans.Step
     ranks: Any
     grad_enabled: bool
+    inference: bool
+
+    def has_current_mode(self) -> bool:
+        return (self.grad_enabled, self.inference) == _grad_mode()
+
+
+def _grad_mode() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 Share = Callable[[Plan], Any] | None  # makes the object through which a layer meets other ranks
@@ -49,7 +57,7 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
 
 
 def is_differentiated(operands: Operands) -> bool:
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         for tensor in (
             operands.input,
             operands.weight,
@@ -99,14 +107,14 @@ def begin(operands: Operands, options: Options, share: Share = None) -> Begun:
     ranks = share(plan) if share else None
     measure = _measure(plan, options, ranks)
     step = _compat.profiled(FORWARD, plans.begin, plan, operands, options, measure)
-    return Begun(operands, options, plan, step, ranks, torch.is_grad_enabled())
+    return Begun(operands, options, plan, step, ranks, *_grad_mode())
 
 
 def finish(operands: Operands, options: Options) -> Tensor:
     """The second half of the call `options.begun`, now with what follows it."""
     begun, branch = options.begun, options.branch
-    if begun.grad_enabled != torch.is_grad_enabled():
-        with torch.set_grad_enabled(begun.grad_enabled):
+    if not begun.has_current_mode():
+        with torch.inference_mode(begun.inference), torch.set_grad_enabled(begun.grad_enabled):
             return finish(operands, options)
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch))
@@ -199,7 +207,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         # The step has the parameters' values. Their tensors serve higher derivatives, and as in
         # stock, autograd watches the weight for changes and not the bias.
         ctx.save_for_backward(
-            None if unread else input, residual if recomputed else None, mask, weight
+            None if unread else input,
+            residual if recomputed else None,
+            mask,
+            None if frozen else weight,
         )
         ctx.state = (plan, step, ranks, bias, slope, residual is not None)
         ctx.set_materialize_grads(False)

@@ -26,9 +26,9 @@ class Forward(NamedTuple):
     slope: Tensor | None = None
 
 
-def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor | None:
-    """The values that forward used, with the derivatives of `parameter`."""
-    return None if parameter is None else values + (parameter - parameter.detach()).double()
+def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor:
+    """The values that forward used, with the derivatives of `parameter` if there is one."""
+    return values if parameter is None else values + (parameter - parameter.detach()).double()
 
 
 def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
@@ -44,7 +44,7 @@ def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
         _as_it_was(forward.bias, bias),
         running_mean=mean,
         running_var=var,
-        slope=_as_it_was(forward.slope, slopes),
+        slope=None if forward.slope is None else _as_it_was(forward.slope, slopes),
     )
     training = signature.source != "running"
     return operands, Options(training, None, signature.eps, signature.activation)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import process
@@ -42,7 +43,14 @@ def compare(
     if not 0 <= checks.number("seconds", seconds) < math.inf:
         raise ValueError(f"seconds must be a time of 0 or more, got {seconds}.")
     deadline = time.perf_counter() + seconds
-    with trial.same_random_state(), process.switch(process.is_enabled()):
+    with ExitStack() as stack:
+        stack.enter_context(process.switch(process.is_enabled()))
+        stack.enter_context(torch.inference_mode(False))
+        # A copy may still reach the original, through a closure.
+        stack.enter_context(trial.undone(model))
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         race = _Race(model, (inputs, keyword_inputs))
         race.enter_all()
         race.time(deadline)
@@ -70,6 +78,7 @@ class _Race:
         self._limits = [_AGREEMENT] * 2
 
     def _variant(self, recipe: Recipe) -> Variant:
+        process.switch(recipe.enabled, keep_idle=True)
         return Variant(recipe, self._model, self._inputs)
 
     def enter_all(self) -> None:
@@ -101,6 +110,8 @@ class _Race:
         with _blamed(row), trial.same_random_state():
             variant = self._variant(recipe)
             results = variant.results()
+            if any(parameter.grad is not None for parameter in self._model.parameters()):
+                raise ValueError("a copy of the model calls the original, through a closure")
             self._expected = self._expected or results
             differences = results.differences(self._expected)
             if not self._agree(differences) and recipe.memory_format is not None:
@@ -112,6 +123,7 @@ class _Race:
                 row.problem = (
                     "it disagrees with stock by more than rounding explains; do not use it"
                 )
+            process.switch(recipe.enabled, keep_idle=True)
             row.peak_bytes = variant.peak_bytes()
             self._running[row.name] = variant
         return not row.problem
@@ -129,8 +141,9 @@ class _Race:
     def time(self, deadline: float) -> None:
         shown = 0.0
 
-        def tell() -> None:
+        def prepare(name: str) -> None:
             nonlocal shown
+            process.switch(name != "stock", keep_idle=True)
             if (now := time.perf_counter()) > shown + 5:
                 timing.show(f"timing, at most about {max(deadline - now, 1):.0f} s more")
                 shown = now
@@ -139,7 +152,7 @@ class _Race:
         steps = {name: partial(self._step, row) for name, row in rows.items()}
         if steps:
             seconds = deadline - time.perf_counter()
-            times = timing.interleave(steps, seconds, _MIN_ROUNDS, 1, tell, _MAX_ROUNDS)
+            times = timing.interleave(steps, seconds, _MIN_ROUNDS, 1, prepare, _MAX_ROUNDS)
             for name in self._running if "stock" in self._running else ():
                 rows[name].timing = times[name]
         timing.show(None)

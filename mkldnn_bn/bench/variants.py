@@ -6,14 +6,14 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, process
+from .. import _compat
 from ..conversion import convert, revert, trial
-from ..layout import BlockedTensor
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -34,16 +34,33 @@ class Recipe(NamedTuple):
         return lines + [f"mkldnn_bn.convert(model{options})"] * self.converted
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, BlockedTensor):
-        yield value.data
-    elif isinstance(value, Tensor):
-        yield value.to_dense() if value.is_mkldnn else value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
+    """Those in containers, and in the attributes of any object but a module."""
+    if isinstance(value, Tensor):
+        value = value.to_dense() if value.is_mkldnn else value
+        yield torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        return
+    if isinstance(value, (Mapping, list, tuple)):
+        parts = value.values() if isinstance(value, Mapping) else value
+    elif callable(value) or isinstance(value, ModuleType):
+        parts = []
     elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        parts = getattr(value, "__dict__", {}).values()
+    for part in parts if depth else ():
+        yield from tensors_in(part, depth - 1)
+
+
+def _independent_copy(model: nn.Module) -> nn.Module:
+    # Pruning and `weight_norm` leave a computed weight behind, which deepcopy refuses.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    computed = [each for each in attributes if isinstance(each, Tensor) and not each.is_leaf]
+    result = copy.deepcopy(model, {id(each): each.detach().clone() for each in computed})
+    for parameter in result.parameters():
+        if not parameter.is_leaf:  # TorchScript's copies lead back to the originals
+            parameter.detach_().requires_grad_()
+    return result
 
 
 class Results(NamedTuple):
@@ -71,7 +88,7 @@ def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
 class Variant:
     def __init__(self, recipe: Recipe, model: nn.Module, inputs: tuple[Any, Any]) -> None:
         self.recipe = recipe
-        self.model = revert(copy.deepcopy(model))
+        self.model = revert(_independent_copy(model))
         self._inputs = inputs
         if (memory_format := recipe.memory_format) is not None:
             self.model.to(memory_format=memory_format)  # type: ignore[call-overload]
@@ -103,10 +120,10 @@ class Variant:
         return self._weights[key]
 
     def step(self) -> list[Tensor]:
-        """Forward and backward. Returns the outputs."""
+        """Forward and backward, with `enable()` as the caller set it. Returns the outputs."""
         self.model.zero_grad()
         torch.clear_autocast_cache()  # as a new `with` block would, and so must count
-        with process.switch(self.recipe.enabled, keep_idle=True), torch.enable_grad():
+        with torch.enable_grad():
             args, kwargs = trial.copied(self._inputs)
             outputs = [x for x in tensors_in(self.model(*args, **kwargs)) if x.is_floating_point()]
             if differentiable := [x for x in outputs if x.requires_grad]:
@@ -118,6 +135,8 @@ class Variant:
         """Those of a step from the caller's random state."""
         with trial.same_random_state():
             outputs = [output.detach() for output in self.step()]
+        if not outputs:
+            raise ValueError("its output holds no floating-point tensor to compare")
         gradients = [p.grad.to_dense() for p in self.model.parameters() if p.grad is not None]
         return Results(outputs, gradients)
 
@@ -133,6 +152,8 @@ class Variant:
 
     def peak_bytes(self) -> int:
         """The most that the tensors made in one step hold at once."""
+        if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
+            return 0
         self.model.zero_grad()
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             self.step()

@@ -14,6 +14,9 @@ constexpr Index kSerialBytes = Index{96} << 10;
 // wait for them for ever.
 std::atomic<bool> lost_threads{false};
 
+std::atomic<bool> forked{false};
+[[maybe_unused]] const int kWatching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
 void watch_for_fork() {
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
@@ -26,6 +29,8 @@ void Worker::barrier() const {
 #pragma omp barrier
   }
 }
+
+bool was_forked() { return forked; }
 
 int threads_for(Index bytes, int threads) { return bytes < kSerialBytes ? 1 : threads; }
 

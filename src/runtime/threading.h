@@ -27,6 +27,9 @@ struct Worker {
 // a smaller team leaves idle, and torch's next operation would have to start them again.
 int threads_for(Index bytes, int threads);
 
+// If so, torch may have started OpenMP's threads in the parent, and any team would wait for ever.
+bool was_forked();
+
 // Runs `body`, which must not throw, on every thread of a team.
 void parallel(int threads, const std::function<void(Worker)>& body);
 

@@ -102,6 +102,8 @@ struct Hardswish {
 // kernels, which keeps the build short.
 struct Lengthy {};
 
+// In these, z * 0 makes the gradient at infinity NaN, as it is in torch.
+
 template <class V>
 struct Gelu : Lengthy {
   static V bell(V z) { return exponential(z * z * splat<V>(-0.5)); }
@@ -126,7 +128,7 @@ struct Gelu : Lengthy {
 
   static V value(V z, V /*parameter*/) { return z * distribution(z); }
   static V gradient(V z, V dy, V /*parameter*/) {
-    return dy * multiply_add(z * splat<V>(0.3989422804014327), bell(z), distribution(z));
+    return dy * multiply_add(z * splat<V>(0.3989422804014327), bell(z), distribution(z) + z * 0);
   }
 };
 
@@ -160,14 +162,14 @@ struct Mish : Lengthy {
     const V e = exponential(capped(z));
     const V n = e * (e + 2);
     const V inverse = 1 / (n + 2);
-    return dy * inverse * multiply_add(4 * e * (e + 1) * inverse, capped(z), n);
+    return dy * inverse * multiply_add(4 * e * (e + 1) * inverse, capped(z), n + z * 0);
   }
 };
 
 template <class V>
 struct Elu : Lengthy {
   static V value(V z, V alpha) { return z > 0 ? z : alpha * exponential<true>(z); }
-  static V gradient(V z, V dy, V alpha) { return z <= 0 ? dy * alpha * exponential(z) : dy; }
+  static V gradient(V z, V dy, V alpha) { return z > 0 ? dy : dy * alpha * exponential(z); }
 };
 
 }  // namespace

@@ -80,6 +80,8 @@ void Pipeline::run(Map map, int threads) {
   threads = threads_for(bytes(shape_), threads);
   if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads))
     threads = 1;
+  // torch starts no team for some single images, so a forked child may have come this far.
+  if (shape_.batch == 1 && was_forked()) threads = 1;
   const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   args_.stream = bytes(shape_) > cached && can_stream(threads);

@@ -173,12 +173,14 @@ DEPTHWISE = {
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", DEPTHWISE)
 def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format):
-    """In float32 some values cross a kink, so only stock's own error is a measure."""
     wide = randomised(build(name))
-    for module in wide.modules():
+    for module in list(wide.modules()):
         module.training = not isinstance(module, nn.Dropout) and "Stochastic" not in str(
             type(module)
         )
+        for key, child in module.named_children():  # float32 and float64 would disagree about kinks
+            if isinstance(child, (nn.ReLU, nn.ReLU6, nn.Hardswish)):
+                setattr(module, key, nn.SiLU())
     stock = copy.deepcopy(wide).float().to(memory_format=memory_format)
     ours = mkldnn_bn.convert(copy.deepcopy(stock), save_memory=True)
     x = torch.randn(8, 3, 128, 128).contiguous(memory_format=memory_format)
@@ -192,10 +194,9 @@ def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format):
         step_results(stock, x),
         step_results(wide, x.double()),
     )
-    assert error(actual[0], expected[0]) <= 3 * error(theirs[0], expected[0])
-    assert_close(actual[0], expected[0], "fine_tuning")
-    distances = [(results[1] - expected[1]).norm() for results in (actual, theirs)]
-    assert distances[0] <= 3 * distances[1]
+    for index in (0, 1):
+        assert error(actual[index], expected[index]) <= 3 * error(theirs[index], expected[index])
+        assert_close(actual[index], expected[index], "fine_tuning")
 
 
 def detector(name):
@@ -217,7 +218,7 @@ def detector(name):
     return model, lambda model, x: sum(model(list(x), [target] * len(x)).values())
 
 
-@pytest.mark.parametrize(("name", "expected"), [("faster_rcnn", (17, 11)), ("rt_detr", (39, 20))])
+@pytest.mark.parametrize(("name", "expected"), [("faster_rcnn", (17, 11)), ("rt_detr", (39, 19))])
 def test_detector_with_frozen_layers_computes_the_same(name, expected):
     model, call = detector(name)
     for key, buffer in model.named_buffers():

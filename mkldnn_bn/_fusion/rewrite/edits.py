@@ -132,11 +132,8 @@ class _Editor:
                 blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
                 return [_changed(node, test=self._test(node.test), **blocks)]
             case ast.Assert():
-                return [
-                    _changed(
-                        node, test=self._test(node.test), msg=node.msg and self._value(node.msg)
-                    )
-                ]
+                test = ast.BoolOp(ast.Or(), [self._test(node.test), _queue("close")])
+                return [_changed(node, test=test, msg=node.msg and self._value(node.msg))]
             case ast.For() if _binds_names(node.target):
                 blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
                 return [_changed(node, iter=self._iterable(node.iter), **blocks)]
@@ -246,7 +243,8 @@ class _Editor:
 
     def _call(self, node: ast.Call) -> ast.expr:
         """A call that the queue does not make. It hears of it once the arguments are ready."""
-        if self._flow.is_builtin(node.func, *_QUERIES):
+        simple = not node.keywords and ast.Starred not in map(type, node.args)
+        if simple and self._flow.is_builtin(node.func, *_QUERIES):
             inspected = self._flow.is_builtin(node.func, "isinstance", "type", "super")
             return _changed(
                 node, args=list(map(self._value if inspected else self._test, node.args))
@@ -255,7 +253,7 @@ class _Editor:
         keywords = [
             _changed(keyword, value=self._value(keyword.value)) for keyword in node.keywords
         ]
-        if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and not keywords:
+        if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and simple:
             return _queue("attribute", *args)
         if keywords:
             keywords[-1].value = _queue("opaque", keywords[-1].value)

@@ -44,7 +44,8 @@ class Flow:
         if name in ACTIVATION_METHODS and not args and not call.keywords and on_value:
             return "method"
         # Other calls stay as they are, since some look at their caller's frame.
-        if args and (name in meanings.FUNCTION_NAMES or self._may_be_module(function)):
+        literal = not args or isinstance(args[0], (ast.Constant, ast.JoinedStr))
+        if not literal and (name in meanings.FUNCTION_NAMES or self._may_be_module(function)):
             return "call"
         return None
 

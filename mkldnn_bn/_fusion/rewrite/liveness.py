@@ -32,17 +32,18 @@ class _Walk:
         self.reads: set[ast.Name] = set()
         self.earlier: set[ast.Name] = set()  # reads that another may follow
         self._jumps: list[tuple[Live, Live]] = []  # what is live after `break` and `continue`
+        # A `with` block may swallow an exception from any of its statements.
+        self._after_context: Live = frozenset()
 
     def block(self, statements: list[ast.stmt], live: Live) -> Live:
         for statement in reversed(statements):
-            live = self._statement(statement, live)
+            live = self._statement(statement, live | self._after_context)
         return live
 
     def _statement(self, node: ast.stmt, live: Live) -> Live:
         match node:
             case ast.Return() | ast.Raise():
-                # A `with` block may swallow the exception.
-                return self._parts(node, live if isinstance(node, ast.Raise) else frozenset())
+                return self._parts(node, self._after_context)
             case ast.Break() | ast.Continue():
                 return self._jumps[-1][isinstance(node, ast.Continue)]
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
@@ -59,7 +60,10 @@ class _Walk:
             case ast.For() | ast.While():
                 return self._loop(node, live)
             case ast.With():
-                return self._whole(node.items, self.block(node.body, live) | live)
+                outer, self._after_context = self._after_context, live
+                body = self.block(node.body, live)
+                self._after_context = outer
+                return self._whole(node.items, body | live)
         jumps = [each for jump in self._jumps[-1:] for each in jump]
         return self._whole([node], live.union(*jumps))
 
