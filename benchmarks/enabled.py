@@ -14,9 +14,12 @@ from mkldnn_bn.bench.timing import interleave, progress
 
 def ratio(case: Case) -> float:
     step = Contenders(case).stock()
-    timings = interleave(
-        {"on": step, "off": step}, 0.6, before=lambda name: aten.serve(name == "on")
-    )
+
+    def switch(name: str) -> None:
+        aten.serve(name == "on")
+        step()  # the first call after that is slow, and a program makes it once
+
+    timings = interleave({"on": step, "off": step}, 0.8, before=switch)
     return timings["off"].seconds / timings["on"].seconds
 
 

@@ -29,6 +29,7 @@ class Fusion(NamedTuple):
     residual: bool
     convolved: bool = False  # a depthwise convolution follows
     rebuilt: bool = False  # `save_memory` applies to its output
+    rearranged: bool = False  # from here to a pointwise convolution, NCHW may become channels-last
 
 
 class Fusable(nn.Module):

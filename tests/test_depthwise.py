@@ -23,8 +23,7 @@ SHAPES = [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (5, 48, 17, 8)]
 
 @pytest.fixture(autouse=True)
 def _any_size(monkeypatch):
-    monkeypatch.setattr(depthwise, "MIN_VALUES", 0)
-    monkeypatch.setattr(depthwise, "MIN_CHANNELS", 0)
+    monkeypatch.setattr(depthwise, "pays", lambda *_: True)
 
 
 def chain(channels, size=3, stride=1, before=True, after=True, activation=nn.SiLU, **options):
@@ -220,6 +219,26 @@ def test_changed_convolution_runs_as_written(change, monkeypatch):
     if change == "patch":
         monkeypatch.setattr(F, "conv2d", lambda *args, f=F.conv2d: f(*args).flip(3))
     check(ours, stock, x.contiguous() if change == "format" else x, fused=False)
+
+
+@pytest.mark.parametrize("save_memory", [False, True])
+@pytest.mark.parametrize("hooked", [None, 0, 2, 3, 5, 6])
+def test_values_that_nobody_sees_may_change_their_layout(hooked, save_memory):
+    pointwise = [nn.Conv2d(*channels, 1, bias=False) for channels in ((4, 16), (16, 4))]
+    model = nn.Sequential(pointwise[0], *chain(16), pointwise[1])
+    ours, stock, x = pair(model, (3, 4, 9, 8), FORMATS[0], save_memory=save_memory)
+    seen = []
+    if hooked is None:
+        assert {row.layout for row in mkldnn_bn.explain(ours, x)} == {"channels_last"}
+    else:
+        ours[hooked].register_forward_hook(lambda _, args, y: seen.extend([args[0], y]))
+    check(ours, stock, x, fused=hooked != 3)
+    assert all(tensor.is_contiguous() for tensor in seen)
+
+
+def test_small_input_stays_with_torch(monkeypatch):
+    monkeypatch.undo()
+    check(*pair(chain(16), (2, 16, 8, 8)), fused=False)
 
 
 def test_wrong_input_raises_what_stock_raises():

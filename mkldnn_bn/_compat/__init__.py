@@ -119,7 +119,7 @@ def has_handler(tensor: Tensor) -> bool:
 def wait_without_gil(on: bool) -> None:
     """`torch.jit.wait` holds the GIL, and so would wait for ever on a task with a Python kernel."""
     if _wait:
-        torch._C.wait = (lambda future: future.wait()) if on else _wait  # type: ignore[attr-defined]
+        torch._C.wait = (lambda future: future.wait()) if on else _wait  # type: ignore[assignment]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

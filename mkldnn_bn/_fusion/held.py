@@ -23,22 +23,38 @@ class Held:
     def __init__(self, value: Any = None) -> None:
         self.value = value  # None while it is pending
         self.escaped = False
+        self.rearranged = False  # it lies in channels-last, where the model has NCHW
+        self.rebuild: Any = None  # writes it again, for `save_memory`
 
     def compute(self) -> Any:
         return self.value
 
     def escape(self) -> Any:
         self.escaped = True
-        return self.compute()
+        return take(self)[0]
 
     def is_urgent(self) -> bool:
         """Whether it must be computed before anything else is."""
         return True
 
 
-def take(value: Any) -> tuple[Any, bool]:
+def take(value: Any, *, any_layout: bool = False) -> tuple[Any, bool]:
     """The tensor for a value's one consumer, and whether no other code can reach that tensor."""
-    return (value.compute(), not value.escaped) if isinstance(value, Held) else (value, False)
+    if not isinstance(value, Held):
+        return value, False
+    value.compute()
+    if value.rearranged and not any_layout:
+        value.value, value.rearranged, value.rebuild = value.value.contiguous(), False, None
+    return value.value, not value.escaped
+
+
+def force(value: Any) -> Any:
+    """The tensor, for code that may do anything with it."""
+    return value.escape() if isinstance(value, Held) else value
+
+
+def is_rearranged(value: Any) -> bool:
+    return isinstance(value, Held) and value.rearranged
 
 
 def is_pending(value: Any) -> bool:
@@ -58,12 +74,11 @@ class Pending(Held):
         self.operands, options = layer._call(input)
         self.options = options if measured is None else options._replace(measured=measured)
         self.statistics = self.operands.running_mean
-        self.rebuild: Any = None
 
     def takes(self, kind: str) -> bool:
         if self.value is not None or not patterns.accepts([*(s.kind for s in self.steps), kind]):
             return False
-        if kind == DEPTHWISE and not self._may_save_input():
+        if (kind == DEPTHWISE and not self._may_save_input()) or (kind == ADD and self.rearranged):
             return False
         return self.options.begun is None or self.options.begun.has_current_mode()
 
@@ -174,11 +189,13 @@ class Convolution(Held):
         super().__init__()
         self.module, self.input = module, input
         self.measured: Tensor | None = None
+        self.rearranged = is_rearranged(input)
 
     @staticmethod
     def fits(module: Any, value: Any) -> bool:
         pending = isinstance(value, Pending) and value.takes(DEPTHWISE)
-        return depthwise.can_run(module, value.operands.input if pending else take(value)[0])
+        input = value.operands.input if pending else take(value, any_layout=True)[0]
+        return depthwise.can_run(module, input)
 
     def compute(self, reader: Fusable | None = None) -> Any:
         """`reader` is the layer that takes the output, if one does."""
@@ -189,11 +206,28 @@ class Convolution(Held):
             layer = depthwise.Before(before.options.begun, before.meanings()[1])
             input, before.value = before.operands.input, before.operands.input
         else:
-            layer, input = None, take(before)[0]
+            layer, input = None, take(before, any_layout=True)[0]
         if layer is None and reader is None:
             self.value = self.module(input)
         else:
             self.value, self.measured = depthwise.run(self.module, input, layer, reader)
+        return self.value
+
+
+class Expansion(Held):
+    """A pointwise convolution, which waits to see whether a depthwise one will follow its layer."""
+
+    def __init__(self, module: nn.Module, input: Tensor) -> None:
+        super().__init__()
+        self.module, self.input = module, input
+        self.measured = None
+
+    def compute(self, reader: Any = None) -> Any:
+        if self.value is None:
+            self.rearranged = reader is not None and reader._fusion.rearranged
+            memory_format = torch.channels_last if self.rearranged else torch.contiguous_format
+            self.value = self.module(self.input.contiguous(memory_format=memory_format))
+            del self.input
         return self.value
 
 

@@ -8,8 +8,7 @@ replaced activation, a function of the user's.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,26 +16,27 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._compat import checkpointing
-from .._routes import rebuilding
+from .._routes import depthwise, rebuilding
 from ..layout import PLAIN_TYPES, BlockedTensor
-from ..modules import Fusable
+from ..modules import Fusable, Layer
 from . import derived, meanings, originals, reasons
-from .held import Convolution, Held, Pending, give_way, is_pending, take
+from .held import (
+    Convolution,
+    Expansion,
+    Held,
+    Pending,
+    force,
+    is_pending,
+    is_rearranged,
+)
 from .patterns import ADD, Step
+from .waiting import Waiting
 
 __all__ = ["Queue", "force", "operator"]
 
 _TENSORS = (*PLAIN_TYPES, BlockedTensor)
-_CONTAINERS = (tuple, list, dict, range, torch.Size, nn.ModuleList, nn.ModuleDict)
-# Looking at one of these runs none of the user's code.
-_INERT = (bool, int, float, str, slice, type(None), torch.dtype, torch.device, *_CONTAINERS)
 _MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
 _SEQUENTIAL = originals.of(nn.Sequential, "forward")
-
-
-def force(value: Any) -> Any:
-    """The tensor, for code that may do anything with it."""
-    return value.escape() if isinstance(value, Held) else value
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -62,11 +62,11 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     return input
 
 
-class Queue:
+class Queue(Waiting):
     """The pending values of one call of a rewritten method, and of the modules that it enters."""
 
     def __init__(self) -> None:
-        self._pending: list[Any] = []
+        super().__init__()
         self._decisions = checkpointing.decisions()
         watched = _compat.ops_are_watched() or _compat.has_global_hooks()
         self._active = self._decide(None, not watched and originals.intact(_MODULE))
@@ -76,89 +76,6 @@ class Queue:
         if self._decisions is None:
             return verdict
         return self._decisions.setdefault(id(subject), verdict)
-
-    # What must happen before other code runs.
-
-    def _waiting(self) -> list[Any]:
-        self._pending = [held for held in self._pending if held.value is None]
-        return self._pending
-
-    def _hurry(self, *spared: Any) -> None:
-        """Something is about to be computed, which cannot affect a pending value.
-
-        A rank with a hook runs the code as it was written. Were the other ranks to run a
-        synchronised layer later, their collectives would pair with the wrong ones.
-        """
-        for held in self._waiting() if self._pending else ():
-            if held.is_urgent() and not any(held is each for each in spared):
-                if isinstance(held, Pending) and held.communicates:
-                    reasons.note(held.layer, reasons.SYNCHRONISED)
-                held.compute()
-
-    def _give_way(self, *, writes: bool) -> None:
-        self._hurry()
-        for held in self._pending:
-            if held.value is None:
-                give_way(held, writes=writes)
-
-    def _take(self, value: Any) -> tuple[Any, bool]:
-        """`take`, for an op that reads nothing but the tensor."""
-        tensor, private = take(value)
-        for held in () if private else self._pending:
-            if isinstance(held, Pending) and held.shares_statistics_with(tensor):
-                give_way(held, writes=False)
-        return tensor, private
-
-    def opaque(self, value: Any = None) -> Any:
-        """Unknown code runs next."""
-        if self._pending:
-            self._give_way(writes=True)
-        return value
-
-    def read(self, value: Any) -> Any:
-        """An operator or a test is applied to `value` next."""
-        if self._pending and type(value) not in _INERT and not _is_inert_module(value):
-            self._give_way(writes=type(value) not in PLAIN_TYPES)
-        return value
-
-    def owner(self, value: Any, name: str) -> Any:
-        """The attribute `name` of `value` is looked up next."""
-        if self._pending and type(value) not in _INERT and not _has_plain_attribute(value, name):
-            self._give_way(writes=True)
-        return value
-
-    def attribute(self, value: Any, name: Any, *default: Any) -> Any:
-        return getattr(self.owner(value, str(name)), name, *default)
-
-    def compute(self, function: Any, left: Any, right: Any) -> Any:
-        return function(self.read(left), self.read(right))
-
-    def iterate(self, values: Iterable[Any]) -> Iterable[Any]:
-        if type(values) in _CONTAINERS or _is_inert_module(values):
-            return values
-        return self._iterate(values)
-
-    def _iterate(self, values: Iterable[Any]) -> Iterator[Any]:
-        for value in self.opaque(values):
-            yield value
-            self.opaque()
-
-    def close(self, value: Any = None) -> Any:
-        """Nothing may stay pending: the method ends, or the context changes."""
-        for held in self._pending:
-            held.compute()
-        self._pending = []
-        return force(value)
-
-    def peek(self, value: Any, convolved: bool = False) -> Any:
-        """Something with the shape, dtype and device of `value`.
-
-        With `convolved`, the image may be of another size.
-        """
-        if convolved and isinstance(value, Convolution) and value.value is None:
-            return self.peek(value.input)
-        pending = isinstance(value, Pending) and value.value is None
-        return value.operands.input if pending else take(value)[0]
 
     # The consumers. Each is handed the only reference to a value that is held.
 
@@ -178,7 +95,10 @@ class Queue:
         elif args or kwargs:
             meaning = None
         elif isinstance(function, Fusable):
-            if function._has_own_forward() and function._accepts(self.peek(value, convolved=True)):
+            accepts = isinstance(function, Layer) or function._accepts(
+                self.peek(value, convolved=True)
+            )
+            if accepts and function._has_own_forward():
                 return self.layer(function, value)
             meaning = None
         elif is_sequential(function):
@@ -262,7 +182,7 @@ class Queue:
             if shared:
                 self._note(value, reasons.ADDED_IN_PLACE)
                 break
-            is_branch = isinstance(other, Pending) and other.value is None and not other.steps
+            is_branch = isinstance(other, Pending) and other.takes(ADD) and not other.steps
             term = other if is_branch else self._take(other)[0]
             if not value.takes(ADD) or not value.can_add(term, leads=value is left):
                 self._note(value, reasons.MISFIT)
@@ -285,10 +205,11 @@ class Queue:
         """`layer.forward(value)`"""
         fused = self._active and layer._fusion is not None
         measured = None
-        if fused and isinstance(value, Convolution) and value.value is None:
+        if fused and isinstance(value, (Convolution, Expansion)) and value.value is None:
             value.compute(reader=layer)
             measured = value.measured
-        input, private = self._take(value)
+        input, private = self._take(value, any_layout=fused)
+        rearranged = is_rearranged(value)
         self._hurry()
         statistics = layer._statistics()
         for held in self._pending:
@@ -296,6 +217,7 @@ class Queue:
                 held.compute()
         if fused and type(input) in _TENSORS:
             value = Pending(layer, input, private, measured)
+            value.rearranged = rearranged
             self._pending.append(value)
         elif self._active and type(input) in _TENSORS:
             value = Held(layer._normalize(input))
@@ -309,11 +231,18 @@ class Queue:
             self._pending = [held for held in self._pending if held is not value]
             self._pending.append(result := Convolution(module, value))  # type: ignore[arg-type]
             return result
-        input, private = self._take(value)
+        any_layout = is_rearranged(value) and depthwise.is_pointwise(module)
+        input, private = self._take(value, any_layout=any_layout)
         self._hurry()
+        rebuild = value.rebuild if private else None
+        if rebuild is None and depthwise.can_rearrange(module, input):
+            self._pending.append(expansion := Expansion(module, input))
+            return expansion
         output = module(input)
-        if private and isinstance(value, Pending) and value.rebuild is not None:
-            rebuilding.forget(output, input, value.rebuild)
+        if rebuild is not None:
+            rebuilding.forget(output, input, rebuild)
+        if any_layout:
+            output = output.contiguous()
         return Held(output) if type(output) is Tensor else output
 
     def _run(self, function: Any, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -326,27 +255,3 @@ class Queue:
     def _note(value: Any, reason: str) -> None:
         if isinstance(value, Pending):
             reasons.note(value.layer, reason)
-
-
-def _is_inert_module(value: Any) -> bool:
-    """A module whose truth, length, items and iteration are torch's own."""
-    if isinstance(value, nn.Sequential):
-        cls = type(value)
-        return (
-            cls.__iter__ is nn.Sequential.__iter__ and cls.__getitem__ is nn.Sequential.__getitem__
-        )
-    special = ("__bool__", "__len__", "__iter__", "__getitem__")
-    return isinstance(value, nn.Module) and not any(hasattr(type(value), name) for name in special)
-
-
-def _has_plain_attribute(value: Any, name: str) -> bool:
-    """Whether looking it up runs no code, and gives no running statistic."""
-    if isinstance(value, nn.Module):
-        member = getattr(type(value), name, None)
-        return (
-            type(value).__getattr__ is nn.Module.__getattr__
-            and (member is None or type(member) in _INERT or isinstance(member, FunctionType))
-            and name not in ("running_mean", "running_var", "num_batches_tracked")
-            and not name.startswith("__")
-        )
-    return type(value) in PLAIN_TYPES or isinstance(value, ModuleType)

@@ -6,7 +6,9 @@ after the convolution's parameters have their gradients, as it does where nothin
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,9 +25,13 @@ from .._native.memory import conform
 from ..layout import PLAIN_TYPES, is_plain
 from . import eager, higher_order, reference
 
-# With fewer than these, torch's own convolution is as fast.
-MIN_VALUES = 1 << 14
-MIN_CHANNELS = 2
+
+def pays(shape: Sequence[int], planar: bool, size: int) -> bool:
+    """Whether fusing is faster. torch is at its best on 3 x 3 filters in channels-last."""
+    values, (_, channels, _, width) = math.prod(shape), shape
+    if planar or size > 3:
+        return values >= 1 << 14 and channels >= (4 if planar else 16)
+    return values >= 1 << 19 and channels >= 16 and width <= 256
 
 
 def _filter(module: Any) -> depthwise.Filter | None:
@@ -90,8 +96,8 @@ def can_run(module: Any, input: Any) -> bool:
     bias = module.bias
     return (
         input.dtype in (torch.float32, torch.bfloat16)
-        and input.numel() >= MIN_VALUES
-        and input.shape[1] == module.groups >= MIN_CHANNELS
+        and input.numel() > 0
+        and input.shape[1] == module.groups
         and settings.current.engine != "onednn"
         and all(
             type(each) in PLAIN_TYPES
@@ -101,7 +107,32 @@ def can_run(module: Any, input: Any) -> bool:
             for each in ((module.weight,) if bias is None else (module.weight, bias))
         )
         and (bias is None or bias.shape == (module.groups,))
-        and _plan_for(module, input) is not None
+        and (plan := _plan_for(module, input)) is not None
+        and pays(input.shape, plan.input.layout == "contiguous", plan.filter.size)
+    )
+
+
+def is_pointwise(module: Any) -> bool:
+    """Whether it is a 1 x 1 convolution whose output lies as its input does."""
+    if type(module) is not nn.Conv2d or module.groups != 1 or module.padding != (0, 0):
+        return False
+    weight = module.weight
+    return module.stride == (1, 1) and (*weight.shape[2:], *weight.stride()[1:]) == (1,) * 5
+
+
+def can_rearrange(module: Any, input: Any) -> bool:
+    """Whether a pointwise convolution of an NCHW tensor is worth running in channels-last, if a
+    depthwise one follows. torch reorders the large tensors on either side of an NCHW one."""
+    return (
+        type(input) is Tensor
+        and is_plain(input)
+        and is_pointwise(module)
+        and input.layout == torch.strided
+        and input.dtype in (torch.float32, torch.bfloat16)
+        and input.dim() == 4
+        and input.is_contiguous()
+        and not input.is_contiguous(memory_format=torch.channels_last)
+        and pays((len(input), module.out_channels, *input.shape[2:]), False, 3)
     )
 
 

@@ -45,9 +45,8 @@ def _fusion(layer: Fusable, seen: Forecast) -> Fusion | None:
     ):
         return None
     names = set(map(_activation, outcomes))
-    return Fusion(
-        names.pop() if len(names) == 1 else None, ADD in steps, DEPTHWISE in steps, rebuilt
-    )
+    activation = names.pop() if len(names) == 1 else None
+    return Fusion(activation, ADD in steps, DEPTHWISE in steps, rebuilt, layer in seen.rearranged)
 
 
 def foresee(model: nn.Module, save_memory: bool = False) -> Forecast:

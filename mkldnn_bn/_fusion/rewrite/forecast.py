@@ -41,12 +41,14 @@ class Held:
     private: bool = True
     born: int = 0  # the length of the log then
     convolved: bool = False  # it is a depthwise convolution's output
+    before: Any = None  # the layer before that convolution, for its output and the next layer's
 
 
 @dataclass
 class Forecast:
     outcomes: dict[Any, set[Outcome]] = field(default_factory=lambda: defaultdict(set))
     after_depthwise: set[Any] = field(default_factory=set)
+    rearranged: set[Any] = field(default_factory=set)  # see `Fusion`
     owners: set[nn.Module] = field(default_factory=set)  # the modules to rewrite
 
 
@@ -107,7 +109,9 @@ class _Seer:
         elif patterns.accepts([*value.steps, kind]):
             self._involve(value)
             steps = (*value.steps, kind)
-            return Held(value.layer, steps, value.private and kind != ADD, self._mark())
+            return Held(
+                value.layer, steps, value.private and kind != ADD, self._mark(), before=value.before
+            )
         self._end(value, reason)
         return None
 
@@ -183,17 +187,17 @@ class _Seer:
 
     def _produce(self, module: nn.Module, values: Values) -> Values:
         reason = reasons.goes_to(type(module).__name__)
-        convolved = depthwise.suits(module)
-        for value in values:
-            if (
-                convolved
-                and isinstance(value, Held)
-                and patterns.accepts([*value.steps, DEPTHWISE])
-            ):
+        convolved, before = depthwise.suits(module), None
+        for value in (each for each in values if isinstance(each, Held)):
+            if convolved and patterns.accepts([*value.steps, DEPTHWISE]):
                 self._end(self._step(value, DEPTHWISE, reason), reason)
-            else:
-                self._end(value, reason, self._save_memory)
-        return {Held(born=self._mark(), convolved=convolved)}
+                before = value.layer
+                continue
+            self._end(value, reason, self._save_memory)
+            if value.before is not None and depthwise.is_pointwise(module):
+                self.result.rearranged.add(value.before)
+                self._involve(value)
+        return {Held(born=self._mark(), convolved=convolved, before=before)}
 
     def _layer(self, layer: Any, values: Values) -> Values:
         results: Values = set()
@@ -204,7 +208,8 @@ class _Seer:
                 self.result.after_depthwise.add(layer)
                 self._involve(value)
             born = value.born if private and None not in self._log[value.born :] else self._mark()
-            results.add(Held(layer, (), private, born))
+            before = value.before if private and value.convolved else None
+            results.add(Held(layer, (), private, born, before=before))
         if getattr(layer, "_activation", None) is not None:
             return self.force(results, reasons.OWN_ACTIVATION)
         for follower in layer._followers():
