@@ -19,7 +19,7 @@ def ratio(case: Case) -> float:
         aten.serve(name == "on")
         step()  # the first call after that is slow, and a program makes it once
 
-    timings = interleave({"on": step, "off": step}, 0.8, before=switch)
+    timings = interleave({"on": step, "off": step}, 0.8, prepare=switch)
     return timings["off"].seconds / timings["on"].seconds
 
 

@@ -46,12 +46,12 @@ def measure(shape: tuple[int, ...], memory_format: torch.memory_format) -> dict[
     steps = {
         name: partial(step, cls(shape[1]), x.requires_grad_(), dy) for name, cls in layers.items()
     }
-    if disagreement(steps["sync"](), expected := steps["plain"](), expected) > 1e-4:
+    if disagreement(steps["sync"](), steps["plain"]()) > 1e-4:
         raise SystemExit(f"The two synchronised layers disagree on {shape}.")
     # Every rank must make the same calls, so their number is fixed. Each sample follows a
     # barrier, or it would include the other rank's lag in the sample before.
     timed: dict[str, Callable[[], object]] = {**steps, "wire": partial(two_collectives, shape[1])}
-    timings = interleave(timed, 0, rounds=12, calls=1, before=lambda _: distributed.barrier())
+    timings = interleave(timed, 0, rounds=12, calls=1, before=distributed.barrier)
     return {name: timing.seconds for name, timing in timings.items()}
 
 

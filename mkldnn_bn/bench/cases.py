@@ -192,16 +192,16 @@ class Contenders:
 
 
 def disagreement(
-    results: Sequence[Any], expected: Sequence[Tensor], scales: Sequence[Tensor]
+    results: Sequence[Any], expected: Sequence[Tensor], scales: Sequence[Tensor] = ()
 ) -> float:
-    """The worst root-mean-square difference, relative to `scales`.
+    """The worst root-mean-square difference, relative to `scales` or the expected results.
 
     With two values per channel the input gradient is all rounding error, so it is no scale itself.
 
     Not the largest difference: among millions of values a few fall on either side of a kink.
     """
     worst = 0.0
-    for result, reference, scale in zip(results, expected, scales, strict=False):
+    for result, reference, scale in zip(results, expected, scales or expected, strict=False):
         if isinstance(result, BlockedTensor) or result.layout == _compat.MKLDNN:
             result = to_dense(result)
         difference = (result.detach().double() - reference.detach().double()).norm()

@@ -152,7 +152,9 @@ class _Race:
         steps = {name: partial(self._step, row) for name, row in rows.items()}
         if steps:
             seconds = deadline - time.perf_counter()
-            times = timing.interleave(steps, seconds, _MIN_ROUNDS, 1, prepare, _MAX_ROUNDS)
+            times = timing.interleave(
+                steps, seconds, _MIN_ROUNDS, 1, prepare=prepare, max_rounds=_MAX_ROUNDS
+            )
             for name in self._running if "stock" in self._running else ():
                 rows[name].timing = times[name]
         timing.show(None)

@@ -36,14 +36,16 @@ def interleave(
     seconds: float,
     rounds: int = 5,
     calls: int | None = None,
-    before: Callable[[str], object] = lambda _: None,
+    before: Callable[[], object] = lambda: None,
+    *,
+    prepare: Callable[[str], object] = lambda _: None,
     max_rounds: float = math.inf,
 ) -> dict[str, Timing]:
     """Runs at least `rounds` rounds of every step, and more until `seconds` have passed.
 
     The order rotates, and reverses with each full turn, since a step inherits the caches and the
     heap of the one before it. A sample is `calls` calls; by default, enough to last a millisecond.
-    `before(name)` runs ahead of each sample, and is not timed.
+    `before()` and `prepare(name)` run ahead of each sample, and are not timed.
     """
     repeats = {
         name: calls or max(1, int(_MIN_SAMPLE_SECONDS / _time(step, 1)))
@@ -54,7 +56,8 @@ def interleave(
     while done < rounds or (time.perf_counter() < deadline and done < max_rounds):
         turns, first = divmod(done, len(names))
         for name in (names[first:] + names[:first])[:: -1 if turns % 2 else 1]:
-            before(name)
+            before()
+            prepare(name)
             samples[name].append(_time(steps[name], repeats[name]))
         done += 1
     return {name: Timing.of(values) for name, values in samples.items()}
