@@ -370,6 +370,11 @@ def statistics_read_by_a_known_module(self, x):
     return F.relu(y) * gate
 
 
+@fuses("relu", "relu")
+def list_comprehension(self, x):
+    return torch.cat([F.relu(bn(x)) for bn in self.bns])
+
+
 def fusions(model, x):
     with recording() as records:
         copy.deepcopy(model)(x)

@@ -18,7 +18,8 @@ class Flow:
         self.definition = definition = source.definition
         code = source.code
         self.self_name = code.co_varnames[0]
-        self._locals = {*code.co_varnames, *code.co_cellvars}
+        loops = [n.target for n in ast.walk(definition) if isinstance(n, ast.comprehension)]
+        self._locals = {*code.co_varnames, *code.co_cellvars, *liveness.names_in(loops)}
         nested = (*liveness.NESTED, *liveness.COMPREHENSIONS)
         inner = [n for n in ast.walk(definition) if isinstance(n, nested) and n is not definition]
         # The variables that may hold a pending value: no other scope can see them.
