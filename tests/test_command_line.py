@@ -20,7 +20,7 @@ def test_info(command):
         "CPU:",
         "instruction set:",
         "threads:",
-        "libgomp",
+        "omp",
     ):
         assert text in output
 

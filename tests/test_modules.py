@@ -35,7 +35,9 @@ OPTIONS = [
     ],
 )
 def test_layer_follows_stock_through_its_modes(name, shape, options):
-    stock = randomised(getattr(nn, name)(3, **options))
+    stock = randomised(getattr(nn, name)(3, **{k: v for k, v in options.items() if k != "bias"}))
+    if "bias" in options:  # older torch has no such argument
+        stock.bias = None
     ours = getattr(mkldnn_bn, name)(3, **options, dtype=torch.float64)
     ours.load_state_dict(stock.state_dict())
     assert isinstance(ours, type(stock)) == (name != "SyncBatchNorm")

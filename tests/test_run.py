@@ -6,6 +6,7 @@ from test_distributed import torchrun
 
 PROGRAM = """
 import atexit, multiprocessing, sys
+FILE = __file__
 
 def is_enabled():
     process = sys.modules.get("mkldnn_bn.process")
@@ -13,7 +14,7 @@ def is_enabled():
 
 def facts():
     main = sys.modules["__main__"]
-    return sys.argv, sys.path[0], __name__, __file__, __package__, main.facts is facts
+    return sys.argv, sys.path[0], __name__, FILE, __package__, main.facts is facts
 
 class Result:
     pass

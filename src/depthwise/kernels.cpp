@@ -169,11 +169,13 @@ struct Filter {
     }
   }
 
-  // The output gradient's row that filter row `i` joins to an input row, or null.
-  MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
+  // Whether filter row `i` joins an input row to a row of the output, and that row's gradient.
+  MKLDNN_BN_INLINE static bool reaches(const Convolution& c, Index row, Index i) {
     const Index moved = row + c.top - i;
-    if (moved < 0 || moved % S != 0 || moved / S >= c.limit) return nullptr;
-    return row_of(c.output, moved / S) + c.left / S * kLanes;
+    return moved >= 0 && moved % S == 0 && moved / S < c.limit;
+  }
+  MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
+    return row_of(c.output, (row + c.top - i) / S) + c.left / S * kLanes;
   }
 
   // Calls `pair(t, k, dy)` for each input column of a block and each tap that reaches an output.
@@ -198,8 +200,8 @@ struct Filter {
         fetch(ahead);
         V sums[kBlock]{};
         for (Index i = (row + c.top) % S; i < K; i += S) {
+          if (!reaches(c, row, i)) continue;
           const float* gradient = reached(c, row, i);
-          if (!gradient) continue;
           V taps[K];
 #pragma GCC unroll 7
           for (Index k = 0; k < K; ++k) taps[k] = at(c.constants, kTaps + i * K + k);
@@ -227,8 +229,9 @@ struct Filter {
         terms = 0;
       };
       for (Index row = rows.begin; row < rows.end; ++row) {
+        if (!reaches(c, row, i)) continue;
         const float* gradient = reached(c, row, i);
-        for (Index x = 0; gradient && x < rows.width; x += kBlock) {
+        for (Index x = 0; x < rows.width; x += kBlock) {
           if (i < S) fetch(ahead);
           V input[kBlock];
 #pragma GCC unroll 8
