@@ -49,7 +49,7 @@ def run_suite(name: str, seconds: float, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--seconds", type=float, default=1.0, help="per case")
+    parser.add_argument("--seconds", type=float, default=0.5, help="per case")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--here", choices=SUITES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -25,6 +25,8 @@ RACES = {
     "channels_last": ("tuned", "convert", "save_memory", "convert_nchw"),
     "mkldnn": ("default", "tuned", "unfused", "convert"),
 }
+# Four such processes would leave 24 GB so little room that their arenas gave memory back.
+LEFT_OUT = {"densenet121": ("enable", "convert_nchw")}
 WARM_UP = 2  # the optimiser has its state from the second step on
 
 WORKER = Path(__file__).with_name("model_worker.py")
@@ -44,7 +46,8 @@ def stepper(worker: subprocess.Popen[str], reports: list[dict[str, float]]) -> C
 
 
 def race(model: str, layout: str, rounds: int) -> dict[str, Any]:
-    reports: dict[str, list[dict[str, float]]] = {name: [] for name in RACES[layout]}
+    names = [name for name in RACES[layout] if name not in LEFT_OUT.get(model, ())]
+    reports: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
         steps = {}
         for name in reports:

@@ -58,8 +58,10 @@ def steps(layout: str) -> str:
     names = list(next(iter(races(layout).values())))
     rows = [["speed-up (spread), peak memory", *(TITLES[name] for name in names)]]
     for model, contenders in races(layout).items():
-        first, *others = contenders.values()
-        cells = ["{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**each) for each in others]
+        first, *others = (contenders.get(name) for name in names)
+        assert first is not None
+        cell = "{speed:.2f}x ({spread:.0%}), {memory:.2f}x"
+        cells = [cell.format(**each) if each else "not run" for each in others]
         rows.append(
             [model, "{seconds:.2f} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**first), *cells]
         )
