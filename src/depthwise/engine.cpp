@@ -17,6 +17,8 @@ Index rows_per_slice(Index width, Index height) {
   return std::clamp(kSlicePositions / width, Index{1}, height);
 }
 
+bool is_ring(const Place& place) { return place.rows.mask >= 0; }
+
 }  // namespace
 
 void check(const Problem& p) {
@@ -57,6 +59,7 @@ void forward(const Problem& p, const Forward& call) {
     const Ring inside = sweep.from_column(rings[0], p.columns.padding);
     const Strip from = sweep.strip(input, tile);
     const Strip to = sweep.strip(output, tile);
+    const Place x = sweep.place(call.before.problem ? from : Strip{}, input.width, inside);
     Lookahead ahead{{sweep.region(input, next, read_by(next.rows)),
                      to.stream ? Region{} : sweep.region(output, next, next.rows)},
                     {}};
@@ -66,8 +69,8 @@ void forward(const Problem& p, const Forward& call) {
       const Rows rows{row, std::min(row + slice, tile.rows.end), output.width};
       const Rows fresh{loaded, read_by({rows.begin, rows.end}).end, input.width};
       loaded = fresh.end;
-      kernels.load(from, fresh, inside);
-      if (call.before.problem) kernels.activate(inside, fresh, constants);
+      if (is_ring(x)) kernels.load(from, fresh, inside);
+      if (call.before.problem) kernels.activate(x, inside, fresh, constants);
       kernels.convolve(convolution, rows, ahead);
       if (call.statistics) kernels.moments(rings[1], rows, sums);
       kernels.store(rings[1], rows, to);
@@ -156,6 +159,9 @@ void backward(const Problem& p, const Backward& call) {
     const Strip x = input.data ? sweep.strip(input, tile) : Strip{};
     const Strip dx = call.grad_input ? sweep.strip(grad_input, tile) : Strip{};
     const Strip dy = sweep.strip(grad_output, tile);
+    const Place from =
+        sweep.place(layer ? x : Strip{}, input.width, inside(layer ? kInput : kActivated));
+    const Place to = sweep.place(layer ? dx : Strip{}, input.width, inside(kGradient));
     Lookahead ahead{{sweep.region(grad_output, next, reached_by(next.rows)),
                      sweep.region(input, next, next.rows),
                      dx.stream ? Region{} : sweep.region(grad_input, next, next.rows)},
@@ -172,19 +178,18 @@ void backward(const Problem& p, const Backward& call) {
         const Rows own{row == 0 ? 0 : first_from(row), fresh.end, fresh.width};
         kernels.moments(inside(kOutputGradient), own, sums + kOfBias * kernels.width);
       }
-      if (input.data) kernels.load(x, rows, inside(layer ? kInput : kActivated));
-      if (layer)
-        kernels.rebuild(inside(kInput), inside(kActivated), inside(kSlopes), rows, constants);
+      if (input.data && is_ring(from)) kernels.load(x, rows, from.rows);
+      if (layer) kernels.rebuild(from, inside(kActivated), inside(kSlopes), rows, constants);
       if (call.grad_filter) {
         kernels.filter_gradient(convolution, shifted, sums + kOfTaps * kernels.width, ahead);
       }
       if (layer || call.grad_input)
         kernels.input_gradient(convolution, shifted, rings[kGradient], ahead);
       if (layer) {
-        kernels.through_activation(inside(kGradient), inside(kInput), inside(kSlopes), rows,
-                                   constants, sums);
+        kernels.through_activation(inside(kGradient), from, inside(kSlopes), to, rows, constants,
+                                   sums);
       }
-      if (call.grad_input) kernels.store(inside(kGradient), rows, dx);
+      if (call.grad_input && is_ring(to)) kernels.store(to.rows, rows, dx);
     }
   };
   const RingSize own{slice, room};

@@ -73,34 +73,36 @@ struct Affine {
 };
 
 template <template <class> class Act>
-__attribute__((flatten)) void activate(Ring ring, Rows rows, const float* constants) {
+__attribute__((flatten)) void activate(Place input, Ring activated, Rows rows,
+                                       const float* constants) {
   const Affine affine(constants);
   for (Index row = rows.begin; row < rows.end; ++row) {
-    float* values = row_of(ring, row);
-    for (Index x = 0; x < rows.width; ++x) {
-      store(values + x * kLanes, Act<V>::value(affine(at(values, x)), affine.parameter));
+    const float* from = row_of(input.rows, row);
+    float* value = row_of(activated, row);
+    for (Index x = 0; x < rows.width; ++x, from += input.step) {
+      store(value + x * kLanes, Act<V>::value(affine(load<V>(from)), affine.parameter));
     }
   }
 }
 
 template <template <class> class Act>
-__attribute__((flatten)) void rebuild(Ring input, Ring activated, Ring slopes, Rows rows,
+__attribute__((flatten)) void rebuild(Place input, Ring activated, Ring slopes, Rows rows,
                                       const float* constants) {
   const Affine affine(constants);
   for (Index row = rows.begin; row < rows.end; ++row) {
-    const float* from = row_of(input, row);
+    const float* from = row_of(input.rows, row);
     float* value = row_of(activated, row);
     float* slope = row_of(slopes, row);
-    for (Index x = 0; x < rows.width; ++x) {
-      const V z = affine(at(from, x));
+    for (Index x = 0; x < rows.width; ++x, from += input.step) {
+      const V z = affine(load<V>(from));
       store(value + x * kLanes, Act<V>::value(z, affine.parameter));
       store(slope + x * kLanes, Act<V>::gradient(z, splat<V>(1), affine.parameter));
     }
   }
 }
 
-void through_activation(Ring gradient, Ring input, Ring slopes, Rows rows, const float* constants,
-                        double* sums) {
+void through_activation(Ring gradient, Place input, Ring slopes, Place output, Rows rows,
+                        const float* constants, double* sums) {
   const V centre = at(constants, kCentre);
   const V unit = at(constants, kUnit);
   const V gain = at(constants, kGain);
@@ -113,15 +115,20 @@ void through_activation(Ring gradient, Ring input, Ring slopes, Rows rows, const
     terms = 0;
   };
   for (Index row = rows.begin; row < rows.end; ++row) {
-    float* values = row_of(gradient, row);
-    const float* from = row_of(input, row);
+    const float* values = row_of(gradient, row);
+    float* to = row_of(output.rows, row);
+    const float* from = row_of(input.rows, row);
     const float* slope = row_of(slopes, row);
-    for (Index x = 0; x < rows.width; ++x) {
+    for (Index x = 0; x < rows.width; ++x, from += input.step, to += output.step) {
       // A flat part of the activation stops inf and NaN too.
       const V g = at(slope, x) == 0 ? V{} : at(values, x) * at(slope, x);
-      store(values + x * kLanes, g * gain);
+      if (output.stream) {
+        store_streaming(to, g * gain);
+      } else {
+        store(to, g * gain);
+      }
       sum += g;
-      products = multiply_add(g, (at(from, x) - centre) * unit, products);
+      products = multiply_add(g, (load<V>(from) - centre) * unit, products);
       if (++terms == kMaxFloatTerms) flush();
     }
   }

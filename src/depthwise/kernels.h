@@ -1,15 +1,15 @@
 // The stages of a depthwise convolution, which are built once per instruction set.
 //
 // They work on a strip: one vector of channels. Its rows pass through rings of float32 vectors
-// that stay in the first-level cache, so only `load` and `store` know a tensor's layout and dtype.
+// that stay in the first-level cache, so only `load` and `store` know other layouts and dtypes.
 #pragma once
 
 #include "norm/problem.h"
 
 namespace mkldnn_bn::depthwise {
 
-constexpr Index kBlock =
-    8;  // positions that are convolved together; rows have room for whole blocks
+// The positions that are convolved together. Rows have room for whole blocks.
+constexpr Index kBlock = 8;
 constexpr Index kLine = 64;  // bytes
 
 // Rows of vectors. Row r lies in slot r & mask.
@@ -32,6 +32,14 @@ struct Strip {
   Index lanes;  // the channels that exist
   Index step;   // bytes to the next position in channels-last, and to the next channel in NCHW
   bool stream;  // write past the cache; vectors must then be whole, aligned cache lines
+};
+
+// Where a stage finds or leaves rows: in a ring, or in the tensor itself if that holds whole
+// vectors of float32.
+struct Place {
+  Ring rows;
+  Index step;  // floats to the next position
+  bool stream;
 };
 
 // Memory that a later stage needs, as equal runs. Arithmetic hides the wait for it.
@@ -80,13 +88,13 @@ struct Kernels {
   // The values' sum and the sum of their squares, once they are rounded as `store` rounds them.
   void (*moments)(Ring, Rows, double* sums);
 
-  // a = activation((x - mean) * scale + shift), in place.
-  void (*activate)(Ring, Rows, const float* constants);
-  // The same, into `a`, and the activation's derivative into `slopes`.
-  void (*rebuild)(Ring x, Ring a, Ring slopes, Rows, const float* constants);
+  // a = activation((x - mean) * scale + shift)
+  void (*activate)(Place x, Ring a, Rows, const float* constants);
+  // The same, and the activation's derivative into `slopes`.
+  void (*rebuild)(Place x, Ring a, Ring slopes, Rows, const float* constants);
   // Turns a's gradient into g * gain, and sums g and g * (x - centre) * unit.
-  void (*through_activation)(Ring gradient, Ring x, Ring slopes, Rows, const float* constants,
-                             double* sums);
+  void (*through_activation)(Ring gradient, Place x, Ring slopes, Place to, Rows,
+                             const float* constants, double* sums);
 
   void (*convolve)(const Convolution&, Rows output, Lookahead&);
   void (*input_gradient)(const Convolution&, Rows input, Ring to, Lookahead&);

@@ -136,6 +136,14 @@ Region Sweep::region(const Image& image, const Tile& next, Range rows) const {
   return {first, 0, bytes, place.step, place.lanes};
 }
 
+Place Sweep::place(const Strip& strip, Index width, Ring ring) const {
+  if (problem_.planar || problem_.dtype != DType::float32 || strip.lanes < kernels.width) {
+    return {ring, kernels.width, false};
+  }
+  const Ring rows{reinterpret_cast<float*>(strip.data), width * problem_.channels, -1};
+  return {rows, problem_.channels, strip.stream};
+}
+
 Ring Sweep::from_column(Ring ring, Index column) const {
   ring.data += column * kernels.width;
   return ring;

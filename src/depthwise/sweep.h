@@ -38,6 +38,8 @@ class Sweep {
   [[nodiscard]] Strip strip(const Image& image, const Tile& tile) const;
   // The share of the rows `rows` of `next` that one tile should fetch.
   [[nodiscard]] Region region(const Image& image, const Tile& next, Range rows) const;
+  // The strip itself, if stages can work on it where it lies, and otherwise `ring`.
+  [[nodiscard]] Place place(const Strip& strip, Index width, Ring ring) const;
   // `ring` without its first columns.
   [[nodiscard]] Ring from_column(Ring ring, Index column) const;
 

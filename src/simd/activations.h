@@ -9,19 +9,42 @@ namespace {
 
 template <class V>
 MKLDNN_BN_INLINE V clamp(V z, double low, double high) {
-  const V floored = splat<V>(low) > z ? splat<V>(low) : z;
-  return splat<V>(high) < floored ? splat<V>(high) : floored;
+  return at_most(splat<V>(high), at_least(splat<V>(low), z));
 }
 
-// e^z = 2^n * e^r with |r| <= ln(2) / 2, to about one unit in the last place. It overflows to
-// infinity a little early and never goes below the smallest normal number. `LessOne` gives
-// e^z - 1, which stays accurate near 0.
-template <bool LessOne = false, class V>
+// (e^r - 1) / r by Taylor's series, which ends with r^(Degree - 1).
+template <int Degree, class V>
+MKLDNN_BN_INLINE V taylor_series(V r) {
+  double coefficient = 1;
+#pragma GCC unroll 16
+  for (int k = 2; k <= Degree; ++k) coefficient /= k;
+  V series = splat<V>(coefficient);
+#pragma GCC unroll 16
+  for (int k = Degree; k > 1; --k) {
+    coefficient *= k;
+    series = multiply_add(series, r, splat<V>(coefficient));
+  }
+  return series;
+}
+
+// e^r to 1e-7, by a minimax fit. Its terms go in pairs, so that few wait for one another.
+MKLDNN_BN_INLINE Floats fitted_exponential(Floats r) {
+  const auto pair = [r](double constant, double linear) __attribute__((always_inline)) {
+    return multiply_add(r, splat<Floats>(linear), splat<Floats>(constant));
+  };
+  const Floats square = r * r;
+  const Floats upper =
+      multiply_add(pair(0.0418983908, 0.008290229498), square, pair(0.4999914614, 0.1666764007));
+  return multiply_add(upper, square, pair(1, 0.9999997054));
+}
+
+// e^z + Offset, where e^z = 2^n * e^r with |r| <= ln(2) / 2, to a few units in the last place. e^z
+// overflows a little early, and stops near the smallest normal number. e^z - 1 is accurate near 0.
+template <int Offset = 0, class V>
 MKLDNN_BN_INLINE V exponential(V z) {
   constexpr bool single = std::is_same_v<V, Floats>;
   constexpr int fraction_bits = single ? 23 : 52;
   constexpr int bias = single ? 127 : 1023;
-  constexpr int degree = single ? 7 : 13;
   constexpr double ln2 = 0.6931471805599453;
   constexpr double ln2_head = 0.693359375;  // few bits, so that n times it is exact
   constexpr double ln2_tail = -2.1219444005469058e-4;
@@ -32,20 +55,18 @@ MKLDNN_BN_INLINE V exponential(V z) {
   const V shifted = multiply_add(z, splat<V>(1 / ln2), rounder);
   const V n = shifted - rounder;
   const V r = multiply_add(n, splat<V>(-ln2_tail), multiply_add(n, splat<V>(-ln2_head), z));
-
-  double coefficient = 1;
-#pragma GCC unroll 16
-  for (int k = 2; k <= degree; ++k) coefficient /= k;
-  V series = splat<V>(coefficient);
-#pragma GCC unroll 16
-  for (int k = degree; k > (LessOne ? 1 : 0); --k) {
-    coefficient *= k;
-    series = multiply_add(series, r, splat<V>(coefficient));
-  }
   using Bits = Vector<std::make_unsigned_t<Lane<Condition<V>>>>;
   const V power = bit_cast<V>(bit_cast<Bits>(shifted) << fraction_bits);
-  if constexpr (LessOne) return multiply_add(series * r, power, power - 1);
-  return series * power;
+
+  V series;
+  if constexpr (Offset == -1) {
+    return multiply_add(taylor_series<single ? 7 : 13>(r) * r, power, power - 1);
+  } else if constexpr (single) {
+    series = fitted_exponential(r);
+  } else {
+    series = multiply_add(taylor_series<13>(r), r, splat<V>(1));
+  }
+  return Offset == 0 ? series * power : multiply_add(series, power, splat<V>(Offset));
 }
 
 template <class V>
@@ -57,7 +78,7 @@ struct Identity {
 template <class V>
 struct Relu {
   static Condition<V> blocks(V z) { return z <= 0; }
-  static V value(V z, V /*parameter*/) { return V{} > z ? V{} : z; }
+  static V value(V z, V /*parameter*/) { return at_least(V{}, z); }
   static V gradient(V z, V dy, V /*parameter*/) { return blocks(z) ? V{} : dy; }
 };
 
@@ -82,9 +103,9 @@ struct LeakyRelu {
 
 template <class V>
 struct Silu {
-  MKLDNN_BN_INLINE static V value(V z, V /*parameter*/) { return z / (1 + exponential(-z)); }
+  MKLDNN_BN_INLINE static V value(V z, V /*parameter*/) { return z / exponential<1>(-z); }
   MKLDNN_BN_INLINE static V gradient(V z, V dy, V /*parameter*/) {
-    const V sigmoid = 1 / (1 + exponential(-z));
+    const V sigmoid = 1 / exponential<1>(-z);
     return dy * sigmoid * multiply_add(z, 1 - sigmoid, splat<V>(1));
   }
 };
@@ -139,7 +160,7 @@ struct GeluTanh : Lengthy {
   static constexpr double kCubic = kLinear * 0.044715;
 
   static V gate(V z) {
-    return 1 / (1 + exponential(-z * multiply_add(z * z, splat<V>(kCubic), splat<V>(kLinear))));
+    return 1 / exponential<1>(-z * multiply_add(z * z, splat<V>(kCubic), splat<V>(kLinear)));
   }
   static V value(V z, V /*parameter*/) { return z * gate(z); }
   static V gradient(V z, V dy, V /*parameter*/) {
@@ -152,7 +173,7 @@ struct GeluTanh : Lengthy {
 // tanh(softplus(z)) = n / (n + 2) with n = e^z * (e^z + 2). From z = 20 on it is 1 in any dtype.
 template <class V>
 struct Mish : Lengthy {
-  static V capped(V z) { return splat<V>(20) < z ? splat<V>(20) : z; }
+  static V capped(V z) { return at_most(splat<V>(20), z); }
   static V value(V z, V /*parameter*/) {
     const V e = exponential(capped(z));
     const V n = e * (e + 2);
@@ -168,7 +189,7 @@ struct Mish : Lengthy {
 
 template <class V>
 struct Elu : Lengthy {
-  static V value(V z, V alpha) { return z > 0 ? z : alpha * exponential<true>(z); }
+  static V value(V z, V alpha) { return z > 0 ? z : alpha * exponential<-1>(z); }
   static V gradient(V z, V dy, V alpha) { return z > 0 ? dy : dy * alpha * exponential(z); }
 };
 

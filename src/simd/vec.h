@@ -66,6 +66,27 @@ MKLDNN_BN_INLINE V multiply_add(V a, V b, V c) {
 #endif
 }
 
+// These two give `value` where it is NaN. GCC makes a comparison and a blend of the portable form.
+template <class V>
+MKLDNN_BN_INLINE V at_least(V low, V value) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_max_ps(low, value);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_max_ps(low, value);
+#endif
+  return low > value ? low : value;
+}
+
+template <class V>
+MKLDNN_BN_INLINE V at_most(V high, V value) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_min_ps(high, value);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_min_ps(high, value);
+#endif
+  return high < value ? high : value;
+}
+
 // Lane i is true where bit i is set.
 template <class V>
 MKLDNN_BN_INLINE Condition<V> from_bits(unsigned bits) {
