@@ -60,6 +60,7 @@ void forward(const Problem& p, const Forward& call) {
     const Strip from = sweep.strip(input, tile);
     const Strip to = sweep.strip(output, tile);
     const Place x = sweep.place(call.before.problem ? from : Strip{}, input.width, inside);
+    const Place y = sweep.place(to, output.width, rings[1]);
     Lookahead ahead{{sweep.region(input, next, read_by(next.rows)),
                      to.stream ? Region{} : sweep.region(output, next, next.rows)},
                     {}};
@@ -71,7 +72,9 @@ void forward(const Problem& p, const Forward& call) {
       loaded = fresh.end;
       if (is_ring(x)) kernels.load(from, fresh, inside);
       if (call.before.problem) kernels.activate(x, inside, fresh, constants);
-      kernels.convolve(convolution, rows, ahead);
+      kernels.convolve(convolution, rows, y, call.statistics && !is_ring(y) ? sums : nullptr,
+                       ahead);
+      if (!is_ring(y)) continue;
       if (call.statistics) kernels.moments(rings[1], rows, sums);
       kernels.store(rings[1], rows, to);
     }

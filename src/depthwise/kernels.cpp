@@ -41,24 +41,38 @@ MKLDNN_BN_INLINE void fetch(Lookahead& ahead) {
 }
 
 // Squares of float32 values are exact in float64, which leaves 29 bits for a large mean to take.
-template <class T>
-void moments(Ring ring, Rows rows, double* sums) {
+struct Moments {
   Doubles sum[2]{};
   Doubles squares[2]{};
+
+  MKLDNN_BN_INLINE void add(V value) {
+    const Doubles low = to_doubles<0>(value);
+    const Doubles high = to_doubles<1>(value);
+    sum[0] += low;
+    sum[1] += high;
+    squares[0] = multiply_add(low, low, squares[0]);
+    squares[1] = multiply_add(high, high, squares[1]);
+  }
+
+  MKLDNN_BN_INLINE void move_to(double* sums) const {
+    add_to(sums, sum[0], sum[1]);
+    add_to(sums + kLanes, squares[0], squares[1]);
+  }
+};
+
+template <class T>
+void moments(Ring ring, Rows rows, double* sums) {
+  Moments found;
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* values = row_of(ring, row);
-    for (Index x = 0; x < rows.width; ++x) {
-      const V value = widen<T>(narrow<T>(at(values, x)));
-      const Doubles low = to_doubles<0>(value);
-      const Doubles high = to_doubles<1>(value);
-      sum[0] += low;
-      sum[1] += high;
-      squares[0] = multiply_add(low, low, squares[0]);
-      squares[1] = multiply_add(high, high, squares[1]);
-    }
+    for (Index x = 0; x < rows.width; ++x) found.add(widen<T>(narrow<T>(at(values, x))));
   }
-  add_to(sums, sum[0], sum[1]);
-  add_to(sums + kLanes, squares[0], squares[1]);
+  found.move_to(sums);
+}
+
+MKLDNN_BN_INLINE void put(const Place& place, float* to, V value) {
+  if (place.stream) return store_streaming(to, value);
+  store(to, value);
 }
 
 struct Affine {
@@ -122,11 +136,7 @@ void through_activation(Ring gradient, Place input, Ring slopes, Place output, R
     for (Index x = 0; x < rows.width; ++x, from += input.step, to += output.step) {
       // A flat part of the activation stops inf and NaN too.
       const V g = at(slope, x) == 0 ? V{} : at(values, x) * at(slope, x);
-      if (output.stream) {
-        store_streaming(to, g * gain);
-      } else {
-        store(to, g * gain);
-      }
+      put(output, to, g * gain);
       sum += g;
       products = multiply_add(g, (load<V>(from) - centre) * unit, products);
       if (++terms == kMaxFloatTerms) flush();
@@ -145,8 +155,10 @@ struct Filter {
   static constexpr Index kReached = kBefore + (kBlock - 1) / S + 1;
 
   // y[r, t] = bias + sum(w[i, k] * a[r * S + i, t * S + k])
-  static void convolve(const Convolution& shared, Rows rows, Lookahead& ahead) {
+  static void convolve(const Convolution& shared, Rows rows, Place output, double* totals,
+                       Lookahead& ahead) {
     const Convolution c = shared;
+    Moments found;
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Index top = row * S - c.top;
       const Index end = c.limit - top < K ? c.limit - top : K;
@@ -170,10 +182,16 @@ struct Filter {
             }
           }
         }
+        float* to = row_of(output.rows, row) + x * output.step;
 #pragma GCC unroll 8
-        for (Index t = 0; t < kBlock; ++t) store(row_of(c.output, row) + (x + t) * kLanes, sums[t]);
+        for (Index t = 0; t < kBlock; ++t, to += output.step) {
+          if (x + t == rows.width) break;
+          put(output, to, sums[t]);
+          if (totals) found.add(sums[t]);
+        }
       }
     }
+    if (totals) found.move_to(totals);
   }
 
   // Whether filter row `i` joins an input row to a row of the output, and that row's gradient.

@@ -96,7 +96,8 @@ struct Kernels {
   void (*through_activation)(Ring gradient, Place x, Ring slopes, Place to, Rows,
                              const float* constants, double* sums);
 
-  void (*convolve)(const Convolution&, Rows output, Lookahead&);
+  // Unless `sums` is null, it does the work of `moments` too, for float32.
+  void (*convolve)(const Convolution&, Rows output, Place to, double* sums, Lookahead&);
   void (*input_gradient)(const Convolution&, Rows input, Ring to, Lookahead&);
   void (*filter_gradient)(const Convolution&, Rows input, double* sums, Lookahead&);
 };
