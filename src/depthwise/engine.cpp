@@ -164,7 +164,8 @@ void backward(const Problem& p, const Backward& call) {
     const Strip dy = sweep.strip(grad_output, tile);
     const Place from =
         sweep.place(layer ? x : Strip{}, input.width, inside(layer ? kInput : kActivated));
-    const Place to = sweep.place(layer ? dx : Strip{}, input.width, inside(kGradient));
+    const Place to = sweep.place(dx, input.width, rings[kGradient]);
+    const Layer through{from, inside(kSlopes), layer ? sums : nullptr};
     Lookahead ahead{{sweep.region(grad_output, next, reached_by(next.rows)),
                      sweep.region(input, next, next.rows),
                      dx.stream ? Region{} : sweep.region(grad_input, next, next.rows)},
@@ -187,11 +188,7 @@ void backward(const Problem& p, const Backward& call) {
         kernels.filter_gradient(convolution, shifted, sums + kOfTaps * kernels.width, ahead);
       }
       if (layer || call.grad_input)
-        kernels.input_gradient(convolution, shifted, rings[kGradient], ahead);
-      if (layer) {
-        kernels.through_activation(inside(kGradient), from, inside(kSlopes), to, rows, constants,
-                                   sums);
-      }
+        kernels.input_gradient(convolution, shifted, to, through, ahead);
       if (call.grad_input && is_ring(to)) kernels.store(to.rows, rows, dx);
     }
   };

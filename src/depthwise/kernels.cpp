@@ -115,35 +115,27 @@ __attribute__((flatten)) void rebuild(Place input, Ring activated, Ring slopes, 
   }
 }
 
-void through_activation(Ring gradient, Place input, Ring slopes, Place output, Rows rows,
-                        const float* constants, double* sums) {
-  const V centre = at(constants, kCentre);
-  const V unit = at(constants, kUnit);
-  const V gain = at(constants, kGain);
-  V sum{};
-  V products{};
+// Takes a's gradient back through the activation to g, and sums g and g * (x - centre) * unit.
+struct LayerSums {
+  V centre, unit;
+  V sum{}, products{};
   Index terms = 0;
-  const auto flush = [&] {
-    move_to(sums, sum);
-    move_to(sums + kLanes, products);
-    terms = 0;
-  };
-  for (Index row = rows.begin; row < rows.end; ++row) {
-    const float* values = row_of(gradient, row);
-    float* to = row_of(output.rows, row);
-    const float* from = row_of(input.rows, row);
-    const float* slope = row_of(slopes, row);
-    for (Index x = 0; x < rows.width; ++x, from += input.step, to += output.step) {
-      // A flat part of the activation stops inf and NaN too.
-      const V g = at(slope, x) == 0 ? V{} : at(values, x) * at(slope, x);
-      put(output, to, g * gain);
-      sum += g;
-      products = multiply_add(g, (load<V>(from) - centre) * unit, products);
-      if (++terms == kMaxFloatTerms) flush();
-    }
+
+  explicit LayerSums(const float* c) : centre(at(c, kCentre)), unit(at(c, kUnit)) {}
+
+  MKLDNN_BN_INLINE V add(V gradient, V slope, V x) {
+    const V g = slope == 0 ? V{} : gradient * slope;  // a flat part stops inf and NaN too
+    sum += g;
+    products = multiply_add(g, (x - centre) * unit, products);
+    return g;
   }
-  flush();
-}
+
+  MKLDNN_BN_INLINE void flush(double* totals) {
+    move_to(totals, sum);
+    move_to(totals + kLanes, products);
+    terms = 0;
+  }
+};
 
 // The filter has K x K taps and moves S positions at a time. Every loop over a block is unrolled,
 // so that its indices are constants and its vectors registers.
@@ -218,8 +210,13 @@ struct Filter {
   }
 
   // da[t] = sum(w[k] * dy)
-  static void input_gradient(const Convolution& shared, Rows rows, Ring to, Lookahead& ahead) {
+  static void input_gradient(const Convolution& shared, Rows rows, Place output,
+                             const Layer& shared_layer, Lookahead& ahead) {
     const Convolution c = shared;
+    const Layer layer = shared_layer;
+    const V gain = at(c.constants, kGain);
+    const Index shift = c.left % S;
+    LayerSums found(c.constants);
     for (Index row = rows.begin; row < rows.end; ++row) {
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
@@ -235,10 +232,24 @@ struct Filter {
                           sums[t] = multiply_add(taps[k], dy, sums[t]);
                         });
         }
+        float* to = row_of(output.rows, row);
+        const float* input = row_of(layer.input.rows, row);
+        const float* slopes = row_of(layer.slopes, row);
 #pragma GCC unroll 8
-        for (Index t = 0; t < kBlock; ++t) store(row_of(to, row) + (x + t) * kLanes, sums[t]);
+        for (Index t = 0; t < kBlock; ++t) {
+          if (x + t == rows.width) break;
+          const Index column = x + t - shift;
+          if (t == 0 && column < 0) continue;
+          if (layer.sums) {
+            const V value = load<V>(input + column * layer.input.step);
+            sums[t] = found.add(sums[t], at(slopes, column), value) * gain;
+          }
+          put(output, to + column * output.step, sums[t]);
+        }
+        if (layer.sums && (found.terms += kBlock) == kMaxFloatTerms) found.flush(layer.sums);
       }
     }
+    if (layer.sums) found.flush(layer.sums);
   }
 
   // dw[k] = sum(a[t] * dy)
@@ -305,7 +316,6 @@ void choose_activation(Kernels& kernels) {
 Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
   Kernels kernels{};
   kernels.width = kLanes;
-  kernels.through_activation = through_activation;
   (choice.dtype == DType::float32 ? choose_dtype<float> : choose_dtype<BFloat16>)(kernels,
                                                                                   choice.planar);
 #define MKLDNN_BN_CHOOSE(name, Struct) choose_activation<Struct>,

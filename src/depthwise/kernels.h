@@ -80,6 +80,13 @@ struct Convolution {
   Index limit;  // rows in the image that is read: the input in forward, the output in backward
 };
 
+// The layer before a convolution, in backward. There is none if `sums` is null.
+struct Layer {
+  Place input;
+  Ring slopes;
+  double* sums;
+};
+
 // Sums are float64 vectors, which each call adds to.
 struct Kernels {
   Index width;
@@ -92,13 +99,12 @@ struct Kernels {
   void (*activate)(Place x, Ring a, Rows, const float* constants);
   // The same, and the activation's derivative into `slopes`.
   void (*rebuild)(Place x, Ring a, Ring slopes, Rows, const float* constants);
-  // Turns a's gradient into g * gain, and sums g and g * (x - centre) * unit.
-  void (*through_activation)(Ring gradient, Place x, Ring slopes, Place to, Rows,
-                             const float* constants, double* sums);
 
   // Unless `sums` is null, it does the work of `moments` too, for float32.
   void (*convolve)(const Convolution&, Rows output, Place to, double* sums, Lookahead&);
-  void (*input_gradient)(const Convolution&, Rows input, Ring to, Lookahead&);
+  // With a layer, it goes on through the activation: it writes g * gain, and sums g and
+  // g * (x - centre) * unit.
+  void (*input_gradient)(const Convolution&, Rows input, Place to, const Layer&, Lookahead&);
   void (*filter_gradient)(const Convolution&, Rows input, double* sums, Lookahead&);
 };
 
