@@ -84,7 +84,8 @@ void Pipeline::run(Map map, int threads) {
   if (shape_.batch == 1 && was_forked()) threads = 1;
   const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
-  args_.stream = bytes(shape_) > cached && can_stream(threads);
+  const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway
+  args_.stream = bytes(shape_) > cached && !in_place && can_stream(threads);
   parallel(threads, [&](Worker worker) {
     const Range groups = worker.share(shape_.groups);
     if (!tiling_.by_group(worker.team)) {
