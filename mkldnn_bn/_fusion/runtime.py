@@ -8,6 +8,7 @@ replaced activation, a function of the user's.
 from __future__ import annotations
 
 import operator
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -19,7 +20,7 @@ from .._compat import checkpointing
 from .._routes import depthwise, rebuilding
 from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Fusable, Layer
-from . import derived, meanings, originals, reasons
+from . import derived, meanings, originals, reasons, squeeze
 from .held import (
     Convolution,
     Expansion,
@@ -70,6 +71,7 @@ class Queue(Waiting):
         self._decisions = checkpointing.decisions()
         watched = _compat.ops_are_watched() or _compat.has_global_hooks()
         self._active = self._decide(None, not watched and originals.intact(_MODULE))
+        self._factor: Any = None
 
     def _decide(self, subject: object, verdict: bool) -> bool:
         """A checkpoint's second run must fuse as its first did, whichever hooks have gone since."""
@@ -196,6 +198,26 @@ class Queue(Waiting):
             self.opaque()
         return self.compute(function, left, right)
 
+    def factor(self, value: Any) -> Any:
+        """Reads a variable that the code will multiply later, and whose mean it may take first."""
+        value = force(value)
+        self._factor = value if self._active and squeeze.suits(value) else None
+        return value
+
+    def averaging(self, function: Any) -> Any:
+        """`function`, which may be about to take that mean."""
+        return function if self._factor is None else partial(self._average, function)
+
+    def _average(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hooked = isinstance(function, nn.Module) and not self._decide(function, is_plain(function))
+        result = None if hooked else squeeze.mean(self._factor, function, args, kwargs)
+        return function(*args, **kwargs) if result is None else result
+
+    def compute(self, function: Any, left: Any, right: Any) -> Any:
+        if function is operator.mul and (left is self._factor or right is self._factor):
+            self._factor = None
+        return super().compute(function, left, right)
+
     def chain(self, modules: Any, value: Any) -> Any:
         for module in modules:
             value = self.call(module, value)
@@ -246,7 +268,7 @@ class Queue(Waiting):
         return Held(output) if type(output) is Tensor else output
 
     def _run(self, function: Any, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(self.opaque(force(value)), *args, **kwargs)
+        return self.averaging(function)(self.opaque(force(value)), *args, **kwargs)
 
     def _run_method(self, value: Any, name: str, args: tuple[Any, ...]) -> Any:
         return getattr(self.opaque(force(value)), name)(*args)

@@ -156,7 +156,10 @@ class _Editor:
         return [ast.Expr(_queue("close")), _changed(node, items=items, body=body)]
 
     def _read(self, node: ast.Name, last: bool) -> ast.expr:
-        return node if last or node.id not in self._flow.variables else _force(node)
+        if last or node.id not in self._flow.variables:
+            return node
+        again = node.id in self._flow.factors and node not in self._flow.last_reads
+        return _queue("factor", node) if again else _force(node)
 
     def _held(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""
@@ -255,6 +258,8 @@ class _Editor:
         ]
         if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and simple:
             return _queue("attribute", *args)
+        if self._flow.factors and getattr(node.func, "attr", None) == "mean":
+            function = _queue("averaging", function)
         if keywords:
             keywords[-1].value = _queue("opaque", keywords[-1].value)
         elif args and not isinstance(args[-1], ast.Starred):

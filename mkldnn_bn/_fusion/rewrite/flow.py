@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .. import meanings
+from .. import meanings, squeeze
 from . import liveness
 from .source import Source
 
@@ -27,6 +27,13 @@ class Flow:
             set(code.co_varnames[1:]) - set(code.co_cellvars) - liveness.names_in(inner)
         )
         self.last_reads = liveness.last_reads(definition)
+        products = [
+            n
+            for n in ast.walk(definition)
+            if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)
+        ]
+        operands = [each for product in products for each in (product.left, product.right)]
+        self.factors = {each.id for each in operands if isinstance(each, ast.Name)} & self.variables
         positional = [*definition.args.posonlyargs, *definition.args.args]
         self.input_name = positional[1].arg if len(positional) > 1 else None
 
@@ -46,7 +53,8 @@ class Flow:
             return "method"
         # Other calls stay as they are, since some look at their caller's frame.
         literal = not args or isinstance(args[0], (ast.Constant, ast.JoinedStr))
-        if not literal and (name in meanings.FUNCTION_NAMES or self._may_be_module(function)):
+        known = name in meanings.FUNCTION_NAMES or (name in squeeze.NAMES and self.factors)
+        if not literal and (known or self._may_be_module(function)):
             return "call"
         return None
 

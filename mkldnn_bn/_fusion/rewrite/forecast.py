@@ -93,6 +93,11 @@ class _Seer:
             self._end(value, reason)
         return {UNKNOWN if isinstance(value, Held) else value for value in values}
 
+    def factor(self, values: Values) -> None:
+        """These are read now and multiplied later, as in squeeze-and-excite."""
+        if any(isinstance(value, Held) and value.layer is not None for value in values):
+            self.result.owners.add(self._stack[-1])
+
     def opaque(self) -> None:
         self._log.append(None)
 

@@ -169,6 +169,8 @@ class Walker:
                 return {_known(node.value)}
             case ast.Name(id=name) if name in self._variables:
                 if node is not taken and node not in self._flow.last_reads:
+                    if name in self._flow.factors:
+                        self._seer.factor(self._variables[name])
                     self._variables[name] = self._seer.force(
                         self._variables[name], reasons.USED_ELSEWHERE
                     )
