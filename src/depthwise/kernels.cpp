@@ -246,7 +246,8 @@ struct Filter {
           }
           put(output, to + column * output.step, sums[t]);
         }
-        if (layer.sums && (found.terms += kBlock) == kMaxFloatTerms) found.flush(layer.sums);
+        found.terms += kBlock;
+        if (layer.sums && found.terms == kMaxFloatTerms) found.flush(layer.sums);
       }
     }
     if (layer.sums) found.flush(layer.sums);
