@@ -46,8 +46,16 @@ if SANITIZE:
     COMPILE_FLAGS += [*SANITIZERS, "-O1", "-g1"]
     LINK_FLAGS += SANITIZERS
 
-# Takes the tests of a call's options out of the kernels' inner loops.
-KERNEL_FLAGS = [] if SANITIZE else ["-funswitch-loops", "--param=max-unswitch-insns=200"]
+if SANITIZE:
+    # Checks that are calls, and only one for each access, compile seven times as fast.
+    KERNEL_FLAGS = [
+        "--param=asan-instrumentation-with-call-threshold=0",
+        "-fno-sanitize=pointer-overflow,null,alignment,object-size",
+        "-fno-sanitize-address-use-after-scope",
+    ]
+else:
+    # Takes the tests of a call's options out of the kernels' inner loops.
+    KERNEL_FLAGS = ["-funswitch-loops", "--param=max-unswitch-insns=200"]
 
 # Each build of the kernels: bytes per vector, and the flags that only it may have.
 AVX2 = [*KERNEL_FLAGS, "-mavx2", "-mfma", "-mf16c"]
