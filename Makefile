@@ -1,5 +1,7 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
+# Packages are installed without bytecode, and what is imported gets it then.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
@@ -68,7 +70,7 @@ clean:
 .venv-oldest/requirements: requirements/oldest.txt requirements/test.txt
 .venv/requirements .venv-demo/requirements .venv-ecosystem/requirements .venv-oldest/requirements:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -r $<
+	$(@D)/bin/pip install -q --no-compile -r $<
 	touch $@
 
 .venv/package: .venv/requirements $(BUILD_INPUTS)
