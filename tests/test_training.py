@@ -12,7 +12,8 @@ def test_network_converges_alike():
     demo = load_module(ROOT / "examples/demo.py")
     train, held_out = demo.load_digits()
     with recording() as records:
-        stock, ours = demo.train_both(train, steps=100, width=8, batch=32)
+        # This batch makes one depthwise convolution large enough to fuse.
+        stock, ours = demo.train_both(train, steps=100, width=8, batch=48)
     assert any(isinstance(layer, mkldnn_bn.BatchNorm2d) for layer in ours.model.modules())
     assert {record.engine for record in records} == {"simd", "depthwise"}
     # The runs start out equal, and drift apart as training amplifies rounding.

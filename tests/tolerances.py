@@ -8,7 +8,8 @@ AVX-512 Xeon's and an AVX2 EPYC's.
 from collections import defaultdict
 
 TOLERANCES = {
-    # A few float32 roundings per element; sums are merged in float64. Worst: 2.5e-6.
+    # A few float32 roundings per element; sums are merged in float64. Worst: 9.0e-6, through a
+    # depthwise convolution and the layers on both its sides.
     "simd": 1e-5,
     # oneDNN's backward adds a channel up in float32 from end to end. Worst: 2.5e-5.
     "onednn": 1e-4,
@@ -21,7 +22,7 @@ TOLERANCES = {
     "float16": 2**-11 + 1e-5,
     # Stock's own error on well-conditioned float32 input, plus ours. Worst: 2.6e-6.
     "stock": 2e-5,
-    # Whole float64 models, where rounding differences grow from layer to layer. Worst: 1.8e-14.
+    # Whole float64 models, where rounding differences grow from layer to layer. Worst: 3.0e-13.
     "model": 1e-10,
     # Losses of a float32 network over several steps, in which a few values cross a ReLU's kink.
     # Worst: 2.1e-5.
