@@ -37,8 +37,8 @@ TITLES = {
 }
 
 
-def load(suite: str, folder: Path = RESULTS) -> list[Result]:
-    return Run.load(folder / f"{suite}.json").results
+def load(suite: str) -> list[Result]:
+    return Run.load(RESULTS / f"{suite}.json").results
 
 
 def races(layout: str) -> dict[str, dict[str, Any]]:
@@ -125,18 +125,6 @@ def layers() -> str:
     return by_layout({**lines, "Batch norm, over default stock": load("default")})
 
 
-def xeon() -> str:
-    titles = {"resnet": "", "relu": " + ReLU", "bfloat16": ", bfloat16"}
-    folder = RESULTS / "xeon_0_1"
-    lines = {
-        f"Batch norm{title}, over default stock": load(s, folder) for s, title in titles.items()
-    }
-    for activation, title in ((None, ""), ("relu", " + ReLU")):
-        members = [r for r in load("tuned", folder) if r.case.activation == activation]
-        lines[f"Batch norm{title}, over stock with glibc's heap kept"] = members
-    return by_layout(lines)
-
-
 def lowest(suite: str) -> str:
     """Each contender's geometric mean, and in brackets the shape where we do worst against it."""
     groups = present.grouped(load(suite))
@@ -168,7 +156,7 @@ def machine() -> str:
 
 
 def block(name: str) -> str:
-    writers = {each.__name__: each for each in (headline, layers, xeon, opaque, machine)}
+    writers = {each.__name__: each for each in (headline, layers, opaque, machine)}
     if name in writers:
         return writers[name]()
     if name.startswith("steps_"):
