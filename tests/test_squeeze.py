@@ -1,12 +1,14 @@
 """The mean of a squeeze-and-excite block runs as a sum, and nothing else changes."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 from helpers import assert_close
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
@@ -134,3 +136,97 @@ def test_a_checkpoint_runs_it_the_same_way_twice():
             return checkpoint(self.inner, x, use_reentrant=False)
 
     assert assert_alike([Outer(model) for model in pair(Gate())], torch.randn(4, 8, 7, 5)) == 1
+
+
+class WithMean(Gate):
+    def forward(self, x):
+        mean = self.pool(x)
+        return x * self.conv(mean), mean
+
+
+class MeanLast(Gate):
+    def forward(self, x):
+        doubled = x * 2
+        mean = self.pool(x)
+        return doubled + mean + x.shape[0], mean
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("cls", [WithMean, MeanLast])
+def test_the_gradient_has_stocks_strides_whichever_result_is_used(cls, memory_format):
+    x, seen = torch.randn(4, 8, 7, 5).contiguous(memory_format=memory_format), []
+
+    def watch(module, inputs, output):
+        output.register_hook(seen.append)
+
+    for model in pair(cls()):
+        model[0].register_forward_hook(watch)
+        outputs = model(x)
+        for index in (1, 0, 1):
+            outputs[index].square().sum().backward(retain_graph=True)
+    for got, expected in zip(seen[:3], seen[3:], strict=True):
+        assert torch.equal(got, expected)
+        assert got.stride() == expected.stride()
+
+
+def test_the_products_gradient_spares_writing_out_the_means():
+    loss = pair(Gate())[0](torch.randn(4, 8, 7, 5)).sum()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    divided = [e.input_shapes[0] for e in profile.events() if e.name == "aten::div"]
+    assert divided == [[4, 8, 1, 1]]
+
+
+class ByTensorMethods(Gate):
+    def forward(self, x):
+        scale = self.conv(self.pool(x))
+        scale = scale.expand_as(x)
+        return x * x.maximum(scale)
+
+
+def test_tensor_methods_compile_whole():
+    (ours, stock), x = pair(ByTensorMethods()), torch.randn(4, 8, 7, 5)
+    assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), stock(x), "stock")
+
+
+def test_other_arguments_are_not_formatted(monkeypatch):
+    models, formatted = pair(ByTensorMethods()), []
+    monkeypatch.setattr(torch.Tensor, "__repr__", lambda _: formatted.append(1) or "")
+    assert assert_alike(models, torch.randn(4, 8, 7, 5)) == 1
+    assert not formatted
+
+
+def test_a_factor_is_not_kept_alive():
+    references, alive = [], []
+
+    class Doubling(Gate):
+        def forward(self, x):
+            references.append(weakref.ref(x))
+            return x * 2 + x.tanh() + x
+
+    class Probe(nn.Module):
+        def forward(self, x):
+            alive.append(references[0]() is not None)
+            return x
+
+    model = nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), Doubling(), nn.Tanh(), Probe())
+    mkldnn_bn.convert(model)(torch.randn(4, 8, 7, 5))
+    assert alive == [False]
+
+
+def test_a_mode_entered_in_forward_sees_the_mean():
+    seen = []
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    class Watched(Gate):
+        def forward(self, x):
+            with Watching():
+                mean = x.mean((2, 3), keepdim=True)
+            return x * mean
+
+    pair(Watched())[0](torch.randn(4, 8, 7, 5))
+    assert seen == ["mean"]

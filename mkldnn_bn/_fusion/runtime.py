@@ -8,6 +8,7 @@ replaced activation, a function of the user's.
 from __future__ import annotations
 
 import operator
+import weakref
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -71,7 +72,8 @@ class Queue(Waiting):
         self._decisions = checkpointing.decisions()
         watched = _compat.ops_are_watched() or _compat.has_global_hooks()
         self._active = self._decide(None, not watched and originals.intact(_MODULE))
-        self._factor: Any = None
+        self._factor: weakref.ref[Tensor] | None = None
+        self._sum: squeeze.Sum | None = None
 
     def _decide(self, subject: object, verdict: bool) -> bool:
         """A checkpoint's second run must fuse as its first did, whichever hooks have gone since."""
@@ -130,6 +132,12 @@ class Queue(Waiting):
             return self._run(function, value, args, kwargs)
         self._hurry()
         return Held(function(input, *args, **kwargs))
+
+    def callee(self, owner: Any, name: str) -> Any:
+        """`owner.name`, for `call`. Dynamo cannot tell the type of a tensor's method."""
+        function = self.attribute(owner, name)
+        hidden = torch.compiler.is_compiling() and isinstance(owner, Tensor)
+        return (lambda *args, **kwargs: function(*args, **kwargs)) if hidden else function
 
     def method(self, value: Any, name: str) -> Any:
         """`value.name()`, where that is an activation."""
@@ -201,22 +209,27 @@ class Queue(Waiting):
     def factor(self, value: Any) -> Any:
         """Reads a variable that the code will multiply later, and whose mean it may take first."""
         value = force(value)
-        self._factor = value if self._active and squeeze.suits(value) else None
+        self._factor = weakref.ref(value) if self._active and squeeze.suits(value) else None
         return value
 
     def averaging(self, function: Any) -> Any:
         """`function`, which may be about to take that mean."""
-        return function if self._factor is None else partial(self._average, function)
+        factor = None if self._factor is None else self._factor()
+        return function if factor is None else partial(self._average, factor, function)
 
-    def _average(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _average(self, factor: Tensor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         hooked = isinstance(function, nn.Module) and not self._decide(function, is_plain(function))
-        result = None if hooked else squeeze.mean(self._factor, function, args, kwargs)
-        return function(*args, **kwargs) if result is None else result
+        found = None if hooked else squeeze.mean(factor, function, args, kwargs)
+        if found is None:
+            return function(*args, **kwargs)
+        result, self._sum = found
+        return result
 
     def compute(self, function: Any, left: Any, right: Any) -> Any:
-        if function is operator.mul and (left is self._factor or right is self._factor):
-            self._factor = None
-        return super().compute(function, left, right)
+        result = super().compute(function, left, right)
+        if function is operator.mul and self._sum and self._sum.follow(result, left, right):
+            self._factor = self._sum = None
+        return result
 
     def chain(self, modules: Any, value: Any) -> Any:
         for module in modules:

@@ -6,6 +6,7 @@ On the CPU, torch's mean is a sum and a division, so writing it that way changes
 
 from __future__ import annotations
 
+import weakref
 from types import BuiltinMethodType
 from typing import Any
 
@@ -29,6 +30,7 @@ def suits(input: Any) -> bool:
     """In 16 bits, torch rounds a sum but not a mean's."""
     return (
         type(input) is Tensor
+        and not _compat.ops_are_watched()
         and is_plain(input)
         and input.requires_grad
         and torch.is_grad_enabled()
@@ -40,7 +42,39 @@ def suits(input: Any) -> bool:
     )
 
 
-def mean(input: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+class Sum:
+    """Keeps a sum's gradient a view only if the product's is already there to be added to.
+
+    Otherwise that view, whose elements overlap, could become the input's gradient.
+    """
+
+    def __init__(self, input: Tensor, total: Any) -> None:
+        self._input = weakref.ref(input)
+        self._preceded = False
+        total.grad_fn.register_hook(self._spread)
+
+    def follow(self, product: Any, *operands: Any) -> bool:
+        """Whether `product` is one of the input."""
+        places = [place for place, operand in enumerate(operands) if operand is self._input()]
+        if not places or type(product) is not Tensor or product.grad_fn is None:
+            return False
+
+        def note(gradients: tuple[Any, ...], _: object) -> None:
+            self._preceded = gradients[places[0]] is not None
+
+        if product.grad_fn.name() == "MulBackward0":
+            product.grad_fn.register_hook(note)
+        return True
+
+    def _spread(self, gradients: tuple[Any, ...], _: object) -> tuple[Tensor] | None:
+        preceded, self._preceded = self._preceded, False
+        # A division lays its result out as the mean's own backward does.
+        return None if preceded or gradients[0] is None else (gradients[0] / 1,)
+
+
+def mean(
+    input: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Sum] | None:
     """`function(*args, **kwargs)` if that is a mean of `input`, and otherwise None."""
     if type(function) is BuiltinMethodType and function.__self__ is input:
         function, args = function.__name__ == "mean" and torch.mean, (input, *args)
@@ -50,16 +84,16 @@ def mean(input: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     if function is torch.mean and kwargs.keys() <= {"dim", "keepdim"}:
         return _divided_sum(*args, **kwargs)
-    sizes = [*args[1:], *(value for name, value in kwargs.items() if name == "output_size")]
-    whole = len(args) + len(kwargs) == 2 and repr(sizes) in ("[1]", "[(1, 1)]", "[[1, 1]]")
-    if function is not F.adaptive_avg_pool2d or not whole:
+    if function is not F.adaptive_avg_pool2d or len(args) + len(kwargs) != 2:
         return None
-    result, channels = _divided_sum(input, (2, 3), keepdim=True), input.shape[1]
+    if repr(kwargs.get("output_size") if kwargs else args[1]) not in ("1", "(1, 1)", "[1, 1]"):
+        return None
+    (result, total), channels = _divided_sum(input, (2, 3), keepdim=True), input.shape[1]
     if _compat.suggest_memory_format(input) == torch.channels_last:
-        return result.as_strided_(result.shape, (channels, 1, channels, channels))
-    return result
+        result.as_strided_(result.shape, (channels, 1, channels, channels))
+    return result, total
 
 
-def _divided_sum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _divided_sum(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Sum]:
     total = torch.sum(input, *args, **kwargs)
-    return torch.div(total, input.numel() // total.numel())
+    return torch.div(total, input.numel() // total.numel()), Sum(input, total)

@@ -184,7 +184,7 @@ class _Editor:
         function: Any = call.func
         if kind == "call":
             return self._consume(
-                kind, call, [self._value(function), self._held(call.args[0])], call.args[1:]
+                kind, call, [self._callee(function), self._held(call.args[0])], call.args[1:]
             )
         if kind == "add":
             return _queue("add", self._value(function), *map(self._held, call.args))
@@ -192,6 +192,15 @@ class _Editor:
         if kind == "method":
             return _queue("method", value, name)
         return _queue("add", name, value, self._held(call.args[0]))
+
+    def _callee(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Attribute(value=ast.Name(id=name)) if name not in self._flow.variables:
+                pass
+            # A name that starts with two underscores is mangled, and a peek must not force.
+            case ast.Attribute() if not node.attr.startswith("__") and node.attr not in PEEKS:
+                return _at(_queue("callee", self._value(node.value), ast.Constant(node.attr)), node)
+        return self._value(node)
 
     def _consume(
         self, method: str, call: ast.Call, first: list[ast.expr], rest: list[ast.expr]
