@@ -1,13 +1,19 @@
 """Writes modules at random, and compares each with its converted copy."""
 
+import copy
 import random
+import re
+from collections import Counter
 
 import pytest
 import torch
-from helpers import assert_close, both, images, load_module
+from helpers import assert_close, images, load_module, randomised
 from torch.nn import functional as F
 
 import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+from mkldnn_bn._fusion import squeeze
+from mkldnn_bn._routes import depthwise
 
 HEAD = """
 import torch
@@ -24,6 +30,14 @@ class Gate(nn.Module):
     def forward(self, x):
         return x * self.layers[0].running_var.sum()
 
+class Squeeze(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.pool = nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1)
+    def forward(self, x):
+        x = F.silu(self.bn(x))
+        return x * self.pool(x).sigmoid()
+
 class Base(nn.Module):
     def __init__(self, child=None):
         super().__init__()
@@ -33,6 +47,8 @@ class Base(nn.Module):
         self.unit = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
         self.relu, self.silu, self.prelu = nn.ReLU(inplace=True), nn.SiLU(), nn.PReLU()
         self.skip, self.drop, self.flag = nn.Identity(), nn.Dropout(0.3), True
+        self.depthwise, self.squeeze = nn.Conv2d(3, 3, 3, padding=1, groups=3), Squeeze()
+        self.dense = nn.Conv2d(3, 3, 3, padding=1)
 """
 NORMS = [
     "self.bn0({})",
@@ -40,6 +56,10 @@ NORMS = [
     "self.bn2(self.conv({}))",
     "self.bn0(self.conv({}))",
     "self.unit({})",
+    "self.bn1(self.depthwise({}))",
+    "self.depthwise(self.silu(self.bn2({})))",
+    "self.bn2(self.dense({}))",
+    "self.dense(self.silu(self.bn0({})))",
 ]
 UNARY = [
     *NORMS,
@@ -54,6 +74,9 @@ UNARY = [
     ]
     * 2,
     "self.conv({})",
+    "self.depthwise({})",
+    "self.dense({})",
+    "self.squeeze({})",
     "self.skip({})",
     "self.drop({})",
     "self.gate({})",
@@ -158,23 +181,43 @@ def observe(model, x, grad):
         yield torch.cat([torch.ones(1), *(gradient.flatten() for gradient in gradients)])
 
 
-@pytest.mark.parametrize("batch", range(6))
-def test_converted_module_does_what_it_did(batch, tmp_path, monkeypatch):
+def expected_of(stock, x, grad):
+    """What stock shows, and whether it then refused a change in place."""
+    seen = []
+    try:
+        seen.extend(observe(stock, x, grad))
+    except RuntimeError as error:
+        if not re.search("in-?place|single memory location", str(error)):
+            raise
+        return seen, True
+    return seen, False
+
+
+# The fused convolutions take only float32, and only float64 shows a small mistake.
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("batch", range(4))
+def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(F, "batch_norm", batch_norm)
-    fused = differentiated = 0
-    for seed in range(batch * 25, batch * 25 + 25):
+    monkeypatch.setattr(depthwise, "pays", lambda *_: True)
+    tolerance, seen = "model" if dtype == torch.float64 else "float32_model", Counter()
+    divided_sum = squeeze._divided_sum
+    monkeypatch.setattr(
+        squeeze, "_divided_sum", lambda *a, **k: seen.update(["squeeze"]) or divided_sum(*a, **k)
+    )
+    for seed in range(batch * 30, batch * 30 + 30):
         (path := tmp_path / f"random_{seed}.py").write_text(Writer(seed).source())
-        written, x = load_module(path), images()
+        written, x = load_module(path), images().float().double()
         for grad in (True, False):
-            ours, stock = both(written.Outer(written.Inner()), save_memory=seed % 2 == 0)
-            expected = []
-            try:
-                expected.extend(observe(stock, x, grad))
-                differentiated += grad
-                fused += not grad and mkldnn_bn.explain(ours, x).fused_share > 0
-            except RuntimeError:  # a change in place that stock's autograd refuses
-                pass
-            for wanted, actual in zip(expected, observe(ours, x, grad), strict=False):
-                assert_close(actual, wanted, "model", f"seed {seed}")
-    assert fused >= 8
-    assert differentiated >= 10
+            model = randomised(written.Outer(written.Inner())).float()
+            ours = mkldnn_bn.convert(copy.deepcopy(model).to(dtype), save_memory=seed % 2 == 0)
+            expected, refused = expected_of(model.double(), x, grad)
+            seen["differentiated"] += grad and not refused
+            with recording() as records:
+                for wanted, actual in zip(expected, observe(ours, x.to(dtype), grad), strict=False):
+                    assert_close(actual, wanted, tolerance, f"seed {seed}")
+            seen.update(
+                {r.engine for r in records} | {"activation" for r in records if r.activation}
+            )
+    assert min(seen["activation"], seen["differentiated"]) >= 10
+    assert seen["squeeze"] >= 3
+    assert (seen["depthwise"] >= 10) == (dtype == torch.float32)

@@ -24,6 +24,10 @@ TOLERANCES = {
     "stock": 2e-5,
     # Whole float64 models, where rounding differences grow from layer to layer. Worst: 3.0e-13.
     "model": 1e-10,
+    # Float32 models of up to 40 layers against float64. Each layer's rounding is scaled up by the
+    # next ones, in stock too, and a mistake in the order of ops shows as 1e-2 or more.
+    # Worst: 4.8e-5.
+    "float32_model": 1e-3,
     # Losses of a float32 network over several steps, in which a few values cross a ReLU's kink.
     # Worst: 2.1e-5.
     "fine_tuning": 1e-3,
