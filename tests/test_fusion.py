@@ -102,7 +102,7 @@ def written_out_adds(self, x):
     return F.relu(torch.add(self.bn2(y), y))
 
 
-@fuses("+relu")
+@fuses("+", "+relu")
 def shortcut_after_the_layer(self, x):
     out = self.bn(self.conv(x))
     out += self.bn2(self.other(x))
@@ -125,7 +125,7 @@ def product_before_the_use(self, x):
     return F.relu(x * self.conv.bias[:, None, None] + y)
 
 
-@fuses("+relu")
+@fuses("+", "+relu")
 def shortcut_in_either_branch(self, x):
     y = self.bn(self.conv(x))
     if self.option is not None:  # noqa: SIM108
@@ -198,7 +198,7 @@ def used_twice_in_one_statement(self, x):
     return F.relu(y) * y
 
 
-@fuses()
+@fuses("+")
 def sum_used_elsewhere(self, x):
     y = self.bn(x) + x
     return torch.cat([F.relu(y), y])
@@ -375,10 +375,14 @@ def list_comprehension(self, x):
     return torch.cat([F.relu(bn(x)) for bn in self.bns])
 
 
+def described(call):
+    return "+" * call.residual + (call.activation or "")
+
+
 def fusions(model, x):
     with recording() as records:
         copy.deepcopy(model)(x)
-    return tuple("+" * r.residual + r.activation for r in records if r.activation)
+    return tuple(filter(None, map(described, records)))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -390,7 +394,7 @@ def test_forward_is_fused_as_expected_and_computes_the_same(name, training):
     assert_same_step(ours, stock, images())
     assert isinstance(ours, cls)
     rows = mkldnn_bn.explain(ours, images()).rows
-    assert {"+" * r.residual + r.activation for r in rows if r.activation} == set(expected)
+    assert set(filter(None, map(described, rows))) == set(expected)
     assert not any("cannot be read" in row.reason for row in rows)
 
 
