@@ -121,6 +121,22 @@ def test_large_image_with_a_large_mean_has_the_same_bits_on_any_thread_count(mem
 
 
 @pytest.mark.parametrize("memory_format", FORMATS)
+def test_large_mean_that_reaches_the_convolution_costs_no_more_than_in_stock(memory_format):
+    """The output is rounded to float32, mean and all, before the layer removes that mean."""
+    model = chain(32, before=False, padding=0)
+    ours, wide, x = pair(model, (6, 32, 40, 30), memory_format, mean=1000)
+    stock = copy.deepcopy(wide).float().to(memory_format=FORMATS[0])
+    with recording() as records:
+        actual = step(ours, x)
+    assert [r.engine for r in records].count("depthwise") == 2
+    theirs, expected = step(stock, x.contiguous()), step(wide, x.double().contiguous())
+    for name in ("output", "input", "0.weight"):
+        assert error(actual[name], expected[name]) <= 2 * error(theirs[name], expected[name]), name
+    for name in ("1.running_mean", "1.running_var"):
+        assert_close(actual[name], expected[name], "simd", name)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_autocast_is_nearer_to_float64_than_stock(isa, stride, memory_format):
     ours, wide, x = pair(chain(27, 5, stride), (4, 27, 19, 21), memory_format)
