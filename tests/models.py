@@ -1,5 +1,6 @@
 """Small models that several test files share."""
 
+import torch
 from torch import nn
 from torch.nn import functional as F
 
@@ -31,6 +32,22 @@ class Block(nn.Module):
         out += identity
         out = self.relu(out)
         return out
+
+
+class Fixed(nn.Module):
+    """As detectors write it."""
+
+    added = 1e-5
+
+    def __init__(self, channels):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(channels) + 0.5)
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + self.added).rsqrt()
+        shift = self.bias - self.running_mean * scale
+        return x * scale.view(1, -1, 1, 1) + shift.view(1, -1, 1, 1)
 
 
 def small_net():

@@ -15,7 +15,7 @@ from helpers import (
     step_results,
     tolerance_for,
 )
-from models import asserted
+from models import Fixed, asserted
 from torch import nn
 from torch.nn import functional as F
 
@@ -148,7 +148,8 @@ def test_slope_and_branch_kernels_match_float64(isa, dtype, layout):
             leaves = [each.detach().to(wanted).requires_grad_() for each in (x, y)]
             with recording() as records:
                 output = model(*leaves)
-            assert all(record.residual for record in records)
+            layers = (2 if second else 1) * (model is ours)
+            assert [record.residual for record in records] == [True] * layers
             gradients = torch.autograd.grad(output, [*leaves, *model.parameters()], dy.to(wanted))
             results.append([output, *gradients])
         for pair in zip(*results, strict=True):
@@ -254,22 +255,6 @@ def test_registered_activation_is_fused():
     for arguments in [(Leaky, "tanh"), (Leaky(), "relu"), (nn.Tanh, "relu")]:
         with pytest.raises((TypeError, ValueError), match="must be"):
             mkldnn_bn.register_activation(*arguments)
-
-
-class Fixed(nn.Module):
-    """As detectors write it."""
-
-    added = 1e-5
-
-    def __init__(self, channels):
-        super().__init__()
-        for name in ("weight", "bias", "running_mean", "running_var"):
-            self.register_buffer(name, torch.rand(channels) + 0.5)
-
-    def forward(self, x):
-        scale = self.weight * (self.running_var + self.added).rsqrt()
-        shift = self.bias - self.running_mean * scale
-        return x * scale.view(1, -1, 1, 1) + shift.view(1, -1, 1, 1)
 
 
 class OtherEps(Fixed):
