@@ -5,6 +5,7 @@ import gc
 import sys
 import warnings
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch.fx.experimental import optimization
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -43,18 +45,19 @@ def test_graph_traced_before_dispatch_has_the_layers_ops():
     assert_close(graph(x := images()), stock(x), "model")
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_absent_gradient_stays_absent(compiled):
+@pytest.mark.parametrize("mode", ["eager", "dispatch_mode", "compiled"])
+def test_absent_gradient_stays_absent(mode):
     class Stop(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, gradient: None)
 
     model, _ = both(relu_net())
-    with (
-        torch.utils.flop_counter.FlopCounterMode(display=False) if compiled else torch.enable_grad()
-    ):
-        Stop.apply(model(images())).sum().backward()
+    graphs = []
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    with FlopCounterMode(display=False) if mode == "dispatch_mode" else nullcontext():
+        Stop.apply((compiled if mode == "compiled" else model)(images())).sum().backward()
     assert [parameter.grad for parameter in model.parameters()] == [None, None]
+    assert ["mkldnn_bn" in graph.code for graph in graphs] == [True] * (mode == "compiled")
 
 
 def test_gradients_are_those_of_the_forward_that_ran():
