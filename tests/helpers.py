@@ -266,9 +266,12 @@ def check_stored_models(name):
     stored = torch.load(ROOT / "tests/data" / name, weights_only=False)
     for kind, entry in stored.items():
         model = entry["model"]
+        tolerance = "model" if entry["input"].dtype == torch.float64 else "simd"
         with recording() as records:
-            assert_close(model(entry["input"]), entry["output"], "model", kind)
-        assert [record.activation for record in records] == entry["activations"], kind
+            assert_close(model(entry["input"]), entry["output"], tolerance, kind)
+        layers = [record for record in records if record.engine != "depthwise"]
+        assert [record.activation for record in layers] == entry["activations"], kind
+        assert len(records) - len(layers) == entry.get("depthwise", 0), kind
         mkldnn_bn.unfreeze(model)(entry["input"]).sum().backward()
         assert all(parameter.grad is not None for parameter in model.parameters()), kind
         if kind != "built":

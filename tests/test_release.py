@@ -1,14 +1,20 @@
-"""What release 0.1 offered and stored is still there. The files in tests/data come from it."""
+"""What each release offered and stored is still there. The files in tests/data come from them."""
 
 import inspect
 import json
 
 import pytest
+import torch
 from helpers import ROOT, check_stored_models
 
 import mkldnn_bn
 
-API = json.loads((ROOT / "tests/data/api_0_1.json").read_text())
+DATA = ROOT / "tests/data"
+API = {
+    (release, name): entry
+    for release in ("0_1", "0_2")
+    for name, entry in json.loads((DATA / f"api_{release}.json").read_text()).items()
+}
 
 
 def described(parameter):
@@ -16,9 +22,9 @@ def described(parameter):
     return f"{parameter.replace(annotation=parameter.empty)}{keyword}"
 
 
-@pytest.mark.parametrize("name", API)
-def test_public_name_takes_the_arguments_that_it_took(name):
-    value, released = getattr(mkldnn_bn, name), API[name]
+@pytest.mark.parametrize(("release", "name"), API)
+def test_public_name_takes_the_arguments_that_it_took(release, name):
+    value, released = getattr(mkldnn_bn, name), API[release, name]
     assert name in mkldnn_bn.__all__
     assert [member for member in released["members"] if not hasattr(value, member)] == []
     if callable(value):
@@ -28,5 +34,26 @@ def test_public_name_takes_the_arguments_that_it_took(name):
         assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in parameters[count:])
 
 
-def test_every_kind_of_pickled_model_loads():
-    assert len(check_stored_models("models_0_1.pt")) == 6
+@pytest.mark.parametrize(("release", "kinds"), [("0_1", 6), ("0_2", 7)])
+def test_every_kind_of_pickled_model_loads(release, kinds):
+    assert len(check_stored_models(f"models_{release}.pt")) == kinds
+
+
+def test_pickled_layers_keep_their_settings():
+    stored = torch.load(DATA / "models_0_2.pt", weights_only=False)
+    for kind, entry in stored.items():
+        layers = [m for m in entry["model"].modules() if isinstance(m, torch.nn.BatchNorm2d)]
+        assert [layer.activation for layer in layers] == entry["named"], kind
+        with torch.profiler.profile() as profile:
+            entry["model"](entry["input"]).sum().backward()
+        rebuilt = [event.name for event in profile.events()].count("mkldnn_bn::rebuild")
+        assert rebuilt == 2 * (kind == "save_memory"), kind
+
+
+def test_stored_comparison_of_a_model_loads(command):
+    path = DATA / "bench_format_2.json"
+    rows = json.loads(path.read_text())["rows"]
+    assert [(row.name, row.timing.seconds) for row in mkldnn_bn.Comparison.load(path)] == [
+        (row["name"], row["timing"]["seconds"]) for row in rows
+    ]
+    assert "+ save_memory" in command("bench", "--load", path)
