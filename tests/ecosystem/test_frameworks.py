@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 from accelerate import Accelerator
-from helpers import ROOT, assert_close, both, randomised
+from helpers import ROOT, assert_close, both, randomised, torchrun
 from models import small_net
 from monai.data import MetaTensor
 from monai.networks.nets import UNet
-from test_distributed import torchrun
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording

@@ -43,7 +43,7 @@ def test_links_lead_somewhere():
 
 
 def test_support_table_names_real_tests():
-    sources = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     names = re.findall(r"`(test_\w+)`", PAGES["support.md"].read_text())
     assert names
     assert [name for name in names if f"def {name}(" not in sources] == []

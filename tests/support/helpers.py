@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import textwrap
@@ -19,7 +20,7 @@ from torch.nn import functional as F
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LAYOUTS = ("contiguous", "channels_last", "blocked8", "blocked16")
 HALVES = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float32, torch.float64, *HALVES)
@@ -297,10 +298,21 @@ def load_module(path):
 def run_python(code=None, *args, timeout=300, check=True, cwd=None, **variables):
     """Runs Python in a new process, with extra environment variables."""
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    path = os.pathsep.join(
+        [str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
     environment = {**os.environ, "PYTHONPATH": path, **variables}
     result = subprocess.run(
         command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def torchrun(ranks, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "torch.distributed.run", *options, *arguments]
+    return run_python(None, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout

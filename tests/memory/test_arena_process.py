@@ -202,7 +202,7 @@ def test_import_leaves_torchs_allocator_alone():
 
 
 def compile_native(name, output, *flags):
-    command = [os.environ.get("CXX", "g++"), "-std=c++20", ROOT / "tests/native" / name]
+    command = [os.environ.get("CXX", "g++"), "-std=c++20", ROOT / "tests/memory/native" / name]
     subprocess.run([*command, "-o", output, *flags], check=True)
 
 

@@ -1,8 +1,7 @@
 """`python -m mkldnn_bn run` starts a program as `python` does."""
 
 import pytest
-from helpers import run_python
-from test_distributed import torchrun
+from helpers import run_python, torchrun
 
 PROGRAM = """
 import atexit, multiprocessing, sys

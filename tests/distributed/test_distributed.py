@@ -1,10 +1,8 @@
 """SyncBatchNorm in real processes, on loopback. The checks are in distributed_worker.py."""
 
-import socket
-
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, torchrun
 
 import mkldnn_bn
 
@@ -22,18 +20,9 @@ CHECKS = [
 ]
 
 
-def torchrun(ranks, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = ["-m", "torch.distributed.run", *options, *arguments]
-    return run_python(None, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout
-
-
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_act_as_one_process(ranks):
-    output = torchrun(ranks, ROOT / "tests/distributed_worker.py", *CHECKS)
+    output = torchrun(ranks, ROOT / "tests/distributed/distributed_worker.py", *CHECKS)
     counts = [output.count(f"passed {name}\n") for name in CHECKS]
     assert counts == [ranks] * (len(CHECKS) - 1) + [ranks - 1]
 
