@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "channels.h"
+#include "norm/engine.h"
 #include "onednn/engine.h"
-#include "simd/engine.h"
 
 namespace mkldnn_bn {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "half.h"
+#include "base/half.h"
 #include "problem.h"
 
 namespace mkldnn_bn {

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "base/threading.h"
 #include "problem.h"
-#include "runtime/threading.h"
 
 namespace mkldnn_bn {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "activation_list.h"
+#include "simd/activation_list.h"
 
 namespace mkldnn_bn {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/threading.h"
+#include "memory/arena.h"
 #include "norm/channels.h"
 #include "norm/padding.h"
 #include "primitives.h"
-#include "runtime/arena.h"
-#include "runtime/threading.h"
 
 namespace mkldnn_bn::onednn {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "base/fork_safe_mutex.h"
 #include "engine.h"
-#include "runtime/fork_safe_mutex.h"
 
 namespace mkldnn_bn::onednn {
 namespace {

@@ -2,17 +2,17 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "base/dispatch.h"
 #include "depthwise.h"
+#include "memory/arena.h"
+#include "memory/headroom.h"
+#include "memory/torch_allocator.h"
 #include "names.h"
 #include "norm/batch_norm.h"
+#include "norm/engine.h"
+#include "norm/reorder.h"
 #include "onednn/engine.h"
 #include "plan.h"
-#include "runtime/arena.h"
-#include "runtime/headroom.h"
-#include "runtime/torch_allocator.h"
-#include "simd/dispatch.h"
-#include "simd/engine.h"
-#include "simd/reorder.h"
 
 namespace mkldnn_bn::python {
 namespace {

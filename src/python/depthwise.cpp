@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "depthwise/engine.h"
+#include "conv/depthwise/engine.h"
 #include "names.h"
 #include "plan.h"
 

@@ -2,7 +2,7 @@
 
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
-#include "simd/engine.h"
+#include "norm/engine.h"
 
 #define MKLDNN_BN_FIELD(record, name) py::getattr(record, MKLDNN_BN_STRING(name))
 

@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "norm/half.h"
+#include "base/half.h"
 #include "norm/problem.h"
 
 #define MKLDNN_BN_INLINE __attribute__((always_inline)) inline

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "runtime/c10_abi.h"
+#include "memory/c10_abi.h"
 
 namespace ours = mkldnn_bn::c10;
 

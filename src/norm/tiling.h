@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
+#include "base/threading.h"
 #include "kernels.h"
-#include "runtime/threading.h"
 
 namespace mkldnn_bn::simd {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "dispatch.h"
+#include "base/dispatch.h"
 #include "norm/channels.h"
 #include "pipeline.h"
 

@@ -7,9 +7,9 @@
 
 #include <algorithm>
 
+#include "base/threading.h"
 #include "kernels.h"
 #include "problem.h"
-#include "runtime/threading.h"
 
 namespace mkldnn_bn::depthwise {
 

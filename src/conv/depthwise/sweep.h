@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bands.h"
-#include "runtime/arena.h"
+#include "memory/arena.h"
 
 namespace mkldnn_bn::depthwise {
 

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <utility>
 
+#include "base/threading.h"
 #include "kernels.h"
-#include "runtime/threading.h"
 
 #define MKLDNN_BN_VECTOR_BYTES 16
-#include "vec.h"
+#include "simd/vec.h"
 
 namespace mkldnn_bn::simd {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <stdexcept>
 
+#include "base/dispatch.h"
 #include "norm/channels.h"
-#include "simd/dispatch.h"
 #include "sweep.h"
 
 namespace mkldnn_bn::depthwise {

@@ -2,8 +2,8 @@
 // and names each copy's entry point MKLDNN_BN_KERNELS.
 #include "kernels.h"
 
-#include "activations.h"
 #include "drivers.h"
+#include "simd/activations.h"
 
 namespace mkldnn_bn::simd {
 namespace {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "vec.h"
+#include "simd/vec.h"
 
 namespace mkldnn_bn::simd {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "depthwise/kernels.h"
-#include "kernels.h"
+#include "conv/depthwise/kernels.h"
+#include "norm/kernels.h"
 
 namespace mkldnn_bn::simd {
 

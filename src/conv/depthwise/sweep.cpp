@@ -2,9 +2,9 @@
 
 #include <atomic>
 
+#include "base/dispatch.h"
 #include "norm/channels.h"
-#include "simd/dispatch.h"
-#include "simd/pipeline.h"
+#include "norm/pipeline.h"
 
 namespace mkldnn_bn::depthwise {
 namespace {
