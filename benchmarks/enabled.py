@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import baselines
 
 from mkldnn_bn._core.table import format_table
-from mkldnn_bn._routes import aten
+from mkldnn_bn._norm import aten
 from mkldnn_bn.bench.cases import FORMATS, RESNET50, SMALL_SHAPES, Case, Contenders
 from mkldnn_bn.bench.timing import interleave, progress
 

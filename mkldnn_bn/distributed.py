@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from . import _routes
+from . import _norm
 from ._core.call import Operands, Options
 from .modules import Layer
 
@@ -82,10 +82,10 @@ class SyncBatchNorm(Layer):
     def _run(self, operands: Operands, options: Options) -> Any:
         if options.group is _UNKNOWN:
             return torch.compiler.disable(self._run_uncompiled)(operands, options)
-        return _routes.run(operands, options)
+        return _norm.run(operands, options)
 
     def _run_uncompiled(self, operands: Operands, options: Options) -> Any:
-        return _routes.run(operands, options._replace(group=self._group()))
+        return _norm.run(operands, options._replace(group=self._group()))
 
 
 # What `convert` makes of a layer, which stays an instance of its class. Pickles name these.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _routes
+from . import _norm
 from ._core import activations, checks
 from ._core.call import Operands, Options
 from .layout import BlockedTensor
@@ -55,4 +55,4 @@ def batch_norm(
         operands, fused = operands._replace(slope=activation.weight), activations.PRELU
     else:
         fused = activations.parse(activation)
-    return cast(Input, _routes.run(operands, Options(training, momentum, eps, fused)))
+    return cast(Input, _norm.run(operands, Options(training, momentum, eps, fused)))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _compat, _routes
+from . import _compat, _norm
 from ._core import activations, freezing
 from ._core.activations import Activation
 from ._core.call import Operands, Options
-from ._routes import fx
-from ._routes.scripted import Scriptable
+from ._norm import fx
+from ._norm.scripted import Scriptable
 from .layout import BlockedTensor
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Fusable(nn.Module):
         """What `forward(input)` computes, with the layer's state as it is now."""
         raise NotImplementedError
 
-    _run = staticmethod(_routes.run)
+    _run = staticmethod(_norm.run)
 
     def _normalize(self, input: Any) -> Any:
         return self._run(*self._call(input))
@@ -53,7 +53,7 @@ class Fusable(nn.Module):
 
     def _keeps_input(self, operands: Operands) -> bool:
         """Whether the class that it stands in for saves its input for this call's backward."""
-        return _routes.eager.is_differentiated(operands)
+        return _norm.eager.is_differentiated(operands)
 
     def _has_own_forward(self) -> bool:
         """Whether `forward` is `_normalize` and then the followers."""

@@ -7,7 +7,7 @@ import threading
 from contextlib import AbstractContextManager, ExitStack
 
 from ._native import arena
-from ._routes import aten
+from ._norm import aten
 
 _lock = threading.RLock()
 os.register_at_fork(

@@ -8,7 +8,7 @@ import mkldnn_bn
 from mkldnn_bn.__main__ import main
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
-from mkldnn_bn._routes import eager
+from mkldnn_bn._norm import eager
 
 
 @pytest.fixture(autouse=True)

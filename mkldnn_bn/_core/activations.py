@@ -211,7 +211,7 @@ class Elu(Kind):
 
 
 class Prelu(Kind):
-    """Only the kernels take its slope. On the other routes, `_routes.run` applies it."""
+    """Only the kernels take its slope. On the other routes, `_norm.run` applies it."""
 
     name, module, functions, learned = "prelu", nn.PReLU, ("prelu",), True
     arguments: ClassVar = {"weight": None}

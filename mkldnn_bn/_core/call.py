@@ -30,7 +30,7 @@ class Options(NamedTuple):
     layer: object = None  # whose call it is, for `explain`
     # Only the kernels' routes take the rest.
     measured: Tensor | None = None  # the input's count, means and biased variances, if known
-    begun: Any = None  # what `_routes.begin` returned for this call
+    begun: Any = None  # what `_norm.begin` returned for this call
     branch: Any = None  # the same for another call, whose output is the residual
 
 

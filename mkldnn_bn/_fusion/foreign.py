@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from .._core.call import Operands, Options
 from .._native.geometry import memory_format_of
-from .._routes import fx
+from .._norm import fx
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, Layer
 from . import derived, runtime

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _routes
+from .. import _norm
 from .._core import activations
 from .._native.geometry import memory_format_of
-from .._routes import depthwise, rebuilding
+from .._norm import recompute
+from .._stages import depthwise
 from ..layout import PLAIN_TYPES, is_plain
 from ..modules import Fusable
 from . import patterns, reasons
@@ -132,8 +133,8 @@ class Pending(Held):
 
     def begin(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
-        if self.options.begun is None and _routes.can_begin(self.operands, self.options):
-            self.options = self.options._replace(begun=_routes.begin(self.operands, self.options))
+        if self.options.begun is None and _norm.can_begin(self.operands, self.options):
+            self.options = self.options._replace(begun=_norm.begin(self.operands, self.options))
         return self.options.begun is not None
 
     def meanings(self) -> tuple[Any, activations.Activation, Tensor | None]:
@@ -178,7 +179,7 @@ class Pending(Held):
             operands, self.options._replace(activation=activation, branch=branch)
         )
         if self.layer._fusion.rebuilt and term is None:
-            self.rebuild = rebuilding.rebuilder(output, operands)
+            self.rebuild = recompute.rebuilder(output, operands)
         return output
 
 

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._compat import checkpointing
-from .._routes import depthwise, rebuilding
+from .._norm import recompute
+from .._stages import depthwise
 from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Fusable, Layer
 from . import derived, meanings, originals, reasons, squeeze
@@ -275,7 +276,7 @@ class Queue(Waiting):
             return expansion
         output = module(input)
         if rebuild is not None:
-            rebuilding.forget(output, input, rebuild)
+            recompute.forget(output, input, rebuild)
         if any_layout:
             output = output.contiguous()
         return Held(output) if type(output) is Tensor else output

@@ -13,9 +13,9 @@ from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
 from .._fusion import reasons
-from .._fusion.rewrite.forecast import Forecast
 from ..modules import Fusable
 from . import frozen, fusion, layers, trial
+from .forecast import Forecast
 from .report import Report, Row
 
 

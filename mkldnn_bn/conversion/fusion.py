@@ -11,8 +11,8 @@ from torch import nn
 from .._fusion import derived, meanings
 from .._fusion.patterns import ADD, DEPTHWISE
 from .._fusion.rewrite import classes
-from .._fusion.rewrite.forecast import Forecast, Outcome, forecast
 from ..modules import Fusable, Fusion
+from .forecast import Forecast, Outcome, forecast
 
 # A derived class keeps its base alive, and so the id in its key valid.
 _classes: WeakValueDictionary[Any, type[nn.Module]] = WeakValueDictionary()

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._fusion import squeeze
-from mkldnn_bn._routes import depthwise
+from mkldnn_bn._stages import depthwise
 
 HEAD = """
 import torch

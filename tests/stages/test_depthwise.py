@@ -15,7 +15,7 @@ from mkldnn_bn._core.activations import KINDS, NAMES
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._native import depthwise as native
 from mkldnn_bn._native.geometry import Geometry
-from mkldnn_bn._routes import depthwise
+from mkldnn_bn._stages import depthwise
 
 FORMATS = [torch.contiguous_format, torch.channels_last]
 SHAPES = [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (5, 48, 17, 8)]

@@ -22,8 +22,8 @@ from .._core.call import Gradients, Needs, Saved
 from .._native import depthwise, plans
 from .._native.geometry import Geometry, dense_geometry
 from .._native.memory import conform
+from .._norm import eager, higher_order, reference
 from ..layout import PLAIN_TYPES, is_plain
-from . import eager, higher_order, reference
 
 
 def pays(shape: Sequence[int], planar: bool, size: int) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ... import _compat
-from .. import derived, meanings, reasons
-from . import liveness
-from .flow import PEEKS, Flow
+from .. import _compat
+from .._fusion import derived, meanings, reasons
+from .._fusion.rewrite import liveness
+from .._fusion.rewrite.flow import PEEKS, Flow
 
 UNKNOWN = object()
 Values = set[Any]

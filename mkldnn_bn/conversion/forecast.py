@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._routes import depthwise
-from ...modules import Fusable
-from .. import derived, meanings, originals, patterns, reasons, runtime
-from ..patterns import ADD, DEPTHWISE
-from . import classes
-from .source import source_of
+from .._fusion import derived, meanings, originals, patterns, reasons, runtime
+from .._fusion.patterns import ADD, DEPTHWISE
+from .._fusion.rewrite import classes
+from .._fusion.rewrite.source import source_of
+from .._stages import depthwise
+from ..modules import Fusable
 from .walker import UNKNOWN, Values, Walker
 
 _MAX_DEPTH = 64
