@@ -22,7 +22,7 @@ class Shape:
     def __init__(
         self, *, batch: int, channels: int, spatial: int, layout: str, block: int, dtype: str
     ) -> None: ...
-    def mask_bytes(self) -> int: ...
+    def relu_bits_bytes(self) -> int: ...
     def chunks(self) -> int: ...
     def work_shares(self, threads: int, with_sums: bool, /) -> list[int]: ...
 
@@ -46,24 +46,31 @@ class Plan:
         engine: str,
         data: TensorSpec,
         vector: TensorSpec,
-        mask: TensorSpec,
+        relu_bits: TensorSpec,
     ) -> None: ...
     def forward(
         self,
         operands: Operands,
         options: Options,
         differentiated: bool,
-        step: Step | None,
+        state: NormState | None,
         make: _Make,
         /,
-    ) -> tuple[Tensor, Tensor | None, Step] | None: ...
-    def begin(self, operands: Operands, options: Options, step: Step | None, /) -> Step | None: ...
+    ) -> tuple[Tensor, Tensor | None, NormState] | None: ...
+    def prepare(
+        self, operands: Operands, options: Options, state: NormState | None, /
+    ) -> NormState | None: ...
     def finish(
-        self, operands: Operands, begun: Step, differentiated: bool, branch: Step | None, /
-    ) -> tuple[Tensor, Tensor | None, Step] | None: ...
+        self,
+        operands: Operands,
+        prepared: NormState,
+        differentiated: bool,
+        branch: NormState | None,
+        /,
+    ) -> tuple[Tensor, Tensor | None, NormState] | None: ...
 
-class Step:
-    def __init__(self, plan: Plan, other: Step = ..., /) -> None: ...
+class NormState:
+    def __init__(self, plan: Plan, other: NormState = ..., /) -> None: ...
     @property
     def engine(self) -> str: ...
     @property
@@ -109,7 +116,7 @@ class DepthwisePlan:
         input: Tensor,
         filter: Tensor,
         bias: Tensor | None,
-        layer: Step | None,
+        layer: NormState | None,
         measure: bool,
         /,
     ) -> tuple[Tensor, Tensor | None]: ...
@@ -118,7 +125,7 @@ class DepthwisePlan:
         input: Tensor,
         filter: Tensor,
         grad_output: Tensor,
-        layer: Step | None,
+        layer: NormState | None,
         needs: Needs,
         /,
     ) -> Gradients: ...

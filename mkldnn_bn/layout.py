@@ -97,7 +97,7 @@ def check_blocked(blocked: BlockedTensor) -> None:
     checks.dtype(blocked.data.dtype)
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether the kernels can use `tensor`'s memory with no tracer or transform missing it."""
     return (
         _compat.mode() == "eager"
@@ -123,7 +123,7 @@ class MkldnnBnReorder(torch.autograd.Function):
         if source.block:
             return from_dense(gradient, source.block), None, None
         # Batched gradients support no other format.
-        memory_format = source.memory_format if is_plain(gradient) else torch.contiguous_format
+        memory_format = source.memory_format if is_eager_cpu(gradient) else torch.contiguous_format
         return to_dense(BlockedTensor(gradient, source.shape), memory_format), None, None
 
 
@@ -138,7 +138,7 @@ def _reorder(input: Tensor, source: Geometry, target: Geometry) -> Tensor:
 
 def from_dense(input: Tensor, block: int) -> Tensor:
     """The `data` of a dense tensor's blocked form."""
-    if not is_plain(input):
+    if not is_eager_cpu(input):
         return blocking.to_blocked(input, block)
     source = dense_geometry(input.shape, input.stride(), input.dtype)
     return _reorder(input, source, blocked_geometry(input.shape, input.dtype, block))
@@ -185,7 +185,7 @@ def to_dense(
     if not isinstance(input, BlockedTensor):
         return input.contiguous(memory_format=memory_format)
     check_blocked(input)
-    if not is_plain(input.data):
+    if not is_eager_cpu(input.data):
         dense = blocking.to_dense(input.data, input.shape[1])
         if memory_format == torch.contiguous_format:
             return dense

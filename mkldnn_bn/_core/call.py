@@ -29,8 +29,8 @@ class Options(NamedTuple):
     group: Any = None  # the process group to share statistics with
     layer: object = None  # whose call it is, for `explain`
     # Only the kernels' routes take the rest.
-    measured: Tensor | None = None  # the input's count, means and biased variances, if known
-    begun: Any = None  # what `_norm.begin` returned for this call
+    moments: Tensor | None = None  # the input's count, means and biased variances, if known
+    prepared: Any = None  # what `_norm.prepare` returned for this call
     branch: Any = None  # the same for another call, whose output is the residual
 
 
@@ -39,7 +39,7 @@ class Saved(NamedTuple):
 
     input: Any  # None where a frozen layer can do without
     residual: Tensor | None = None
-    mask: Tensor | None = None
+    relu_bits: Tensor | None = None
 
 
 # For the input, weight, bias and residual.

@@ -12,7 +12,7 @@ from .._core import activations
 from .._native.geometry import memory_format_of
 from .._norm import recompute
 from .._stages import depthwise
-from ..layout import PLAIN_TYPES, is_plain
+from ..layout import PLAIN_TYPES, is_eager_cpu
 from ..modules import Fusable
 from . import patterns, reasons
 from .patterns import ADD, DEPTHWISE, Step
@@ -73,7 +73,7 @@ class Pending(Held):
         self.steps: list[Step] = []
         self.communicates = layer._communicates()
         self.operands, options = layer._call(input)
-        self.options = options if measured is None else options._replace(measured=measured)
+        self.options = options if measured is None else options._replace(moments=measured)
         self.statistics = self.operands.running_mean
 
     def takes(self, kind: str) -> bool:
@@ -81,7 +81,7 @@ class Pending(Held):
             return False
         if (kind == DEPTHWISE and not self._may_save_input()) or (kind == ADD and self.rearranged):
             return False
-        return self.options.begun is None or self.options.begun.has_current_mode()
+        return self.options.prepared is None or self.options.prepared.has_current_mode()
 
     def _may_save_input(self) -> bool:
         """False if stock would let later code change it."""
@@ -94,12 +94,16 @@ class Pending(Held):
 
     def shares_statistics_with(self, tensor: Any) -> bool:
         """Whether `tensor` is a running statistic that this call has yet to update."""
-        if self.value is not None or self.options.begun is not None or type(tensor) is not Tensor:
+        if (
+            self.value is not None
+            or self.options.prepared is not None
+            or type(tensor) is not Tensor
+        ):
             return False
         buffers = [
             each for each in (self.statistics, self.operands.running_var) if each is not None
         ]
-        if not is_plain(tensor) or tensor.layout != torch.strided:
+        if not is_eager_cpu(tensor) or tensor.layout != torch.strided:
             return any(tensor is each for each in buffers)
         return any(each.untyped_storage() is tensor.untyped_storage() for each in buffers)
 
@@ -131,11 +135,13 @@ class Pending(Held):
         fits = slope.dim() < 2 and slope.numel() in (1, input.shape[1])
         return fits and type(input) is Tensor and not input.is_mkldnn and input.dtype == dtype
 
-    def begin(self) -> bool:
+    def prepare(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
-        if self.options.begun is None and _norm.can_begin(self.operands, self.options):
-            self.options = self.options._replace(begun=_norm.begin(self.operands, self.options))
-        return self.options.begun is not None
+        if self.options.prepared is None and _norm.can_prepare(self.operands, self.options):
+            self.options = self.options._replace(
+                prepared=_norm.prepare(self.operands, self.options)
+            )
+        return self.options.prepared is not None
 
     def meanings(self) -> tuple[Any, activations.Activation, Tensor | None]:
         """The term that is added, the activation and its slope."""
@@ -158,8 +164,8 @@ class Pending(Held):
         term, activation, slope = self.meanings()
         branch = None
         unread = activation.name in patterns.WITHOUT_RESIDUAL
-        if is_pending(term) and unread and term.begin() and self.begin():
-            branch = term.options.begun
+        if is_pending(term) and unread and term.prepare() and self.prepare():
+            branch = term.options.prepared
             term.value = term.operands.input  # spent: nothing refers to it but the queue
             residual = None
         else:
@@ -189,7 +195,7 @@ class Convolution(Held):
     def __init__(self, module: nn.Conv2d, input: Any) -> None:
         super().__init__()
         self.module, self.input = module, input
-        self.measured: Tensor | None = None
+        self.moments: Tensor | None = None
         self.rearranged = is_rearranged(input)
 
     @staticmethod
@@ -203,15 +209,15 @@ class Convolution(Held):
         if self.value is not None:
             return self.value
         before, self.input = self.input, None
-        if isinstance(before, Pending) and before.takes(DEPTHWISE) and before.begin():
-            layer = depthwise.Before(before.options.begun, before.meanings()[1])
+        if isinstance(before, Pending) and before.takes(DEPTHWISE) and before.prepare():
+            layer = depthwise.Before(before.options.prepared, before.meanings()[1])
             input, before.value = before.operands.input, before.operands.input
         else:
             layer, input = None, take(before, any_layout=True)[0]
         if layer is None and reader is None:
             self.value = self.module(input)
         else:
-            self.value, self.measured = depthwise.run(self.module, input, layer, reader)
+            self.value, self.moments = depthwise.run(self.module, input, layer, reader)
         return self.value
 
 
@@ -221,7 +227,7 @@ class Expansion(Held):
     def __init__(self, module: nn.Module, input: Tensor) -> None:
         super().__init__()
         self.module, self.input = module, input
-        self.measured = None
+        self.moments = None
 
     def compute(self, reader: Any = None) -> Any:
         if self.value is None:
@@ -235,6 +241,6 @@ class Expansion(Held):
 def give_way(pending: Pending, *, writes: bool) -> None:
     """Other code is about to run. It may read the layer's statistics and, if it `writes`, change
     any tensor that it can reach."""
-    if (writes and not pending.private) or not pending.begin():
+    if (writes and not pending.private) or not pending.prepare():
         reasons.note(pending.layer, reasons.EXPOSED)
         pending.compute()

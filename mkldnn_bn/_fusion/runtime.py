@@ -42,7 +42,7 @@ _MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
 _SEQUENTIAL = originals.of(nn.Sequential, "forward")
 
 
-def is_plain(module: nn.Module) -> bool:
+def has_no_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward` and nothing else."""
     return type(module).__call__ is nn.Module.__call__ and not _compat.has_hooks(module)
 
@@ -92,7 +92,7 @@ class Queue(Waiting):
             return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_queue=self)
         if not isinstance(function, nn.Module):
             meaning = meanings.of_function(function, args, kwargs)
-        elif not self._decide(function, is_plain(function)):
+        elif not self._decide(function, has_no_hooks(function)):
             self._note(value, reasons.HOOKED)
             meaning = None
         elif (lazy := derived.lazy_form(derived.forward_of(function))) is not None:
@@ -157,7 +157,7 @@ class Queue(Waiting):
             if not isinstance(function, nn.Module):
                 meaning = meanings.of_function(function, args, kwargs)
             else:
-                plain = self._decide(function, is_plain(function)) and not args and not kwargs
+                plain = self._decide(function, has_no_hooks(function)) and not args and not kwargs
                 meaning = meanings.of_module(function) if plain else None
             if meaning is not None and meaning.in_place:
                 self.call(function, value, *args, **kwargs)
@@ -219,7 +219,9 @@ class Queue(Waiting):
         return function if factor is None else partial(self._average, factor, function)
 
     def _average(self, factor: Tensor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        hooked = isinstance(function, nn.Module) and not self._decide(function, is_plain(function))
+        hooked = isinstance(function, nn.Module) and not self._decide(
+            function, has_no_hooks(function)
+        )
         found = None if hooked else squeeze.mean(factor, function, args, kwargs)
         if found is None:
             return function(*args, **kwargs)
@@ -243,7 +245,7 @@ class Queue(Waiting):
         measured = None
         if fused and isinstance(value, (Convolution, Expansion)) and value.value is None:
             value.compute(reader=layer)
-            measured = value.measured
+            measured = value.moments
         input, private = self._take(value, any_layout=fused)
         rearranged = is_rearranged(value)
         self._hurry()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _compat
-from ..layout import is_plain
+from ..layout import is_eager_cpu
 from . import originals
 
 NAMES = ("mean", "adaptive_avg_pool2d")
@@ -31,7 +31,7 @@ def suits(input: Any) -> bool:
     return (
         type(input) is Tensor
         and not _compat.ops_are_watched()
-        and is_plain(input)
+        and is_eager_cpu(input)
         and input.requires_grad
         and torch.is_grad_enabled()
         and input.layout == torch.strided

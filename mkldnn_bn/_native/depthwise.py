@@ -57,7 +57,7 @@ class Plan:
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        layer: _C.Step | None,
+        layer: _C.NormState | None,
         measure: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """The output and, with `measure`, its count, means and biased variances."""
@@ -70,7 +70,7 @@ class Plan:
         input: Tensor,
         weight: Tensor,
         grad_output: Tensor,
-        layer: _C.Step | None,
+        layer: _C.NormState | None,
         needs: Needs,
     ) -> Gradients:
         """For the input, the layer's weight and bias, and the convolution's."""

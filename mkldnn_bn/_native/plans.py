@@ -17,9 +17,9 @@ from .geometry import Geometry, dtype_name, vector_spec
 from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
-Step = _C.Step
-# Takes the input as the plan reads it, and returns a step that has the batch's statistics.
-Measure = Callable[[Tensor], Step] | None
+NormState = _C.NormState
+# Takes the input as the plan reads it, and returns a state that has the batch's statistics.
+Measure = Callable[[Tensor], NormState] | None
 FORWARD, BACKWARD = "mkldnn_bn::forward", "mkldnn_bn::backward"  # as the profiler shows them
 
 
@@ -37,7 +37,9 @@ class Plan:
     signature: Signature
     native: _C.Plan
 
-    def record(self, direction: str, step: Step, residual: bool, layer: object = None) -> None:
+    def record(
+        self, direction: str, state: NormState, residual: bool, layer: object = None
+    ) -> None:
         if (records := settings.current.records) is not None:
             geometry, name = (
                 self.signature.geometry,
@@ -45,7 +47,7 @@ class Plan:
             )
             records.append(
                 settings.Record(
-                    direction, step.engine, geometry.layout, geometry.shape, name, residual, layer
+                    direction, state.engine, geometry.layout, geometry.shape, name, residual, layer
                 )
             )
 
@@ -66,7 +68,7 @@ def plan_of(signature: Signature) -> Plan:
         engine=signature.engine,
         data=geometry.spec,
         vector=vector_spec(geometry.shape[1], signature.vector_dtype),
-        mask=vector_spec(geometry.native.mask_bytes(), torch.uint8),
+        relu_bits=vector_spec(geometry.native.relu_bits_bytes(), torch.uint8),
     )
     return Plan(signature, native)
 
@@ -79,13 +81,13 @@ def plan_for(operands: Operands, options: Options, geometry: Geometry, engine: s
     return plan_of(Signature(geometry, dtype, source, options.eps, options.activation, engine))
 
 
-def table(step: Step, name: str) -> Tensor:
-    """Two float64 rows of a step, with a column per channel, to read or to write.
+def table(state: NormState, name: str) -> Tensor:
+    """Two float64 rows of a state, with a column per channel, to read or to write.
 
     "statistics" are the mean and the biased variance, "parameters" the weight and the bias as
     forward found them, "sums" the gradient's, and "slopes" PReLU's with their gradient.
     """
-    rows = torch.frombuffer(step, dtype=torch.float64).view(2 * len(_C.TABLE_ROWS), -1)
+    rows = torch.frombuffer(state, dtype=torch.float64).view(2 * len(_C.TABLE_ROWS), -1)
     return rows.narrow(0, _C.TABLE_ROWS[name], 2)
 
 
@@ -117,11 +119,11 @@ def conformed(plan: Plan, operands: Operands) -> Operands:
     return operands._replace(**changes)
 
 
-def measured_step(plan: Plan, row: Tensor) -> Step:
-    """A step with the statistics in `row`: the count, the means and the biased variances."""
-    step = Step(plan.native)
-    step.merge(row.view(1, -1), 1, len(row))
-    return step
+def measured_state(plan: Plan, row: Tensor) -> NormState:
+    """A state with the statistics in `row`: the count, the means and the biased variances."""
+    state = NormState(plan.native)
+    state.merge(row.view(1, -1), 1, len(row))
+    return state
 
 
 def _write_back(operands: Operands, fitting: Operands, options: Options) -> None:
@@ -139,35 +141,41 @@ def forward(
     options: Options,
     differentiated: bool = False,
     measure: Measure = None,
-) -> tuple[Tensor, Tensor | None, Step]:
-    """Runs a checked call, and returns the output, the mask if there is one, and the step."""
+) -> tuple[Tensor, Tensor | None, NormState]:
+    """Runs a checked call, and returns the output, ReLU's bits if there are any, and the state."""
     fitting = conformed(plan, operands)
     opaque = (
         OpaqueResults(operands.input, plan.signature.geometry) if operands.input.is_mkldnn else None
     )
-    step = measure(fitting.input) if measure else None
-    result = plan.native.forward(fitting, options, differentiated, step, opaque)
+    state = measure(fitting.input) if measure else None
+    result = plan.native.forward(fitting, options, differentiated, state, opaque)
     assert result is not None
-    output, mask, step = result
+    output, relu_bits, state = result
     _write_back(operands, fitting, options)
-    return opaque.owner(output) if opaque else output, mask, step  # type: ignore[return-value]
+    return opaque.owner(output) if opaque else output, relu_bits, state  # type: ignore[return-value]
 
 
-def begin(plan: Plan, operands: Operands, options: Options, measure: Measure) -> Step:
+def prepare(plan: Plan, operands: Operands, options: Options, measure: Measure) -> NormState:
     """All of a checked call but its output."""
     fitting = conformed(plan, operands)
-    step = plan.native.begin(fitting, options, measure(fitting.input) if measure else None)
-    assert step is not None
+    state = plan.native.prepare(fitting, options, measure(fitting.input) if measure else None)
+    assert state is not None
     _write_back(operands, fitting, options)
-    return step
+    return state
 
 
 def finish(
-    plan: Plan, operands: Operands, begun: Step, differentiated: bool, branch: Step | None = None
-) -> tuple[Tensor, Tensor | None, Step]:
+    plan: Plan,
+    operands: Operands,
+    prepared: NormState,
+    differentiated: bool,
+    branch: NormState | None = None,
+) -> tuple[Tensor, Tensor | None, NormState]:
     """The rest of `forward`, for dense tensors."""
-    result = plan.native.finish(operands, begun, differentiated, branch)
-    result = result or plan.native.finish(conformed(plan, operands), begun, differentiated, branch)
+    result = plan.native.finish(operands, prepared, differentiated, branch)
+    result = result or plan.native.finish(
+        conformed(plan, operands), prepared, differentiated, branch
+    )
     assert result is not None
     return result
 
@@ -179,14 +187,14 @@ def backward(
     grad_output: Tensor,
     needs: Needs,
 ) -> Gradients:
-    """Calls `run`, one of a step's backward methods. Saved-tensor hooks may have changed anything
+    """Calls `run`, one of a state's backward methods. Saved-tensor hooks may have changed anything
     about the saved tensors."""
     geometry = plan.signature.geometry
     opaque = OpaqueResults(saved.input, geometry) if is_opaque(saved.input) else None
     fitting = Saved(
         None if saved.input is None else conform(saved.input, geometry),
         None if saved.residual is None else conform(saved.residual, geometry),
-        conform_vector(saved.mask, geometry.native.mask_bytes(), torch.uint8),
+        conform_vector(saved.relu_bits, geometry.native.relu_bits_bytes(), torch.uint8),
     )
     dy = conform(grad_output, geometry)
     gradients = run(fitting, dy, needs, opaque)

@@ -54,7 +54,7 @@ def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands
     return operands, options
 
 
-def can_begin(operands: Operands, options: Options) -> bool:
+def can_prepare(operands: Operands, options: Options) -> bool:
     """Whether the call can run in two halves, which takes our own kernels and a dense tensor."""
     input = operands.input
     return (
@@ -67,18 +67,18 @@ def can_begin(operands: Operands, options: Options) -> bool:
     )
 
 
-def begin(operands: Operands, options: Options) -> eager.Begun:
+def prepare(operands: Operands, options: Options) -> eager.PreparedNorm:
     """Does all that a call without a residual or an activation does, except write the output.
 
-    `run` finishes it, given the result as `options.begun`.
+    `run` finishes it, given the result as `options.prepared`.
     """
     route = choose(operands, options)
-    return route.begin(*_checked(route, operands, options))  # type: ignore[no-any-return]
+    return route.prepare(*_checked(route, operands, options))  # type: ignore[no-any-return]
 
 
 def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
-    if options.begun is not None:
+    if options.prepared is not None:
         return eager.finish(operands, options)
     route = choose(operands, options)
     if route is eager and (output := eager.run_again(operands, options)) is not None:

@@ -108,40 +108,40 @@ def _forward(
         arguments = (input, weight, bias, mean, var, training, momentum, eps)
         return _originals[0].call_boxed(_CPU, *arguments)  # type: ignore[no-any-return]
 
-    output, _, step = result
+    output, _, state = result
     if settings.current.records is not None:
-        plan.record("forward", step, False)
+        plan.record("forward", state, False)
     if not training:
         return output, input.new_empty(0, dtype=vectors), input.new_empty(0, dtype=vectors)
-    saved_mean, saved_invstd = step.saved()
+    saved_mean, saved_invstd = state.saved()
     # What torch saves is rounded, which costs 7e-3 of the weight's gradient at a mean of 1000. So
     # the exact statistics travel with it.
-    saved_mean.untyped_storage().mkldnn_bn_step = _Hint(plan, step)  # type: ignore[attr-defined]
+    saved_mean.untyped_storage().mkldnn_bn_state = _Hint(plan, state)  # type: ignore[attr-defined]
     return output, saved_mean, saved_invstd
 
 
 class _Hint:
-    __slots__ = ("plan", "step")
+    __slots__ = ("plan", "state")
 
-    def __init__(self, plan: Plan, step: plans.Step) -> None:
-        self.plan, self.step = plan, step
+    def __init__(self, plan: Plan, state: plans.NormState) -> None:
+        self.plan, self.state = plan, state
 
 
-def _resume(plan: Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.Step:
-    """The step of a training forward that torch's kernel ran, or whose saved tensors were copied.
+def _resume(plan: Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.NormState:
+    """The state of a training forward that torch's kernel ran, or whose saved tensors were copied.
 
     The input is measured again. Where that does not round to what was saved, the saved one counts.
     """
     eps = plan.signature.eps
-    step = plans.begin(plan, operands, Options(True, 0.0, eps), None)
-    statistics = plans.table(step, "statistics")
+    state = plans.prepare(plan, operands, Options(True, 0.0, eps), None)
+    statistics = plans.table(state, "statistics")
     exact_mean, exact_invstd = statistics[0], (statistics[1] + eps).rsqrt()
     rounding = 8 * torch.finfo(mean.dtype).eps
     near_mean = (exact_mean - mean).abs() <= rounding * (exact_mean.abs() + 1 / exact_invstd)
     near_invstd = (exact_invstd - invstd).abs() <= rounding * exact_invstd
     statistics[0] = torch.where(near_mean, exact_mean, mean)
     statistics[1] = torch.where(near_invstd, statistics[1], invstd.double() ** -2 - eps)
-    return step
+    return state
 
 
 def _backward(
@@ -172,18 +172,18 @@ def _backward(
         with _compat.without_handlers():
             return _backward(*arguments)
     first, second = (mean, invstd) if training else (running_mean, running_var)
-    plan = step = None
+    plan = state = None
     if _serving and first is not None and second is not None:
         plan = _plan(input.shape, input.stride(), input.dtype, first.dtype, training, eps)
     if plan is not None and first is not None and second is not None:
-        hint = getattr(first.untyped_storage(), "mkldnn_bn_step", None)
-        if hint is not None and hint.plan is plan and hint.step.agrees(first, second, weight):
-            step = hint.step
+        hint = getattr(first.untyped_storage(), "mkldnn_bn_state", None)
+        if hint is not None and hint.plan is plan and hint.state.agrees(first, second, weight):
+            state = hint.state
         elif _fits(plan, weight, first, second):
-            step = _begin(plan, input, weight, first, second)
+            state = _prepare(plan, input, weight, first, second)
     if (
         plan is None
-        or step is None
+        or state is None
         or (grad_output.shape, grad_output.dtype) != (input.shape, input.dtype)
     ):
         return _originals[1].call_boxed(_CPU, *arguments)  # type: ignore[no-any-return]
@@ -191,21 +191,21 @@ def _backward(
     saved, wanted = Saved(input), (*needs, False)
     gradients: Gradients | None = None
     if not _compat.profiler._is_profiler_enabled:
-        gradients = step.backward(saved, grad_output, wanted, None)
+        gradients = state.backward(saved, grad_output, wanted, None)
     if gradients is None:
         gradients = _compat.profiled(
-            BACKWARD, plans.backward, plan, step.backward, saved, grad_output, wanted
+            BACKWARD, plans.backward, plan, state.backward, saved, grad_output, wanted
         )
     if settings.current.records is not None:
-        plan.record("backward", step, False)
+        plan.record("backward", state, False)
     return gradients[:3]
 
 
-def _begin(
+def _prepare(
     plan: Plan, input: Tensor, weight: Tensor | None, first: Tensor, second: Tensor
-) -> plans.Step:
+) -> plans.NormState:
     with torch.no_grad():
         if plan.signature.source == "batch":
             return _resume(plan, Operands(input, weight), first, second)
         operands = Operands(input, weight, None, None, first, second)
-        return plans.begin(plan, operands, Options(False, 0.0, plan.signature.eps), None)
+        return plans.prepare(plan, operands, Options(False, 0.0, plan.signature.eps), None)

@@ -14,7 +14,7 @@ from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import geometry_of
 from .._native.plans import BACKWARD, FORWARD, Plan
-from ..layout import BlockedTensor, blocked_geometry, is_plain
+from ..layout import BlockedTensor, blocked_geometry, is_eager_cpu
 from . import higher_order
 
 _MAX_SIGNATURES = 1024
@@ -22,13 +22,13 @@ _MAX_SIGNATURES = 1024
 _checked: dict[tuple[Any, ...], Plan] = {}
 
 
-class Begun(NamedTuple):
+class PreparedNorm(NamedTuple):
     """A call that has dealt with its statistics and read its parameters, but written no output."""
 
     operands: Operands
     options: Options
     plan: Plan
-    step: plans.Step
+    state: plans.NormState
     ranks: Any
     grad_enabled: bool
     inference: bool
@@ -75,7 +75,7 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     input, current = operands.input, settings.current
     if getattr(input, "layout", None) is not torch.strided or input.is_nested:
         return None
-    if options.measured is not None:
+    if options.moments is not None:
         return None
     plan = _checked.get(_key(input, options, current.engine))
     if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
@@ -92,13 +92,13 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
 
 
 def _measure(plan: Plan, options: Options, ranks: Any) -> plans.Measure:
-    row = options.measured if options.training else None
+    row = options.moments if options.training else None
     if ranks:
         return lambda input: ranks.share_statistics(input, row)
-    return None if row is None else lambda _: plans.measured_step(plan, row)
+    return None if row is None else lambda _: plans.measured_state(plan, row)
 
 
-def begin(operands: Operands, options: Options, share: Share = None) -> Begun:
+def prepare(operands: Operands, options: Options, share: Share = None) -> PreparedNorm:
     """The first half of a checked call on a dense tensor, with no residual or activation."""
     geometry: Any = geometry_of(operands.input)
     plan = plans.plan_for(operands, options, geometry, "simd")
@@ -106,34 +106,37 @@ def begin(operands: Operands, options: Options, share: Share = None) -> Begun:
         _savable(operands)
     ranks = share(plan) if share else None
     measure = _measure(plan, options, ranks)
-    step = _compat.profiled(FORWARD, plans.begin, plan, operands, options, measure)
-    return Begun(operands, options, plan, step, ranks, *_grad_mode())
+    state = _compat.profiled(FORWARD, plans.prepare, plan, operands, options, measure)
+    return PreparedNorm(operands, options, plan, state, ranks, *_grad_mode())
 
 
 def finish(operands: Operands, options: Options) -> Tensor:
-    """The second half of the call `options.begun`, now with what follows it."""
-    begun, branch = options.begun, options.branch
-    if not begun.has_current_mode():
-        with torch.inference_mode(begun.inference), torch.set_grad_enabled(begun.grad_enabled):
+    """The second half of the call `options.prepared`, now with what follows it."""
+    prepared, branch = options.prepared, options.branch
+    if not prepared.has_current_mode():
+        with (
+            torch.inference_mode(prepared.inference),
+            torch.set_grad_enabled(prepared.grad_enabled),
+        ):
             return finish(operands, options)
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch))
-    plan = plans.plan_of(begun.plan.signature._replace(activation=options.activation))
+    plan = plans.plan_of(prepared.plan.signature._replace(activation=options.activation))
     if differentiated := is_differentiated(operands):
         operands = _savable(operands)
-    arguments = (plan, operands, begun.step, differentiated, branch and branch.step)
+    arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
     result = _compat.profiled(FORWARD, plans.finish, *arguments)
     plan.record("forward", result[2], operands.residual is not None, options.layer)
-    return joined(operands, (plan, result, begun.ranks)) if differentiated else result[0]
+    return joined(operands, (plan, result, prepared.ranks)) if differentiated else result[0]
 
 
-def _stand_in(branch: Begun) -> Tensor:
+def _stand_in(branch: PreparedNorm) -> Tensor:
     """The branch's input, in the place that its output would have in the graph."""
-    branch.plan.record("forward", branch.step, True, branch.options.layer)
+    branch.plan.record("forward", branch.state, True, branch.options.layer)
     values: Tensor = branch.operands.input.detach()
     if not (branch.grad_enabled and is_differentiated(branch.operands)):
         return values
-    return joined(branch.operands, (branch.plan, (values, None, branch.step), branch.ranks))
+    return joined(branch.operands, (branch.plan, (values, None, branch.state), branch.ranks))
 
 
 def joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
@@ -162,8 +165,8 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
         if len(_checked) >= _MAX_SIGNATURES:
             _checked.clear()
         _checked[_key(given, options, engine)] = plan
-    output, _, step = result
-    plan.record("forward", step, operands.residual is not None, options.layer)
+    output, _, state = result
+    plan.record("forward", state, operands.residual is not None, options.layer)
     if differentiated:
         output = joined(operands, (plan, result, ranks))
     return (
@@ -195,50 +198,50 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         slope: Tensor | None,
-        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.Step], Any],
+        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.NormState], Any],
     ) -> Tensor:
         # The output is never saved, because models modify it in place. Backward works out the
-        # activation's input again, or reads a mask where that would need the residual.
-        plan, (output, mask, step), ranks = ran
+        # activation's input again, or reads a bit per value where that would need the residual.
+        plan, (output, relu_bits, state), ranks = ran
         signature = plan.signature
-        recomputed = mask is None and signature.activation.name != "none"
+        recomputed = relu_bits is None and signature.activation.name != "none"
         frozen = signature.source == "running" and not any(ctx.needs_input_grad[1:3])
-        unread = frozen and not recomputed and step.engine == "simd" and not input.is_mkldnn
-        # The step has the parameters' values. Their tensors serve higher derivatives, and as in
+        unread = frozen and not recomputed and state.engine == "simd" and not input.is_mkldnn
+        # The state has the parameters' values. Their tensors serve higher derivatives, and as in
         # stock, autograd watches the weight for changes and not the bias.
         ctx.save_for_backward(
             None if unread else input,
             residual if recomputed else None,
-            mask,
+            relu_bits,
             None if frozen else weight,
         )
-        ctx.state = (plan, step, ranks, bias, slope, residual is not None)
+        ctx.call = (plan, state, ranks, bias, slope, residual is not None)
         ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
-        plan, step, ranks, bias, slope, added = ctx.state
-        input, residual, mask, weight = ctx.saved_tensors
-        saved, needs = Saved(input, residual, mask), ctx.needs_input_grad
+        plan, state, ranks, bias, slope, added = ctx.call
+        input, residual, relu_bits, weight = ctx.saved_tensors
+        saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
         gradients = ranks and _compat.profiled(
-            BACKWARD, ranks.backward, step, saved, grad_output, needs
+            BACKWARD, ranks.backward, state, saved, grad_output, needs
         )
         if gradients is None:
             if grad_output is None:
                 return (None,) * len(needs)
-            if torch.is_grad_enabled() or not is_plain(grad_output):
-                forward = higher_order.Forward(plan, step, saved, weight, bias, slope)
+            if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
+                forward = higher_order.Forward(plan, state, saved, weight, bias, slope)
                 return (*higher_order.backward(forward, grad_output, needs), None)
             if not (_compat.profiler._is_profiler_enabled or plans.is_opaque(input)):
-                gradients = step.backward(saved, grad_output, needs, None)
+                gradients = state.backward(saved, grad_output, needs, None)
         if gradients is None:
-            arguments = (plan, step.backward, saved, grad_output, needs)
+            arguments = (plan, state.backward, saved, grad_output, needs)
             gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
         if settings.current.records is not None:
-            plan.record("backward", step, added)
+            plan.record("backward", state, added)
         if needs[4] and grad_output is not None:
-            grad_slope = plans.table(step, "slopes")[1].sum_to_size(slope.shape)
+            grad_slope = plans.table(state, "slopes")[1].sum_to_size(slope.shape)
             return (*gradients, grad_slope.to(slope.dtype, copy=True), None)
         return (*gradients, None, None)
 

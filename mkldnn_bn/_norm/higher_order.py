@@ -19,7 +19,7 @@ class Forward(NamedTuple):
     """What is left of the forward."""
 
     plan: plans.Plan
-    step: plans.Step
+    state: plans.NormState
     saved: Saved
     weight: Tensor | None
     bias: Tensor | None
@@ -35,9 +35,9 @@ def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
     """The call that forward was, on the dense `input`, for the reference route."""
     signature = forward.plan.signature
     with _compat.outside_transforms():
-        mean, var = plans.table(forward.step, "statistics")
-        weight, bias = plans.table(forward.step, "parameters")
-        slopes, _ = plans.table(forward.step, "slopes")
+        mean, var = plans.table(forward.state, "statistics")
+        weight, bias = plans.table(forward.state, "parameters")
+        slopes, _ = plans.table(forward.state, "slopes")
     operands = Operands(
         input,
         _as_it_was(forward.weight, weight),
@@ -52,7 +52,7 @@ def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
 
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     """The gradients of the input, weight, bias, residual and slope."""
-    plan, step, saved = forward.plan, forward.step, forward.saved
+    plan, state, saved = forward.plan, forward.state, forward.saved
     geometry, opaque = plan.signature.geometry, plans.is_opaque(saved.input)
 
     def dense(tensor: Tensor) -> Tensor:
@@ -71,12 +71,12 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     operands, options = call_of(forward, input)
     if saved.residual is not None:
         operands = operands._replace(residual=dense(saved.residual))
-    if saved.mask is not None:
-        # Only the kernels can read the mask: it is the residual's gradient for a gradient of ones.
+    if saved.relu_bits is not None:
+        # Only the kernels can read the bits: they are the residual's gradient for a gradient of ones.
         with torch.no_grad(), _compat.outside_transforms():
             ones = like_input(torch.ones(geometry.shape, dtype=geometry.dtype, device="cpu"))
             *_, passed = plans.backward(
-                plan, step.backward, saved, ones, (False, False, False, True)
+                plan, state.backward, saved, ones, (False, False, False, True)
             )
             assert passed is not None
             blocked = dense(passed) == 0

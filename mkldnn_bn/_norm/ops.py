@@ -138,26 +138,26 @@ def _plan(call: _Call) -> plans.Plan:
 
 def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
     plan = _plan(call)
-    output, _, step = _compat.profiled(
+    output, _, state = _compat.profiled(
         plans.FORWARD, plans.forward, plan, call.operands, call.options
     )
-    plan.record("forward", step, call.operands.residual is not None)
-    return output, plans.table(step, "statistics").clone()
+    plan.record("forward", state, call.operands.residual is not None)
+    return output, plans.table(state, "statistics").clone()
 
 
 def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
     plan, operands = _plan(call), call.operands
-    step = plans.Step(plan.native)
-    plans.table(step, "statistics").copy_(call.statistics)
-    weight, bias = plans.table(step, "parameters")
+    state = plans.NormState(plan.native)
+    plans.table(state, "statistics").copy_(call.statistics)
+    weight, bias = plans.table(state, "parameters")
     weight.fill_(1) if operands.weight is None else weight.copy_(operands.weight)
     if operands.bias is not None:
         bias.copy_(operands.bias)
     arguments = (Saved(operands.input, operands.residual), call.grad_output, call.needs)
     *others, grad_residual = _compat.profiled(
-        plans.BACKWARD, plans.backward, plan, step.backward, *arguments
+        plans.BACKWARD, plans.backward, plan, state.backward, *arguments
     )
-    plan.record("backward", step, operands.residual is not None)
+    plan.record("backward", state, operands.residual is not None)
     if grad_residual is call.grad_output:  # an op may not return its input
         grad_residual = _like_input(call).copy_(grad_residual)
     return _filled((*others, grad_residual), call)

@@ -12,7 +12,7 @@ from .. import _compat
 from .._compat import checkpointing
 from .._core.call import Operands
 from .._native import plans
-from ..layout import is_plain
+from ..layout import is_eager_cpu
 from . import eager
 
 Rebuild = Callable[[], Tensor]
@@ -23,13 +23,13 @@ _SAVED_NAMES = ("_raw_saved_input", "_raw_saved_self", "_raw_saved_mat1")
 def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
     """For the output of a call without a residual, if its node keeps all that this takes."""
     # Saved-tensor hooks, a checkpoint's among them, decide for themselves what is kept.
-    if not is_plain(output) or output.is_mkldnn or checkpointing.may_have_hooks():
+    if not is_eager_cpu(output) or output.is_mkldnn or checkpointing.may_have_hooks():
         return None
     node: Any = output.grad_fn
     if getattr(node, "_forward_cls", None) is not eager.MkldnnBnBatchNorm:
         return None
-    plan, step, *_ = node.state
-    if step.engine != "simd" or node.saved_tensors[0] is None:
+    plan, state, *_ = node.call
+    if state.engine != "simd" or node.saved_tensors[0] is None:
         return None
     input = operands.input.detach()
     version = input._version
@@ -41,7 +41,7 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
                 "modified by an inplace operation."
             )
         with _compat.outside_transforms():
-            arguments = (plan, Operands(input), step, False)
+            arguments = (plan, Operands(input), state, False)
             output: Tensor = _compat.profiled("mkldnn_bn::rebuild", plans.finish, *arguments)[0]
         return output
 

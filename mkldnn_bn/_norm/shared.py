@@ -35,8 +35,8 @@ def run(operands: Operands, options: Options) -> Any:
     return eager.run(operands, options, _share(operands, options))
 
 
-def begin(operands: Operands, options: Options) -> eager.Begun:
-    return eager.begin(operands, options, _share(operands, options))
+def prepare(operands: Operands, options: Options) -> eager.PreparedNorm:
+    return eager.prepare(operands, options, _share(operands, options))
 
 
 class Ranks:
@@ -72,21 +72,21 @@ class Ranks:
         parts = [rows[:, 2 : 2 + len(head)], *([self._exchange(rest)] if len(rest) else [])]
         return torch.cat(parts, dim=1)
 
-    def share_statistics(self, input: Tensor, row: Tensor | None) -> plans.Step:
+    def share_statistics(self, input: Tensor, row: Tensor | None) -> plans.NormState:
         """`row` has this rank's count and statistics, if they are known."""
-        step = plans.Step(self._plan.native)
+        state = plans.NormState(self._plan.native)
         if row is None:
-            step.measure(input)
-            statistics = plans.table(step, "statistics").flatten()
-            row = torch.cat([statistics.new_tensor([step.count]), statistics])
+            state.measure(input)
+            statistics = plans.table(state, "statistics").flatten()
+            row = torch.cat([statistics.new_tensor([state.count]), statistics])
         rows = self._gather(torch.cat([row, row.new_tensor([self.shares_sums])]), "forward")
-        step.merge(rows, *rows.shape)
+        state.merge(rows, *rows.shape)
         self.shares_sums = any(rows[:, -1].tolist())
-        checks.batch_size(int(step.count), self._geometry.shape)
-        return step
+        checks.batch_size(int(state.count), self._geometry.shape)
+        return state
 
-    def share_sums(self, step: plans.Step) -> None:
-        sums = plans.table(step, "sums").view(-1)
+    def share_sums(self, state: plans.NormState) -> None:
+        sums = plans.table(state, "sums").view(-1)
         sums.copy_(self._gather(sums, "backward").sum(0))
 
     @staticmethod
@@ -103,7 +103,7 @@ class Ranks:
             )
 
     def backward(
-        self, step: plans.Step, saved: Saved, grad_output: Tensor | None, needs: Needs
+        self, state: plans.NormState, saved: Saved, grad_output: Tensor | None, needs: Needs
     ) -> Gradients:
         absent = grad_output is None
         if grad_output is None:  # the other ranks still wait for our sums
@@ -111,11 +111,11 @@ class Ranks:
         self.check_first_order(grad_output)
         arguments = (saved, grad_output, needs)
         if not self.shares_sums:
-            return (None,) * 4 if absent else plans.backward(self._plan, step.backward, *arguments)
+            return (None,) * 4 if absent else plans.backward(self._plan, state.backward, *arguments)
         # Parameter gradients stay local: DistributedDataParallel averages them.
-        local = plans.backward(self._plan, step.backward_to_sums, *arguments)
-        self.share_sums(step)
-        if absent and not plans.table(step, "sums").any():
+        local = plans.backward(self._plan, state.backward_to_sums, *arguments)
+        self.share_sums(state)
+        if absent and not plans.table(state, "sums").any():
             return (None,) * 4
-        others = plans.backward(self._plan, step.backward_from_sums, *arguments)
+        others = plans.backward(self._plan, state.backward_from_sums, *arguments)
         return tuple(a if b is None else b for a, b in zip(local, others, strict=True))

@@ -23,7 +23,7 @@ from .._native import depthwise, plans
 from .._native.geometry import Geometry, dense_geometry
 from .._native.memory import conform
 from .._norm import eager, higher_order, reference
-from ..layout import PLAIN_TYPES, is_plain
+from ..layout import PLAIN_TYPES, is_eager_cpu
 
 
 def pays(shape: Sequence[int], planar: bool, size: int) -> bool:
@@ -88,7 +88,12 @@ def _plan_for(module: nn.Conv2d, input: Tensor) -> depthwise.Plan | None:
 def can_run(module: Any, input: Any) -> bool:
     if type(module) is not nn.Conv2d or module.groups == 1 or type(input) is not Tensor:
         return False
-    if not is_plain(input) or input.layout != torch.strided or input.is_nested or input.dim() != 4:
+    if (
+        not is_eager_cpu(input)
+        or input.layout != torch.strided
+        or input.is_nested
+        or input.dim() != 4
+    ):
         return False
     dtypes: tuple[torch.dtype, ...] = (input.dtype,)
     if torch.is_autocast_enabled("cpu"):
@@ -125,7 +130,7 @@ def can_rearrange(module: Any, input: Any) -> bool:
     depthwise one follows. torch reorders the large tensors on either side of an NCHW one."""
     return (
         type(input) is Tensor
-        and is_plain(input)
+        and is_eager_cpu(input)
         and is_pointwise(module)
         and input.layout == torch.strided
         and input.dtype in (torch.float32, torch.bfloat16)
@@ -139,7 +144,7 @@ def can_rearrange(module: Any, input: Any) -> bool:
 class Before(NamedTuple):
     """The layer whose output is the convolution's input."""
 
-    begun: eager.Begun
+    prepared: eager.PreparedNorm
     activation: Activation
 
 
@@ -147,26 +152,26 @@ class _Link:
     """Takes the work of the convolution's backward to the node of the layer before it."""
 
     def __init__(self, before: Before) -> None:
-        begun = before.begun
-        self.plan = plans.plan_of(begun.plan.signature._replace(activation=before.activation))
-        self.step = plans.Step(self.plan.native, begun.step)
-        self.bias = begun.operands.bias
-        self.needs = tuple(getattr(each, "requires_grad", False) for each in begun.operands[:3])
-        self._ranks = begun.ranks
-        self.handed: dict[int, tuple[plans.Step, Gradients]] = {}  # by thread
+        prepared = before.prepared
+        self.plan = plans.plan_of(prepared.plan.signature._replace(activation=before.activation))
+        self.state = plans.NormState(self.plan.native, prepared.state)
+        self.bias = prepared.operands.bias
+        self.needs = tuple(getattr(each, "requires_grad", False) for each in prepared.operands[:3])
+        self._ranks = prepared.ranks
+        self.handed: dict[int, tuple[plans.NormState, Gradients]] = {}  # by thread
 
     def backward(
-        self, step: plans.Step, saved: Saved, gradient: Tensor | None, needs: Needs
+        self, state: plans.NormState, saved: Saved, gradient: Tensor | None, needs: Needs
     ) -> Gradients | None:
         """None leaves the gradient, which is then the activation's, to the layer's own backward."""
         handed = self.handed.pop(threading.get_ident(), None)
         if handed is None:
-            return self._ranks.backward(step, saved, gradient, needs) if self._ranks else None
-        step, (grad_input, grad_weight, grad_bias) = handed
+            return self._ranks.backward(state, saved, gradient, needs) if self._ranks else None
+        state, (grad_input, grad_weight, grad_bias) = handed
         if self._ranks and self._ranks.shares_sums:
-            self._ranks.share_sums(step)
+            self._ranks.share_sums(state)
         if grad_input is not None and self.plan.signature.source != "running":
-            step.finish_gradient(conform(saved.input, self.plan.signature.geometry), grad_input)
+            state.finish_gradient(conform(saved.input, self.plan.signature.geometry), grad_input)
         return grad_input, grad_weight, grad_bias, None
 
 
@@ -179,16 +184,16 @@ def run(
     weight, bias = module.weight.float(), None if module.bias is None else module.bias.float()
     link = None if before is None else _Link(before)
     measure = reader is not None and reader._measures()
-    arguments = (input, weight, bias, link and link.step, measure)
+    arguments = (input, weight, bias, link and link.state, measure)
     with torch.no_grad():
         output, measured = _compat.profiled(depthwise.FORWARD, plan.forward, *arguments)
     source, layer_weight, layer = input, None, None
     if before is not None and link is not None:
-        operands, layer = before.begun.operands, before.begun.options.layer
-        link.plan.record("forward", link.step, False, layer)
+        operands, layer = before.prepared.operands, before.prepared.options.layer
+        link.plan.record("forward", link.state, False, layer)
         source, layer_weight = input.detach(), operands.weight if link.needs[1] else None
-        if before.begun.grad_enabled and any(link.needs):
-            source = eager.joined(operands, (link.plan, (source, None, link.step), link))
+        if before.prepared.grad_enabled and any(link.needs):
+            source = eager.joined(operands, (link.plan, (source, None, link.state), link))
     _record("forward", plan, (layer, reader))
     if torch.is_grad_enabled() and any(
         getattr(t, "requires_grad", 0) for t in (source, weight, bias)
@@ -221,21 +226,21 @@ class MkldnnBnDepthwise(torch.autograd.Function):
         if grad_output is None:
             return (None,) * 4
         input, weight, layer_weight = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_plain(grad_output):
+        if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
             if link is not None:
                 forward = higher_order.Forward(
-                    link.plan, link.step, Saved(input), layer_weight, link.bias
+                    link.plan, link.state, Saved(input), layer_weight, link.bias
                 )
                 input = reference.forward(*higher_order.call_of(forward, input))[0]
             return (*_differentiable(plan.filter, input, weight, grad_output, needs), None)
 
-        step = None if link is None else plans.Step(link.plan.native, link.step)
+        state = None if link is None else plans.NormState(link.plan.native, link.state)
         first = link.needs if link is not None and needs[0] else (needs[0], False, False)
-        arguments = (input, weight, grad_output, step, (*first, *needs[1:]))
+        arguments = (input, weight, grad_output, state, (*first, *needs[1:]))
         gradients = _compat.profiled(depthwise.BACKWARD, plan.backward, *arguments)
         _record("backward", plan, (None, None))
         if link is not None and needs[0]:
-            link.handed[threading.get_ident()] = (step, gradients[:3])
+            link.handed[threading.get_ident()] = (state, gradients[:3])
         grad_weight = gradients[3]
         if grad_weight is not None and weight.is_contiguous():  # in either format
             grad_weight = grad_weight.as_strided_(weight.shape, weight.stride())

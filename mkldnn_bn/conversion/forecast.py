@@ -164,7 +164,7 @@ class _Seer:
         self, module: nn.Module, values: Values, args: list[Values], kwargs: dict[str, Values]
     ) -> Values:
         name = type(module).__name__
-        if not runtime.is_plain(module) or derived.is_patched(derived.base_class(module)):
+        if not runtime.has_no_hooks(module) or derived.is_patched(derived.base_class(module)):
             self.opaque()
             self.force(
                 self.enter(module, self.force(values, reasons.HOOKED), kwargs, args), reasons.HOOKED

@@ -17,7 +17,7 @@ void require(bool condition, const char* message) {
 
 void check_operands(const Problem& problem, const Operands& call) {
   require(call.statistics != nullptr, "statistics must have memory");
-  require(!call.mask || problem.activation == Activation::relu, "only ReLU has a mask");
+  require(!call.relu_bits || problem.activation == Activation::relu, "only ReLU has a mask");
 }
 
 // Why oneDNN cannot run a call on any CPU, or null.
@@ -100,7 +100,7 @@ Engine backward(const Problem& problem, const Backward& call, Engine requested) 
   check_operands(problem, call);
   const bool constant = problem.source == Source::running && requested == Engine::simd &&
                         !call.grad_weight && !call.grad_bias && !call.sums;
-  require(call.input || (constant && (call.mask || problem.activation == Activation::none)),
+  require(call.input || (constant && (call.relu_bits || problem.activation == Activation::none)),
           "input must have memory");
   require(call.grad_output != nullptr, "grad_output must have memory");
   require(!call.sums_given || call.sums, "given sums must have memory");

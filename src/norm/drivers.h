@@ -243,7 +243,7 @@ MKLDNN_BN_INLINE void walk(const KernelArgs& shared_args, const Tile& shared_til
     return Kernel(args, Column<T>{args, tile, column, border});
   };
   if constexpr (Writes) {
-    if (tile.channel_per_run && !args.mask && tile.length >= kWidth<T>) {
+    if (tile.channel_per_run && !args.relu_bits && tile.length >= kWidth<T>) {
       return walk_across_channels<T>(tile, args.output, open);
     }
   }

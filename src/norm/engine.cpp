@@ -27,7 +27,7 @@ KernelArgs kernel_args(const Problem& problem, const Operands& operands) {
   KernelArgs args{};
   args.input = operands.input;
   args.residual = operands.residual;
-  args.mask = operands.mask;
+  args.relu_bits = operands.relu_bits;
   args.batch_statistics = problem.source != Source::running;
   return args;
 }
@@ -66,7 +66,7 @@ void add_statistics(Pipeline& pipeline, const Kernels& kernels, const Shape& sha
   };
   with_dtype(shape.dtype, [&](auto dtype) {
     if (dtype == DType::bfloat16) return;
-    if (shape.groups == 1)
+    if (shape.channel_blocks == 1)
       return pipeline.then(each_channel([=](Index c) { set_centre(c, c, dtype); }));
     pipeline.then(each_channel([=](Index c) {
       set_centre(c, c / shape.lanes * shape.spatial * shape.lanes + c % shape.lanes, dtype);
@@ -91,7 +91,8 @@ void add_statistics(Pipeline& pipeline, const Kernels& kernels, const Shape& sha
 template <class Real>
 void forward_in(const Problem& problem, const Forward& call) {
   const Shape& shape = problem.shape;
-  const Kernels kernels = select_kernels(shape.dtype, problem.activation, call.mask != nullptr);
+  const Kernels kernels =
+      select_kernels(shape.dtype, problem.activation, call.relu_bits != nullptr);
   KernelArgs args = kernel_args(problem, call);
   args.output = call.output;
   args.activation = kernels.value;
@@ -138,7 +139,7 @@ template <class Real>
 void backward_in(const Problem& problem, Backward call) {
   const Index channels = problem.shape.channels;
   const Kernels kernels =
-      select_kernels(problem.shape.dtype, problem.activation, call.mask != nullptr);
+      select_kernels(problem.shape.dtype, problem.activation, call.relu_bits != nullptr);
   KernelArgs args = kernel_args(problem, call);
   args.grad_output = call.grad_output;
   args.output = call.grad_input;
@@ -189,7 +190,7 @@ void backward(const Problem& problem, const Backward& call) {
   (problem.shape.dtype == DType::float64 ? backward_in<double> : backward_in<float>)(problem, call);
 }
 
-Index mask_bytes(const Shape& shape) { return tiling_of(shape).mask_bytes(); }
+Index relu_bits_bytes(const Shape& shape) { return tiling_of(shape).relu_bits_bytes(); }
 
 Index chunks(const Shape& shape) { return tiling_of(shape).chunks(); }
 

@@ -11,7 +11,7 @@ namespace mkldnn_bn::simd {
 void forward(const Problem& problem, const Forward& call);
 void backward(const Problem& problem, const Backward& call);
 
-Index mask_bytes(const Shape& shape);
+Index relu_bits_bytes(const Shape& shape);
 // The partial sums that make up one channel's.
 Index chunks(const Shape& shape);
 // The elements that each of `threads` threads writes, in a pass that follows sums or in a lone one.

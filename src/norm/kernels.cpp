@@ -114,7 +114,7 @@ struct Activated {
   [[nodiscard]] V gradient(At at, V x) const {
     const V dy = at.read(args.grad_output);
     if constexpr (kPlain) return dy;
-    if constexpr (kMasked) return at.read_mask(args.mask) ? V{} : dy;
+    if constexpr (kMasked) return at.read_mask(args.relu_bits) ? V{} : dy;
     if constexpr (kCalled) {
       return reinterpret_cast<V (*)(V, V, V)>(args.activation)(z(at, x), dy, parameter);
     } else {
@@ -137,7 +137,7 @@ struct Normalize : Activated<T, Act> {
   template <class At>
   void write(At at, V z) const {
     const KernelArgs& args = this->args;
-    if constexpr (Normalize::kMasked) at.write_mask(args.mask, Relu<V>::blocks(z));
+    if constexpr (Normalize::kMasked) at.write_mask(args.relu_bits, Relu<V>::blocks(z));
     if constexpr (Normalize::kCalled) {
       const auto value = reinterpret_cast<V (*)(V, V)>(args.activation);
       at.write(args.output, value(z, this->parameter), args.stream);

@@ -54,7 +54,7 @@ struct KernelArgs {
   const void* grad_output;
   void* output;  // the input gradient in backward
   void* grad_residual;
-  void* mask;
+  void* relu_bits;
   const void* tables;
   Index table_stride;
   VectorFunction activation;  // its value in forward, and its gradient in backward

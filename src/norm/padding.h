@@ -15,7 +15,7 @@ inline void clear_padding(const Shape& shape, void* data, Range positions) {
   const Index size = size_of(shape.dtype);
   for (Index position = positions.begin; position < positions.end; ++position) {
     const Index image = position / shape.spatial;
-    const Index row = position + (image + 1) * (shape.groups - 1) * shape.spatial;
+    const Index row = position + (image + 1) * (shape.channel_blocks - 1) * shape.spatial;
     std::memset(static_cast<char*>(data) + ((row + 1) * shape.lanes - padding) * size, 0,
                 padding * size);
   }

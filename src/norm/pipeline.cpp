@@ -64,16 +64,17 @@ bool Pipeline::can_stream(int team) const {
   const auto addresses = reinterpret_cast<std::uintptr_t>(args_.output) |
                          reinterpret_cast<std::uintptr_t>(args_.grad_residual);
   if (addresses % kCacheLine != 0 || padded_ != shape_.channels) return false;
-  const bool aligned_runs = shape_.groups == 1 || run_bytes() % kCacheLine == 0;
+  const bool aligned_runs = shape_.channel_blocks == 1 || run_bytes() % kCacheLine == 0;
   if (shape_.lanes > 1) return aligned_runs && tiling_.has_whole_vectors();
   // One-lane runs are cut where they become aligned, unless a mask fixes where vectors start.
   const bool long_runs = run_bytes() >= kShortRunBytes || joins_runs(team);
-  return aligned_runs || (!args_.mask && args_.output && long_runs);
+  return aligned_runs || (!args_.relu_bits && args_.output && long_runs);
 }
 
 bool Pipeline::joins_runs(int team) const {
-  return shape_.lanes == 1 && shape_.groups > 1 && !args_.mask && tiling_.by_group(team) &&
-         tiling_.run_length() >= tiling_.period() && run_bytes() < kShortRunBytes;
+  return shape_.lanes == 1 && shape_.channel_blocks > 1 && !args_.relu_bits &&
+         tiling_.by_group(team) && tiling_.run_length() >= tiling_.period() &&
+         run_bytes() < kShortRunBytes;
 }
 
 void Pipeline::run(Map map, int threads) {
@@ -87,10 +88,10 @@ void Pipeline::run(Map map, int threads) {
   const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway
   args_.stream = bytes(shape_) > cached && !in_place && can_stream(threads);
   parallel(threads, [&](Worker worker) {
-    const Range groups = worker.share(shape_.groups);
+    const Range groups = worker.share(shape_.channel_blocks);
     if (!tiling_.by_group(worker.team)) {
       run_part(map, tiling_.items_of(worker), worker.share(shape_.channels), worker);
-    } else if (shape_.lanes == 1 && shape_.groups > 1 && stages_.size() == 1) {
+    } else if (shape_.lanes == 1 && shape_.channel_blocks > 1 && stages_.size() == 1) {
       // With nothing to sum, the tensor can be walked in the order that it lies in memory.
       run_joined(map, groups);
     } else {
@@ -102,7 +103,7 @@ void Pipeline::run(Map map, int threads) {
 }
 
 void Pipeline::run_groups(Map map, Range groups, bool joined) {
-  Index together = std::max(kBundleBytes / (bytes(shape_) / shape_.groups), Index{1});
+  Index together = std::max(kBundleBytes / (bytes(shape_) / shape_.channel_blocks), Index{1});
   if (joined) {
     const Index whole_lines = kCacheLine / std::gcd(run_bytes(), kCacheLine);
     together = round_up(std::max(together, kJoinedBytes / run_bytes()), whole_lines);
@@ -150,7 +151,7 @@ void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
   const bool bundled = worker.team == 1 && channels.end - channels.begin > lanes;
   tiling_.for_each_piece(items, stages_.size() > 1 && !bundled, [&](const Piece& piece) {
     map(args_, piece.tile);
-    if (piece.group + 1 < shape_.groups) return;
+    if (piece.group + 1 < shape_.channel_blocks) return;
     clear_padding(shape_, args_.output, piece.positions);
     clear_padding(shape_, args_.grad_residual, piece.positions);
   });

@@ -31,20 +31,20 @@ static constexpr Index size_of(DType dtype) {
   return dtype == DType::float32 ? 4 : 2;
 }
 
-// Every layout is the contiguous array [batch, groups, spatial, lanes]; a channel is
-// group * lanes + lane. Lanes at or past `channels` are padding.
+// Every layout is the contiguous array [batch, channel_blocks, spatial, lanes]; a channel is
+// block * lanes + lane. Lanes at or past `channels` are padding.
 struct Shape {
   Index batch = 0;
   Index channels = 0;
   Index spatial = 0;
-  Index groups = 0;
+  Index channel_blocks = 0;
   Index lanes = 0;
   Layout layout = Layout::planar;
   DType dtype = DType::float32;
 };
 
 static constexpr Index values_per_channel(const Shape& s) { return s.batch * s.spatial; }
-static constexpr Index padded_channels(const Shape& s) { return s.groups * s.lanes; }
+static constexpr Index padded_channels(const Shape& s) { return s.channel_blocks * s.lanes; }
 static constexpr Index elements(const Shape& s) {
   return values_per_channel(s) * padded_channels(s);
 }
@@ -63,7 +63,7 @@ struct Problem {
 struct Operands {
   const void* input = nullptr;
   const void* residual = nullptr;
-  void* mask = nullptr;          // where residual + ReLU let the value through, a bit each
+  void* relu_bits = nullptr;     // where residual + ReLU let the value through, a bit each
   double* statistics = nullptr;  // [2, channels]: mean, biased variance
   double* parameters = nullptr;  // [2, channels]: weight and bias, as forward found them
   double* slopes = nullptr;      // [2, channels]: PReLU's, and their gradient
@@ -72,7 +72,7 @@ struct Operands {
 };
 
 // A layer whose statistics are known, and whose output nobody has written.
-struct Begun {
+struct PreparedNorm {
   const Problem* problem = nullptr;
   Operands operands;
 };
@@ -80,7 +80,7 @@ struct Begun {
 struct Forward : Operands {
   void* output = nullptr;  // null for a call that only measures and updates the statistics
   bool statistics_given = false;
-  Begun branch;  // if it has a problem, the residual is that layer's input
+  PreparedNorm branch;  // if it has a problem, the residual is that layer's input
   void* running_mean = nullptr;
   void* running_var = nullptr;
   double momentum = 0;

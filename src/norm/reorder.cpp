@@ -96,10 +96,10 @@ void reorder_planar(const Reorder& job, Worker worker) {
   const Index block = blocked.lanes;
   const Index span = kSpanElements / block;
   const Index spans = ceil_div(blocked.spatial, span);
-  const Range items = worker.share(blocked.batch * blocked.groups * spans);
+  const Range items = worker.share(blocked.batch * blocked.channel_blocks * spans);
   for (Index item = items.begin; item < items.end; ++item) {
-    const Index image = item / (blocked.groups * spans);
-    const Index group = item / spans % blocked.groups;
+    const Index image = item / (blocked.channel_blocks * spans);
+    const Index group = item / spans % blocked.channel_blocks;
     const Index start = item % spans * span;
     const Index positions = std::min(span, blocked.spatial - start);
     const Index channels = std::min(block, blocked.channels - group * block);
@@ -140,7 +140,7 @@ void reorder_channels_last(const Reorder& job, Worker worker, bool stream) {
         {kSpanPositions - start % kSpanPositions, blocked.spatial - start, left.end - left.begin});
     left.begin += positions;
     const Index in_dense = (image * blocked.spatial + start) * row_bytes;
-    const Index in_blocked = image * blocked.groups * group_bytes + start * BlockBytes;
+    const Index in_blocked = image * blocked.channel_blocks * group_bytes + start * BlockBytes;
     const char* from = job.source + (job.blocking ? in_dense : in_blocked);
     char* to = job.destination + (job.blocking ? in_blocked : in_dense);
     if (job.blocking) {

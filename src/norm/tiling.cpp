@@ -21,7 +21,7 @@ constexpr Index kMinJoinedRows = 32;     // per item
 }  // namespace
 
 Tiling::Tiling(const Shape& shape, Index width) : shape_(shape), width_(width) {
-  const bool one_run = shape.groups == 1;
+  const bool one_run = shape.channel_blocks == 1;
   const Index line = kCacheLine / size_of(shape.dtype);
   // Rows that end inside a cache line are joined too, if there are enough to share out uncut.
   const bool joinable = shape.lanes % line != 0 && std::lcm(shape.lanes, line) <= kMaxJoinedLanes &&
@@ -39,7 +39,8 @@ Tiling::Tiling(const Shape& shape, Index width) : shape_(shape), width_(width) {
   const Index items = std::clamp(elements(shape) / least, Index{1}, kItems);
   // Threads take whole rows where they can: parts of rows defeat the prefetchers.
   const Index by_rows = one_run ? std::min(inner_ / kRowsPerChunk, kRowChunks) : 0;
-  const Index wanted = std::max(ceil_div(items, shape.groups * strips_), by_rows & ~Index{1});
+  const Index wanted =
+      std::max(ceil_div(items, shape.channel_blocks * strips_), by_rows & ~Index{1});
   cuts_ = std::min(ceil_div(wanted, outer_), ceil_div(inner_, granule_));
   const Index runs_per_chunk = std::max(outer_ / wanted, Index{1});
   chunks_ = cuts_ > 1 ? outer_ * cuts_ : ceil_div(outer_, runs_per_chunk);
@@ -49,22 +50,22 @@ Index Tiling::words_per_run() const {
   return ceil_div(run_length(), period_) * ceil_div(period_, width_);
 }
 
-Index Tiling::mask_bytes() const {
-  return outer_ * shape_.groups * words_per_run() * ceil_div(width_, 8);
+Index Tiling::relu_bits_bytes() const {
+  return outer_ * shape_.channel_blocks * words_per_run() * ceil_div(width_, 8);
 }
 
 bool Tiling::by_group(int team) const {
-  return round_up(shape_.groups, team) * 8 <= shape_.groups * 9;
+  return round_up(shape_.channel_blocks, team) * 8 <= shape_.channel_blocks * 9;
 }
 
 Range Tiling::items_of(Worker worker) const {
-  if (!by_group(worker.team)) return worker.share(shape_.groups * chunks_ * strips_);
-  return items_of_groups(worker.share(shape_.groups));
+  if (!by_group(worker.team)) return worker.share(shape_.channel_blocks * chunks_ * strips_);
+  return items_of_groups(worker.share(shape_.channel_blocks));
 }
 
 Tile Tiling::across_groups(Index image, Range groups) const {
   Tile tile{};
-  tile.offset = (image * shape_.groups + groups.begin) * inner_;
+  tile.offset = (image * shape_.channel_blocks + groups.begin) * inner_;
   tile.runs = groups.end - groups.begin;
   tile.run_stride = tile.length = inner_;
   tile.period = tile.end_column = period_;
@@ -93,13 +94,13 @@ Piece Tiling::piece(Range items) const {
     runs = {outer_ * chunk / chunks_, outer_ * (chunk + 1) / chunks_};
   }
 
-  const Index first_run = runs.begin * shape_.groups + group;
+  const Index first_run = runs.begin * shape_.channel_blocks + group;
   const Index words = words_per_run();
   const Index end_strip = strip + items.end - items.begin;
   Tile tile{};
   tile.offset = first_run * run_length() + span.begin * shape_.lanes;
   tile.runs = runs.end - runs.begin;
-  tile.run_stride = shape_.groups * run_length();
+  tile.run_stride = shape_.channel_blocks * run_length();
   tile.length = (span.end - span.begin) * shape_.lanes;
   tile.period = period_;
   tile.first_column = strip * kMaxWidth;

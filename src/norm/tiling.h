@@ -29,7 +29,7 @@ class Tiling {
   [[nodiscard]] bool has_whole_vectors() const { return period_ % width_ == 0; }
   [[nodiscard]] Index run_length() const { return inner_ * shape_.lanes; }
   [[nodiscard]] Index constants_per_group() const { return shape_.lanes == 1 ? 1 : period_; }
-  [[nodiscard]] Index mask_bytes() const;
+  [[nodiscard]] Index relu_bits_bytes() const;
 
   // Whether each thread can take whole groups, and so finish one while it is in cache and never
   // wait for another thread.

@@ -43,13 +43,13 @@ void for_each_slice(const Shape& shape, Index max_values, Visit visit) {
     return;
   }
   const Index span = std::clamp(kMaxBytes / (shape.lanes * size), Index{1}, max_values);
-  part.batch = part.groups = 1;
+  part.batch = part.channel_blocks = 1;
   part.channels = shape.lanes;
-  for (Index run = 0; run < shape.batch * shape.groups; ++run) {
+  for (Index run = 0; run < shape.batch * shape.channel_blocks; ++run) {
     for (Index start = 0; start < shape.spatial; start += span) {
       part.spatial = std::min(span, shape.spatial - start);
       const Index offset = (run * shape.spatial + start) * shape.lanes * size;
-      if (!visit(Slice{part, offset, run % shape.groups * shape.lanes})) return;
+      if (!visit(Slice{part, offset, run % shape.channel_blocks * shape.lanes})) return;
     }
   }
 }

@@ -34,8 +34,8 @@ memory::desc describe(const Shape& shape) {
 class Cache {
  public:
   std::shared_ptr<const Primitive> get(const Shape& shape, Pass pass, int team) {
-    const Key key{shape.batch,  shape.groups, shape.spatial, shape.lanes,
-                  shape.layout, shape.dtype,  pass,          team};
+    const Key key{shape.batch,  shape.channel_blocks, shape.spatial, shape.lanes,
+                  shape.layout, shape.dtype,          pass,          team};
     if (const auto found = index_.find(key); found != index_.end()) {
       entries_.splice(entries_.begin(), entries_, found->second);
       return found->second->second;

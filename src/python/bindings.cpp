@@ -50,16 +50,16 @@ void bind_tensors(py::module_& module) {
                                named<DType>(dtype));
            }),
            py::kw_only(), "batch"_a, "channels"_a, "spatial"_a, "layout"_a, "block"_a, "dtype"_a)
-      .def("mask_bytes", simd::mask_bytes)
+      .def("relu_bits_bytes", simd::relu_bits_bytes)
       .def("chunks", simd::chunks)
       .def("work_shares", simd::work_shares);
   module.def("reorder", reorder);
 }
 
 template <Sums Kind>
-py::object backward(Step& step, py::handle saved, py::handle grad_output, py::handle needs,
+py::object backward(NormState& state, py::handle saved, py::handle grad_output, py::handle needs,
                     py::handle make) {
-  return step.backward(saved, grad_output, needs, Kind, make);
+  return state.backward(saved, grad_output, needs, Kind, make);
 }
 
 void bind_plans(py::module_& module) {
@@ -73,33 +73,34 @@ void bind_plans(py::module_& module) {
            "eps"_a);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](const Problem& problem, Text engine, const TensorSpec& data,
-                       const TensorSpec& vector, const TensorSpec& mask) {
-             return std::make_shared<Plan>(problem, named<Engine>(engine), data, vector, mask);
+                       const TensorSpec& vector, const TensorSpec& relu_bits) {
+             return std::make_shared<Plan>(problem, named<Engine>(engine), data, vector, relu_bits);
            }),
-           "problem"_a, py::kw_only(), "engine"_a, "data"_a, "vector"_a, "mask"_a)
+           "problem"_a, py::kw_only(), "engine"_a, "data"_a, "vector"_a, "relu_bits"_a)
       .def("forward", &Plan::forward)
-      .def("begin", &Plan::begin)
+      .def("prepare", &Plan::prepare)
       .def("finish", &Plan::finish);
-  py::class_<Step>(module, "Step", py::buffer_protocol())
+  py::class_<NormState>(module, "NormState", py::buffer_protocol())
       .def(py::init<std::shared_ptr<Plan>>())
-      .def(py::init<std::shared_ptr<Plan>, const Step&>())
-      .def_buffer([](Step& step) {
-        return py::buffer_info(step.row(Step::kStatistics), Step::kRows * step.channels());
+      .def(py::init<std::shared_ptr<Plan>, const NormState&>())
+      .def_buffer([](NormState& state) {
+        return py::buffer_info(state.row(NormState::kStatistics),
+                               NormState::kRows * state.channels());
       })
-      .def_property_readonly("engine", [](const Step& step) { return name_of(step.engine); })
-      .def_readonly("count", &Step::count)
-      .def("measure", &Step::measure)
-      .def("saved", &Step::saved)
-      .def("agrees", &Step::agrees)
-      .def("merge", &Step::merge)
-      .def("finish_gradient", &Step::finish_gradient)
+      .def_property_readonly("engine", [](const NormState& state) { return name_of(state.engine); })
+      .def_readonly("count", &NormState::count)
+      .def("measure", &NormState::measure)
+      .def("saved", &NormState::saved)
+      .def("agrees", &NormState::agrees)
+      .def("merge", &NormState::merge)
+      .def("finish_gradient", &NormState::finish_gradient)
       .def("backward", backward<Sums::own>)
       .def("backward_to_sums", backward<Sums::to_share>)
       .def("backward_from_sums", backward<Sums::shared>);
   module.attr("ACTIVATIONS") = names(Activation{});
   module.attr("TABLE_ROWS") =
-      py::dict("statistics"_a = +Step::kStatistics, "parameters"_a = +Step::kParameters,
-               "sums"_a = +Step::kSums, "slopes"_a = +Step::kSlopes);
+      py::dict("statistics"_a = +NormState::kStatistics, "parameters"_a = +NormState::kParameters,
+               "sums"_a = +NormState::kSums, "slopes"_a = +NormState::kSlopes);
 }
 
 void bind_arena(py::module_& module) {

@@ -15,7 +15,8 @@ namespace {
 using namespace py::literals;
 using Pair = std::array<Index, 2>;
 
-// The tensors must lie as planned. `layer`, unless None, is the step of the layer that comes first.
+// The tensors must lie as planned. `layer`, unless None, is the state of the layer that comes
+// first.
 struct DepthwisePlan {
   depthwise::Problem problem;
   TensorSpec input;
@@ -36,19 +37,20 @@ struct DepthwisePlan {
     }
   }
 
-  void find(depthwise::Operands& call, py::handle x, py::handle taps, Step* layer) const {
+  void find(depthwise::Operands& call, py::handle x, py::handle taps, NormState* layer) const {
     call.input = input.require(x);
     call.filter = filter.require(taps);
     call.threads = torch_threads();
     if (!layer) return;
-    if (layer->channels() != problem.channels) throw py::value_error("the step has other channels");
+    if (layer->channels() != problem.channels)
+      throw py::value_error("the state has other channels");
     call.before.problem = &layer->plan().problem;
     layer->lend(call.before.operands);
   }
 
   // Returns the output, and with `measure` its count, means and biased variances.
-  [[nodiscard]] py::tuple forward(py::handle x, py::handle taps, py::handle shifts, Step* layer,
-                                  bool measure) const {
+  [[nodiscard]] py::tuple forward(py::handle x, py::handle taps, py::handle shifts,
+                                  NormState* layer, bool measure) const {
     depthwise::Forward call;
     find(call, x, taps, layer);
     call.bias = shifts.is_none() ? nullptr : bias.require(shifts);
@@ -64,9 +66,9 @@ struct DepthwisePlan {
   }
 
   // The gradients that `needs` asks for: of the input, the layer's weight and bias, the filter and
-  // the convolution's bias. The layer's sums go into its step.
+  // the convolution's bias. The layer's sums go into its state.
   [[nodiscard]] py::tuple backward(py::handle x, py::handle taps, py::handle grad_output,
-                                   Step* layer, std::array<bool, 5> needs) const {
+                                   NormState* layer, std::array<bool, 5> needs) const {
     depthwise::Backward call;
     find(call, x, taps, layer);
     call.grad_output = output.require(grad_output);
@@ -80,7 +82,7 @@ struct DepthwisePlan {
       *places[i] = gradient.data;
       results[i] = gradient.tensor;
     }
-    call.layer.sums = layer ? layer->row(Step::kSums) : nullptr;
+    call.layer.sums = layer ? layer->row(NormState::kSums) : nullptr;
     {
       const py::gil_scoped_release without_gil;
       depthwise::backward(problem, call);

@@ -61,44 +61,44 @@ class Counter {
 }  // namespace
 
 Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector,
-           TensorSpec mask)
+           TensorSpec relu_bits)
     : problem(problem),
       engine(engine),
       data(std::move(data)),
       vector(std::move(vector)),
-      mask(std::move(mask)),
+      relu_bits(std::move(relu_bits)),
       counter({}, {}, "int64", py::none()) {
   const Shape& shape = problem.shape;
   if ((this->data.nbytes() != 0 && this->data.nbytes() != bytes(shape)) ||
       this->vector.nbytes() != shape.channels * size_of(problem.vector_dtype) ||
-      this->mask.nbytes() != simd::mask_bytes(shape)) {
+      this->relu_bits.nbytes() != simd::relu_bits_bytes(shape)) {
     throw py::value_error("the tensors of a plan must have the sizes of its problem");
   }
 }
 
 py::object Plan::forward(py::handle operands, py::handle options, bool differentiated,
-                         py::object step, py::handle make) const {
+                         py::object state, py::handle make) const {
   const Goal goal = differentiated ? Goal::output_and_backward : Goal::output;
-  return run(operands, options, goal, std::move(step), make);
+  return run(operands, options, goal, std::move(state), make);
 }
 
-py::object Plan::begin(py::handle operands, py::handle options, py::object step) const {
-  return run(operands, options, Goal::statistics, std::move(step), py::none());
+py::object Plan::prepare(py::handle operands, py::handle options, py::object state) const {
+  return run(operands, options, Goal::statistics, std::move(state), py::none());
 }
 
 // With a bit per value, ReLU's backward needs no residual, and in a frozen layer no input either.
-NewTensor Plan::mask_for(py::handle operands) const {
+NewTensor Plan::relu_bits_for(py::handle operands) const {
   if (problem.activation != Activation::relu) return {};
-  if (mask.nbytes() != simd::mask_bytes(problem.shape)) {
+  if (relu_bits.nbytes() != simd::relu_bits_bytes(problem.shape)) {
     throw std::logic_error("the plan was made for another instruction set");
   }
   const bool frozen = problem.source == Source::running &&
                       !requires_grad(MKLDNN_BN_FIELD(operands, weight)) &&
                       !requires_grad(MKLDNN_BN_FIELD(operands, bias));
-  return frozen || !MKLDNN_BN_FIELD(operands, residual).is_none() ? mask.make() : NewTensor{};
+  return frozen || !MKLDNN_BN_FIELD(operands, residual).is_none() ? relu_bits.make() : NewTensor{};
 }
 
-py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object step_object,
+py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object state_object,
                      py::handle make) const {
   const bool differentiated = goal == Goal::output_and_backward;
   const py::object input = MKLDNN_BN_FIELD(operands, input);
@@ -128,14 +128,14 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
   const NewTensor output = goal == Goal::statistics ? NewTensor{} : data.make(make);
-  const NewTensor bits = differentiated ? mask_for(operands) : NewTensor{};
+  const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
   call.output = output.data;
-  call.mask = bits.data;
-  if (step_object.is_none()) step_object = py::cast(Step(shared_from_this()));
-  auto& step = step_object.cast<Step&>();
-  if (&step.plan() != this) throw py::value_error("the step belongs to another plan");
-  step.lend(call);
-  call.statistics_given = step.measured;
+  call.relu_bits = bits.data;
+  if (state_object.is_none()) state_object = py::cast(NormState(shared_from_this()));
+  auto& state = state_object.cast<NormState&>();
+  if (&state.plan() != this) throw py::value_error("the state belongs to another plan");
+  state.lend(call);
+  call.statistics_given = state.measured;
 
   bool accepted = true;
   {
@@ -143,21 +143,22 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
       const Outcome outcome = mkldnn_bn::forward(problem, call, engine);
-      step.engine = outcome.engine;
+      state.engine = outcome.engine;
       accepted = outcome.accepted;
     } else if (call.count > 0 && call.running_mean) {  // other ranks have values
       accepted = update_running_statistics(problem, call);
     }
   }
   if (accepted) batches.increment();
-  if (goal == Goal::statistics) return step_object;
-  return py::make_tuple(output.tensor, bits.tensor, step_object);
+  if (goal == Goal::statistics) return state_object;
+  return py::make_tuple(output.tensor, bits.tensor, state_object);
 }
 
-py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, Step* branch) const {
+py::object Plan::finish(py::handle operands, NormState& prepared, bool differentiated,
+                        NormState* branch) const {
   const Index channels = problem.shape.channels;
   if (branch && branch->channels() != channels)
-    throw py::value_error("the step has other channels");
+    throw py::value_error("the state has other channels");
   Forward call;
   Finder find;
   call.input = find(data, MKLDNN_BN_FIELD(operands, input));
@@ -165,8 +166,8 @@ py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, S
   const void* slope = find(vector, MKLDNN_BN_FIELD(operands, slope));
   if (!find.found) return py::none();
 
-  Step step(shared_from_this(), begun);
-  step.lend(call);
+  NormState state(shared_from_this(), prepared);
+  state.lend(call);
   for (Index c = 0; slope && c < channels; ++c) {
     call.slopes[c] = read(slope, problem.vector_dtype, c);
   }
@@ -175,30 +176,30 @@ py::object Plan::finish(py::handle operands, Step& begun, bool differentiated, S
     branch->lend(call.branch.operands);
   }
   const NewTensor output = data.make();
-  const NewTensor bits = differentiated ? mask_for(operands) : NewTensor{};
+  const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
   call.output = output.data;
-  call.mask = bits.data;
+  call.relu_bits = bits.data;
   call.statistics_given = true;
   {
     const py::gil_scoped_release without_gil;
     mkldnn_bn::forward(problem, call, Engine::simd);
   }
-  return py::make_tuple(output.tensor, bits.tensor, std::move(step));
+  return py::make_tuple(output.tensor, bits.tensor, std::move(state));
 }
 
-Step::Step(std::shared_ptr<const Plan> plan)
+NormState::NormState(std::shared_ptr<const Plan> plan)
     : engine(plan->data.nbytes() > 0 ? plan->engine : Engine::simd),
       count(plan->data.nbytes() > 0 ? static_cast<double>(values_per_channel(plan->problem.shape))
                                     : 0),
       plan_(std::move(plan)),
       table_(kRows * channels()) {}
 
-Step::Step(std::shared_ptr<const Plan> plan, const Step& other)
+NormState::NormState(std::shared_ptr<const Plan> plan, const NormState& other)
     : engine(Engine::simd), count(other.count), plan_(std::move(plan)), table_(other.table_) {
-  if (other.channels() != channels()) throw py::value_error("the step has other channels");
+  if (other.channels() != channels()) throw py::value_error("the state has other channels");
 }
 
-void Step::lend(Operands& call) {
+void NormState::lend(Operands& call) {
   call.statistics = row(kStatistics);
   call.parameters = row(kParameters);
   call.slopes = row(kSlopes);
@@ -206,7 +207,7 @@ void Step::lend(Operands& call) {
   call.threads = torch_threads();
 }
 
-void Step::write_saved(void* mean, void* invstd) {
+void NormState::write_saved(void* mean, void* invstd) {
   const double* statistics = row(kStatistics);
   with_dtype(plan_->problem.vector_dtype,
              [=, eps = plan_->problem.eps, end = channels()](auto dtype) {
@@ -218,14 +219,14 @@ void Step::write_saved(void* mean, void* invstd) {
              });
 }
 
-py::tuple Step::saved() {
+py::tuple NormState::saved() {
   const NewTensor mean = plan_->vector.make();
   const NewTensor invstd = plan_->vector.make();
   write_saved(mean.data, invstd.data);
   return py::make_tuple(mean.tensor, invstd.tensor);
 }
 
-bool Step::agrees(py::handle mean, py::handle invstd, py::handle weight) {
+bool NormState::agrees(py::handle mean, py::handle invstd, py::handle weight) {
   const TensorSpec& vector = plan_->vector;
   const void* given_mean = vector.find(mean).value_or(nullptr);
   const void* given_invstd = vector.find(invstd).value_or(nullptr);
@@ -243,7 +244,7 @@ bool Step::agrees(py::handle mean, py::handle invstd, py::handle weight) {
   return same;
 }
 
-void Step::finish_gradient(py::handle input, py::handle gradient) {
+void NormState::finish_gradient(py::handle input, py::handle gradient) {
   Problem problem = plan_->problem;
   problem.activation = Activation::none;
   Backward call;
@@ -256,7 +257,7 @@ void Step::finish_gradient(py::handle input, py::handle gradient) {
   mkldnn_bn::backward(problem, call, Engine::simd);
 }
 
-void Step::measure(py::handle input) {
+void NormState::measure(py::handle input) {
   Forward call;
   call.input = plan_->data.require(input);
   lend(call);
@@ -264,7 +265,7 @@ void Step::measure(py::handle input) {
   if (call.input) simd::forward(plan_->problem, call);
 }
 
-void Step::merge(py::handle rows, Index parts, Index stride) {
+void NormState::merge(py::handle rows, Index parts, Index stride) {
   if (parts < 1 || stride <= 2 * channels()) throw py::value_error("the rows are too short");
   const void* data = TensorSpec({parts, stride}, {stride, 1}, "float64", py::none()).require(rows);
   count = merge_statistics(static_cast<const double*>(data), parts, stride, channels(),
@@ -272,15 +273,15 @@ void Step::merge(py::handle rows, Index parts, Index stride) {
   measured = true;
 }
 
-py::object Step::backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
-                          py::handle make) {
+py::object NormState::backward(py::handle saved, py::handle grad_output, py::handle needs,
+                               Sums sums, py::handle make) {
   const Plan& plan = *plan_;
   const Problem& problem = plan.problem;
   Backward call;
   Finder find;
   call.input = find(plan.data, MKLDNN_BN_FIELD(saved, input));
   call.residual = find(plan.data, MKLDNN_BN_FIELD(saved, residual));
-  call.mask = find(plan.mask, MKLDNN_BN_FIELD(saved, mask));
+  call.relu_bits = find(plan.relu_bits, MKLDNN_BN_FIELD(saved, relu_bits));
   call.grad_output = find(plan.data, py::reinterpret_borrow<py::object>(grad_output));
   if (!find.found) return py::none();
 

@@ -8,54 +8,56 @@
 
 namespace mkldnn_bn::python {
 
-class Step;
+class NormState;
 
 // What a backward does about the gradient sums.
 enum class Sums : std::uint8_t {
   own,       // works them out and uses them
-  to_share,  // leaves them in the step, and makes only the parameters' gradients
-  shared,    // takes them from the step, and makes only the others
+  to_share,  // leaves them in the state, and makes only the parameters' gradients
+  shared,    // takes them from the state, and makes only the others
 };
 
 struct Plan : std::enable_shared_from_this<Plan> {
-  Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector, TensorSpec mask);
+  Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector,
+       TensorSpec relu_bits);
 
   // `operands` and `options` are the records of _core/call.py. With `differentiated`, a backward
-  // may follow. `step`, unless None, holds the batch's statistics. `make`, unless None, makes the
-  // output. Returns (output, mask, step), or None, having changed nothing, if there is anything
-  // about the call that the Python checks should see or mend first.
-  py::object forward(py::handle operands, py::handle options, bool differentiated, py::object step,
+  // may follow. `state`, unless None, holds the batch's statistics. `make`, unless None, makes the
+  // output. Returns (output, relu_bits, state), or None, having changed nothing, if there is
+  // anything about the call that the Python checks should see or mend first.
+  py::object forward(py::handle operands, py::handle options, bool differentiated, py::object state,
                      py::handle make) const;
 
-  // `forward` in two halves. `begin` does all that concerns statistics and parameters, and returns
-  // the step or None. `finish` writes the output, for a step of any plan with this shape, and may
-  // do so again. With `branch`, the residual is the input of that step's layer.
-  py::object begin(py::handle operands, py::handle options, py::object step) const;
-  py::object finish(py::handle operands, Step& begun, bool differentiated, Step* branch) const;
+  // `forward` in two halves. `prepare` does all that concerns statistics and parameters, and
+  // returns the state or None. `finish` writes the output, for a state of any plan with this shape,
+  // and may do so again. With `branch`, the residual is the input of that state's layer.
+  py::object prepare(py::handle operands, py::handle options, py::object state) const;
+  py::object finish(py::handle operands, NormState& prepared, bool differentiated,
+                    NormState* branch) const;
 
   Problem problem;
   Engine engine;
   TensorSpec data;  // the input, the residual, the output and their gradients
   TensorSpec vector;
-  TensorSpec mask;
+  TensorSpec relu_bits;
   TensorSpec counter;
 
  private:
   enum class Goal : std::uint8_t { statistics, output, output_and_backward };
-  py::object run(py::handle operands, py::handle options, Goal goal, py::object step,
+  py::object run(py::handle operands, py::handle options, Goal goal, py::object state,
                  py::handle make) const;
-  [[nodiscard]] NewTensor mask_for(py::handle operands) const;
+  [[nodiscard]] NewTensor relu_bits_for(py::handle operands) const;
 };
 
 // What a forward hands to its backward, besides tensors.
-class Step {
+class NormState {
  public:
   // Its float64 table has a column per channel, and these rows.
   enum Row : std::uint8_t { kStatistics = 0, kParameters = 2, kSums = 4, kSlopes = 6, kRows = 8 };
 
-  explicit Step(std::shared_ptr<const Plan> plan);
+  explicit NormState(std::shared_ptr<const Plan> plan);
   // With the table of `other`, whose plan may differ in its activation.
-  Step(std::shared_ptr<const Plan> plan, const Step& other);
+  NormState(std::shared_ptr<const Plan> plan, const NormState& other);
 
   // Sets the statistics to those of `input` alone.
   void measure(py::handle input);
@@ -67,7 +69,7 @@ class Step {
   py::object backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
                       py::handle make);
 
-  // Turns g, the gradient behind the activation, into the input's, in place, with the step's sums.
+  // Turns g, the gradient behind the activation, into the input's, in place, with the state's sums.
   void finish_gradient(py::handle input, py::handle gradient);
 
   // The mean and the inverse standard deviation, as torch's own op saves them for backward.

@@ -98,7 +98,7 @@ namespace {
 enum Sum : std::uint8_t { kPlain, kCentred, kOfBias, kOfTaps = 4 };
 enum Buffer : std::uint8_t { kOutputGradient, kActivated, kGradient, kInput, kSlopes };
 
-void prepare_layer(Sweep& sweep, const Problem& p, const Begun& layer) {
+void prepare_layer(Sweep& sweep, const Problem& p, const PreparedNorm& layer) {
   for (Index c = 0; c < p.channels; ++c) {
     const Channel channel(*layer.problem, layer.operands, c);
     sweep.set(kCentre, c, channel.coarse_mean());

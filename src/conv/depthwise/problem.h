@@ -27,7 +27,8 @@ struct Problem {
 struct Operands {
   const void* input = nullptr;
   const void* filter = nullptr;
-  Begun before;  // if it has a problem, that layer and its activation come before the convolution
+  PreparedNorm
+      before;  // if it has a problem, that layer and its activation come before the convolution
   int threads = 1;
 };
 
