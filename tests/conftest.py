@@ -33,7 +33,7 @@ def command(monkeypatch, capsys):
 
 def select_isa(name):
     _C.select_isa(name)
-    plans.plan_of.cache_clear()  # a plan has the size of its ReLU bits, which depends on the vectors'
+    plans.plan_of.cache_clear()  # the size of a plan's ReLU bits depends on the vectors'
     eager._checked.clear()
 
 

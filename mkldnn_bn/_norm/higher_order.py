@@ -72,7 +72,7 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     if saved.residual is not None:
         operands = operands._replace(residual=dense(saved.residual))
     if saved.relu_bits is not None:
-        # Only the kernels can read the bits: they are the residual's gradient for a gradient of ones.
+        # Only the kernels can read the bits: they are the residual's gradient if dy is all ones.
         with torch.no_grad(), _compat.outside_transforms():
             ones = like_input(torch.ones(geometry.shape, dtype=geometry.dtype, device="cpu"))
             *_, passed = plans.backward(
