@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include "base/dispatch.h"
-#include "depthwise.h"
 #include "memory/arena.h"
 #include "memory/headroom.h"
 #include "memory/torch_allocator.h"
@@ -13,6 +12,7 @@
 #include "norm/reorder.h"
 #include "onednn/engine.h"
 #include "plan.h"
+#include "stages.h"
 
 namespace mkldnn_bn::python {
 namespace {

@@ -2,7 +2,7 @@
 // copy's entry point MKLDNN_BN_KERNELS.
 #include "kernels.h"
 
-#include "rows.h"
+#include "fused/rows.h"
 #include "simd/activations.h"
 
 namespace mkldnn_bn::depthwise {

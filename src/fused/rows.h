@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "kernels.h"
+#include "conv/depthwise/kernels.h"
 #include "simd/vec.h"
 
 namespace mkldnn_bn::depthwise {

@@ -1,5 +1,5 @@
 // The plan of a depthwise convolution, as plan.h has it for a layer.
-#include "depthwise.h"
+#include "stages.h"
 
 #include <pybind11/stl.h>
 
