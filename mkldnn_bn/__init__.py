@@ -1,7 +1,7 @@
 """Fast, accurate batch normalisation for training PyTorch models on CPU."""
 
 from ._core.settings import engine, no_stats_update
-from ._fusion.meanings import register_activation
+from ._fusion.ops import register_activation
 from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit
 from ._version import __version__
 from .bench.comparing import compare

@@ -12,7 +12,7 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
-LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's queue
+LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's context
 _BASE = "_mkldnn_bn_base"
 
 

@@ -12,14 +12,14 @@ from .._native.geometry import memory_format_of
 from .._norm import fx
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, Layer
-from . import derived, runtime
+from . import context, derived
 
 DEFAULT_EPS = 1e-5  # of a frozen class that has no attribute for it
 
 
 def _forward(layer: Fusable, input: Any) -> Tensor:
-    queue = runtime.Queue()
-    return queue.close(queue.layer(layer, input))  # type: ignore[no-any-return]
+    fusion = context.FusionContext()
+    return fusion.close(fusion.layer(layer, input))  # type: ignore[no-any-return]
 
 
 def _drop_and_act(layer: nn.Module) -> tuple[nn.Module, ...]:

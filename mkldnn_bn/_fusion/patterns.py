@@ -13,7 +13,7 @@ class Step(NamedTuple):
     """Something that the model does to a layer's output."""
 
     kind: str  # ADD, DEPTHWISE, or the name of an activation
-    operand: Any = None  # the other term, the convolution, or the activation's `Meaning`
+    operand: Any = None  # the other term, the convolution, or the activation's `OpInfo`
 
 
 _ANY = frozenset(KINDS)

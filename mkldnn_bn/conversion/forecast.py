@@ -1,4 +1,4 @@
-"""Follows a model's code without running it, to see what `Queue` will be able to fuse.
+"""Follows a model's code without running it, to see what `FusionContext` will be able to fuse.
 
 This only chooses the modules to rewrite, and gives `layer.activation` and `explain` something to
 say. Where it is wrong, something stays unfused: rewritten code checks everything on every call.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._fusion import derived, meanings, originals, patterns, reasons, runtime
+from .._fusion import context, derived, ops, originals, patterns, reasons
 from .._fusion.patterns import ADD, DEPTHWISE
 from .._fusion.rewrite import classes
 from .._fusion.rewrite.source import source_of
@@ -33,8 +33,8 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Held:
-    """A value that only the queue has: `layer`'s output after `steps`, or else a new tensor."""
+class LazyValue:
+    """A value that only the context has: `layer`'s output after `steps`, or else a new tensor."""
 
     layer: Any = None
     steps: tuple[str, ...] = ()
@@ -62,7 +62,7 @@ def forecast(model: nn.Module, save_memory: bool = False) -> Forecast:
 
 
 class _Seer:
-    """The counterpart of `Queue`. Each value is the set of what it may be."""
+    """The counterpart of `FusionContext`. Each value is the set of what it may be."""
 
     def __init__(self, model: nn.Module, save_memory: bool) -> None:
         self.result = Forecast()
@@ -75,14 +75,14 @@ class _Seer:
         kinds = {derived.base_class(module) for module in model.modules()}
         self._compared = {name for cls in kinds for name in classes.compared_by_type(cls)}
         for cls in kinds:
-            meanings.learn(cls)
+            ops.learn(cls)
 
-    def _involve(self, value: Held) -> None:
+    def _involve(self, value: LazyValue) -> None:
         modules = [*self._log[value.born :], *self._stack[-1:]]
         self.result.owners.update(module for module in modules if module is not None)
 
     def _end(self, value: Any, reason: str, read_by_producer: bool = False) -> None:
-        if not isinstance(value, Held) or value.layer is None:
+        if not isinstance(value, LazyValue) or value.layer is None:
             return
         self.result.outcomes[value.layer].add(Outcome(value.steps, reason, read_by_producer))
         if read_by_producer:
@@ -91,14 +91,14 @@ class _Seer:
     def force(self, values: Values, reason: str) -> Values:
         for value in values:
             self._end(value, reason)
-        return {UNKNOWN if isinstance(value, Held) else value for value in values}
+        return {UNKNOWN if isinstance(value, LazyValue) else value for value in values}
 
     def factor(self, values: Values) -> None:
         """These are read now and multiplied later, as in squeeze-and-excite."""
-        if any(isinstance(value, Held) and value.layer is not None for value in values):
+        if any(isinstance(value, LazyValue) and value.layer is not None for value in values):
             self.result.owners.add(self._stack[-1])
 
-    def opaque(self) -> None:
+    def barrier(self) -> None:
         self._log.append(None)
 
     def _mark(self) -> int:
@@ -106,15 +106,15 @@ class _Seer:
         return max(len(self._log) - 1, 0)
 
     def _step(self, value: Any, kind: str, reason: str) -> Any:
-        """The value after a step, if the queue could fuse that."""
-        if not isinstance(value, Held) or value.layer is None:
+        """The value after a step, if the context could fuse that."""
+        if not isinstance(value, LazyValue) or value.layer is None:
             return None
         if None in self._log[value.born :] and not value.private:
             reason = reasons.EXPOSED
         elif patterns.accepts([*value.steps, kind]):
             self._involve(value)
             steps = (*value.steps, kind)
-            return Held(
+            return LazyValue(
                 value.layer, steps, value.private and kind != ADD, self._mark(), before=value.before
             )
         self._end(value, reason)
@@ -126,11 +126,11 @@ class _Seer:
             for b in right:
                 if any(type(x) is int and x == 0 for x in (a, b)):
                     results.add(b if type(a) is int else a)
-                elif in_place and not isinstance(a, Held):
+                elif in_place and not isinstance(a, LazyValue):
                     results |= {UNKNOWN} | self.force({b}, reasons.ADDED_IN_PLACE)
                 else:
                     results.add(self._sum(a, b))
-        return {value if isinstance(value, Held) else UNKNOWN for value in results}
+        return {value if isinstance(value, LazyValue) else UNKNOWN for value in results}
 
     def _sum(self, left: Any, right: Any) -> Any:
         reason = reasons.goes_to("a second sum")
@@ -156,7 +156,7 @@ class _Seer:
             elif inspect.ismethod(function) and function.__self__ in self._stack[-1:]:
                 results |= self.walk(function.__self__, function.__func__, [values, *args], kwargs)
             else:
-                meaning = meanings.of_function(function, *_guess(args, kwargs))
+                meaning = ops.of_function(function, *_guess(args, kwargs))
                 results |= self._apply(meaning, values, reasons.goes_to(text))
         return results
 
@@ -164,36 +164,36 @@ class _Seer:
         self, module: nn.Module, values: Values, args: list[Values], kwargs: dict[str, Values]
     ) -> Values:
         name = type(module).__name__
-        if not runtime.has_no_hooks(module) or derived.is_patched(derived.base_class(module)):
-            self.opaque()
+        if not context.has_no_hooks(module) or derived.is_patched(derived.base_class(module)):
+            self.barrier()
             self.force(
                 self.enter(module, self.force(values, reasons.HOOKED), kwargs, args), reasons.HOOKED
             )
             return {UNKNOWN}
-        meaning = None if args or kwargs else meanings.of_module(module)
+        meaning = None if args or kwargs else ops.of_module(module)
         if meaning is None:
             return self.enter(module, values, kwargs, args)
-        if meaning.kind == meanings.PRODUCER:
+        if meaning.kind == ops.PRODUCER:
             return self._produce(module, values)
         return self._apply(meaning, values, reasons.goes_to(name))
 
-    def _apply(self, meaning: meanings.Meaning | None, values: Values, reason: str) -> Values:
+    def _apply(self, meaning: ops.OpInfo | None, values: Values, reason: str) -> Values:
         if meaning is None:
-            self.opaque()
-            return {UNKNOWN} | self.force({v for v in values if isinstance(v, Held)}, reason)
-        if meaning.kind != meanings.ACTIVATION:
+            self.barrier()
+            return {UNKNOWN} | self.force({v for v in values if isinstance(v, LazyValue)}, reason)
+        if meaning.kind != ops.ACTIVATION:
             return values | (self.force(values, reasons.DROPPED) if meaning.may_drop else set())
-        if meaning.in_place and not all(isinstance(value, Held) for value in values):
-            self.opaque()
+        if meaning.in_place and not all(isinstance(value, LazyValue) for value in values):
+            self.barrier()
         return {
-            self._step(v, meaning.activation.name, reason) or Held(born=self._mark())
+            self._step(v, meaning.activation.name, reason) or LazyValue(born=self._mark())
             for v in values
         }
 
     def _produce(self, module: nn.Module, values: Values) -> Values:
         reason = reasons.goes_to(type(module).__name__)
         convolved, before = depthwise.suits(module), None
-        for value in (each for each in values if isinstance(each, Held)):
+        for value in (each for each in values if isinstance(each, LazyValue)):
             if convolved and patterns.accepts([*value.steps, DEPTHWISE]):
                 self._end(self._step(value, DEPTHWISE, reason), reason)
                 before = value.layer
@@ -202,19 +202,19 @@ class _Seer:
             if value.before is not None and depthwise.is_pointwise(module):
                 self.result.rearranged.add(value.before)
                 self._involve(value)
-        return {Held(born=self._mark(), convolved=convolved, before=before)}
+        return {LazyValue(born=self._mark(), convolved=convolved, before=before)}
 
     def _layer(self, layer: Any, values: Values) -> Values:
         results: Values = set()
         for value in values:
             self._end(value, reasons.goes_to("another layer"))
-            private = isinstance(value, Held)
+            private = isinstance(value, LazyValue)
             if private and value.convolved:
                 self.result.after_depthwise.add(layer)
                 self._involve(value)
             born = value.born if private and None not in self._log[value.born :] else self._mark()
             before = value.before if private and value.convolved else None
-            results.add(Held(layer, (), private, born, before=before))
+            results.add(LazyValue(layer, (), private, born, before=before))
         if getattr(layer, "_activation", None) is not None:
             return self.force(results, reasons.OWN_ACTIVATION)
         for follower in layer._followers():
@@ -248,7 +248,7 @@ class _Seer:
             reason = reasons.unknown_module(name)
         elif why := self._obstacle(module):
             reason = reasons.not_rewritten(name, why)
-        elif runtime.is_sequential(module):
+        elif context.is_sequential(module):
             self._stack.append(module)
             for child in module:  # type: ignore[attr-defined]
                 values = self.call({child}, values, [], {}, "None")
@@ -270,15 +270,15 @@ class _Seer:
                 why = None
         if why:
             self.homes.update(dict.fromkeys(module.modules(), reason))
-        self.opaque()
-        return {UNKNOWN} | self.force({v for v in values if isinstance(v, Held)}, reason)
+        self.barrier()
+        return {UNKNOWN} | self.force({v for v in values if isinstance(v, LazyValue)}, reason)
 
     def walk(
         self, module: nn.Module, method: Any, args: list[Values], kwargs: dict[str, Values]
     ) -> Values:
         source = source_of(method)
         if source is None or len(self._stack) > _MAX_DEPTH or self._stack.count(module) > 3:
-            self.opaque()
+            self.barrier()
             return {UNKNOWN} | self.force(args[0] if args else set(), reasons.UNREADABLE)
         self._stack.append(module)
         self._mark()

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
-from .._fusion import derived, meanings
+from .._fusion import derived, ops
 from .._fusion.patterns import ADD, DEPTHWISE
 from .._fusion.rewrite import classes
 from ..modules import Fusable, Fusion
@@ -28,7 +28,7 @@ def _fused_class(base: type[nn.Module]) -> type[nn.Module]:
 
 def _install(owner: nn.Module) -> None:
     for module in (owner, *owner.children()):
-        meanings.learn(type(module))
+        ops.learn(type(module))
     owner.__class__ = _fused_class(derived.base_class(owner))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _compat
-from .._fusion import derived, meanings, reasons
+from .._fusion import derived, ops, reasons
 from .._fusion.rewrite import liveness
 from .._fusion.rewrite.flow import PEEKS, Flow
 
@@ -278,7 +278,7 @@ class Walker:
                 return seer.call({getattr(Tensor, function.attr)}, value, [], {}, text)  # type: ignore[no-any-return]
             return seer.add(value, self._held(node.args[0]), function.attr == "add_")  # type: ignore[no-any-return]
         functions = self._value(function)
-        if kind == "add" and _only(functions) in meanings.ADDS:
+        if kind == "add" and _only(functions) in ops.ADDS:
             return seer.add(*map(self._held, node.args), False)  # type: ignore[no-any-return]
         first = [self._held(node.args[0], taken)] if kind == "call" else []
         args = first + [self._value(arg, reasons.goes_to(text)) for arg in node.args[len(first) :]]

@@ -25,7 +25,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._fusion.meanings import _WRAPPERS
+from mkldnn_bn._fusion.ops import _WRAPPERS
 from mkldnn_bn._stages import depthwise
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import derived, originals, runtime
+from .. import context, derived, originals
 from . import edits
 from .flow import Flow
 from .source import Source, source_of, with_code
@@ -82,7 +82,7 @@ def obstacle(cls: type[nn.Module]) -> str | None:
 def members(cls: type[nn.Module]) -> dict[str, Any]:
     """What the fused class has in place of the methods of `cls`."""
     if cls.forward is nn.Sequential.forward:
-        return {"forward": derived.InPlaceOf(cls, "forward", runtime.sequential_forward)}
+        return {"forward": derived.InPlaceOf(cls, "forward", context.sequential_forward)}
     result: dict[str, Any] = {}
     for name, function, source in methods(cls):
         if (code := _rewritten(source, False)) is None:

@@ -1,7 +1,7 @@
-"""Rewrites a method so that it works through a `Queue`.
+"""Rewrites a method so that it works through a `FusionContext`.
 
-Calls and sums become the queue's consumers. Every other use of a value forces it, and everything
-else that could run code tells the queue first.
+Calls and sums become the context's consumers. Every other use of a value forces it, and everything
+else that could run code tells the context first.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from . import liveness
 from .flow import PEEKS, Flow
 
 Node = TypeVar("Node", bound=ast.AST)
-_RUNTIME, _QUEUE = "_mkldnn_bn_runtime", "_mkldnn_bn_queue"
+_RUNTIME, _CONTEXT = "_mkldnn_bn_runtime", "_mkldnn_bn_context"
 _OPERATORS = {
     ast.Sub: "sub",
     ast.Mult: "mul",
@@ -41,8 +41,8 @@ def _at(new: Node, old: ast.AST) -> Node:
     return new if hasattr(new, "lineno") else ast.copy_location(new, old)
 
 
-def _queue(method: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(_path(_QUEUE, method), list(args), [])
+def _context(method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(_path(_CONTEXT, method), list(args), [])
 
 
 def _force(value: ast.expr) -> ast.expr:
@@ -60,22 +60,22 @@ def _changed(node: Node, **fields: Any) -> Node:
 
 
 def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
-    """The `lazy` form shares its caller's queue, and may take and return a pending value."""
+    """The `lazy` form shares its caller's context, and may take and return a pending value."""
     definition = flow.definition
     # The method imports the runtime itself. That leaves the user's globals alone, and works for a
     # bound method that outlives the fused class.
     start: list[ast.stmt] = [
-        ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("runtime", _RUNTIME)], 0)
+        ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("context", _RUNTIME)], 0)
     ]
     arguments = definition.args
     end: list[ast.stmt] = []
     if not lazy:
-        start.append(_store(_QUEUE, ast.Call(_path(_RUNTIME, "Queue"), [], [])))
-        end.append(ast.Expr(_queue("close")))
+        start.append(_store(_CONTEXT, ast.Call(_path(_RUNTIME, "FusionContext"), [], [])))
+        end.append(ast.Expr(_context("close")))
     else:
         arguments = _changed(
             arguments,
-            kwonlyargs=[*arguments.kwonlyargs, _at(ast.arg(_QUEUE), definition)],
+            kwonlyargs=[*arguments.kwonlyargs, _at(ast.arg(_CONTEXT), definition)],
             kw_defaults=[*arguments.kw_defaults, None],
         )
         if flow.input_name and flow.input_name not in flow.variables:
@@ -104,7 +104,7 @@ class _Editor:
             case ast.Return():
                 value = self._held(node.value) if node.value else ast.Constant(None)
                 stays = self._returns_held and not self._in_context
-                return [_changed(node, value=value if stays else _queue("close", value))]
+                return [_changed(node, value=value if stays else _context("close", value))]
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
@@ -114,7 +114,7 @@ class _Editor:
                 ]
             case ast.AugAssign(target=ast.Name(id=name), op=ast.Add()) if name in variables:
                 old = self._read(ast.Name(name, ast.Load()), node.target in self._flow.last_reads)
-                add = _queue(
+                add = _context(
                     "add", _path(_RUNTIME, "operator", "iadd"), old, self._held(node.value)
                 )
                 return [_store(name, add)]
@@ -132,34 +132,34 @@ class _Editor:
                 blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
                 return [_changed(node, test=self._test(node.test), **blocks)]
             case ast.Assert():
-                test = ast.BoolOp(ast.Or(), [self._test(node.test), _queue("close")])
+                test = ast.BoolOp(ast.Or(), [self._test(node.test), _context("close")])
                 return [_changed(node, test=test, msg=node.msg and self._value(node.msg))]
             case ast.For() if _binds_names(node.target):
                 blocks = {"body": self.block(node.body), "orelse": self.block(node.orelse)}
                 return [_changed(node, iter=self._iterable(node.iter), **blocks)]
             case ast.With():
-                return self._context(node)
+                return self._with(node)
             case ast.Break() | ast.Continue() if self._in_context:
-                return [ast.Expr(_queue("close")), node]
+                return [ast.Expr(_context("close")), node]
             case ast.Pass() | ast.Break() | ast.Continue() | ast.Global() | ast.Nonlocal():
                 return [node]
             case ast.Assign() | ast.AugAssign() if not variables & _targets(node):
-                return [_changed(node, value=_queue("opaque", self._value(node.value)))]
-        return [ast.Expr(_queue("close")), _Forcing(variables).visit(copy.deepcopy(node))]
+                return [_changed(node, value=_context("barrier", self._value(node.value)))]
+        return [ast.Expr(_context("close")), _Forcing(variables).visit(copy.deepcopy(node))]
 
-    def _context(self, node: ast.With) -> list[ast.stmt]:
+    def _with(self, node: ast.With) -> list[ast.stmt]:
         """Nothing stays pending across the border, where the mode may change."""
         outer, self._in_context = self._in_context, True
-        body = [*self.block(node.body), _at(ast.Expr(_queue("close")), node)]
+        body = [*self.block(node.body), _at(ast.Expr(_context("close")), node)]
         self._in_context = outer
         items = [_Forcing(self._flow.variables).visit(copy.deepcopy(item)) for item in node.items]
-        return [ast.Expr(_queue("close")), _changed(node, items=items, body=body)]
+        return [ast.Expr(_context("close")), _changed(node, items=items, body=body)]
 
     def _read(self, node: ast.Name, last: bool) -> ast.expr:
         if last or node.id not in self._flow.variables:
             return node
         again = node.id in self._flow.factors and node not in self._flow.last_reads
-        return _queue("factor", node) if again else _force(node)
+        return _context("factor", node) if again else _force(node)
 
     def _held(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""
@@ -173,7 +173,7 @@ class _Editor:
                 )
             case ast.BinOp(op=ast.Add()):
                 function = _path(_RUNTIME, "operator", "add")
-                result = _queue("add", function, self._held(node.left), self._held(node.right))
+                result = _context("add", function, self._held(node.left), self._held(node.right))
             case ast.Call() if kind := self._flow.consumer(node):
                 result = self._consumer(kind, node)
             case _:
@@ -187,11 +187,11 @@ class _Editor:
                 kind, call, [self._callee(function), self._held(call.args[0])], call.args[1:]
             )
         if kind == "add":
-            return _queue("add", self._value(function), *map(self._held, call.args))
+            return _context("add", self._value(function), *map(self._held, call.args))
         value, name = self._held(function.value), ast.Constant(function.attr)
         if kind == "method":
-            return _queue("method", value, name)
-        return _queue("add", name, value, self._held(call.args[0]))
+            return _context("method", value, name)
+        return _context("add", name, value, self._held(call.args[0]))
 
     def _callee(self, node: ast.expr) -> ast.expr:
         match node:
@@ -199,7 +199,9 @@ class _Editor:
                 pass
             # A name that starts with two underscores is mangled, and a peek must not force.
             case ast.Attribute() if not node.attr.startswith("__") and node.attr not in PEEKS:
-                return _at(_queue("callee", self._value(node.value), ast.Constant(node.attr)), node)
+                return _at(
+                    _context("callee", self._value(node.value), ast.Constant(node.attr)), node
+                )
         return self._value(node)
 
     def _consume(
@@ -208,7 +210,7 @@ class _Editor:
         keywords = [
             _changed(keyword, value=self._value(keyword.value)) for keyword in call.keywords
         ]
-        return ast.Call(_path(_QUEUE, method), [*first, *map(self._value, rest)], keywords)
+        return ast.Call(_path(_CONTEXT, method), [*first, *map(self._value, rest)], keywords)
 
     def _value(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that needs the real thing."""
@@ -229,14 +231,16 @@ class _Editor:
             case ast.Attribute(value=ast.Name(id=name) as owner) if (
                 node.attr in PEEKS and name in self._flow.variables
             ):
-                looked_at = _queue("owner", _queue("peek", owner), ast.Constant(node.attr))
+                looked_at = _context("owner", _context("peek", owner), ast.Constant(node.attr))
                 return _changed(node, value=looked_at)
             case ast.Attribute():
-                owned = _queue("owner", self._value(node.value), ast.Constant(node.attr))
+                owned = _context("owner", self._value(node.value), ast.Constant(node.attr))
                 return _changed(node, value=owned)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 function = _path(_RUNTIME, "operator", _OPERATORS[type(node.op)])
-                return _queue("compute", function, self._value(node.left), self._value(node.right))
+                return _context(
+                    "compute", function, self._value(node.left), self._value(node.right)
+                )
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 return self._parts(node, self._value)
             case ast.Compare() | ast.BinOp() | ast.UnaryOp() | ast.BoolOp():
@@ -251,10 +255,10 @@ class _Editor:
                 loop = _changed(loop, iter=self._iterable(loop.iter))
                 return _changed(node, elt=self._value(node.elt), generators=[loop])
         unfollowed = _Forcing(self._flow.variables).visit(copy.deepcopy(node))
-        return ast.BoolOp(ast.Or(), [_queue("close"), unfollowed])
+        return ast.BoolOp(ast.Or(), [_context("close"), unfollowed])
 
     def _call(self, node: ast.Call) -> ast.expr:
-        """A call that the queue does not make. It hears of it once the arguments are ready."""
+        """A call that the context does not make. It hears of it once the arguments are ready."""
         simple = not node.keywords and ast.Starred not in map(type, node.args)
         if simple and self._flow.is_builtin(node.func, *_QUERIES):
             inspected = self._flow.is_builtin(node.func, "isinstance", "type", "super")
@@ -266,17 +270,17 @@ class _Editor:
             _changed(keyword, value=self._value(keyword.value)) for keyword in node.keywords
         ]
         if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and simple:
-            return _queue("attribute", *args)
+            return _context("attribute", *args)
         if self._flow.factors and getattr(node.func, "attr", None) == "mean":
-            function = _queue("averaging", function)
+            function = _context("averaging", function)
         if keywords:
-            keywords[-1].value = _queue("opaque", keywords[-1].value)
+            keywords[-1].value = _context("barrier", keywords[-1].value)
         elif args and not isinstance(args[-1], ast.Starred):
-            args[-1] = _queue("opaque", args[-1])
+            args[-1] = _context("barrier", args[-1])
         elif args:
-            args.append(ast.Starred(_queue("opaque", ast.Tuple([], ast.Load())), ast.Load()))
+            args.append(ast.Starred(_context("barrier", ast.Tuple([], ast.Load())), ast.Load()))
         else:
-            function = _queue("opaque", function)
+            function = _context("barrier", function)
         return ast.Call(function, args, keywords)
 
     def _parts(self, node: ast.expr, edit: Any) -> ast.expr:
@@ -289,7 +293,7 @@ class _Editor:
 
     def _test(self, node: ast.expr) -> ast.expr:
         value = self._value(node)
-        return value if isinstance(node, ast.Constant) else _at(_queue("read", value), node)
+        return value if isinstance(node, ast.Constant) else _at(_context("read", value), node)
 
     def _iterable(self, node: ast.expr) -> ast.expr:
         wraps = isinstance(node, ast.Call) and self._flow.is_builtin(node.func, *_ITERATORS)
@@ -299,7 +303,7 @@ class _Editor:
             args = [*map(wrap, node.args[:count]), *map(self._value, node.args[count:])]
             keywords = [_changed(k, value=self._value(k.value)) for k in node.keywords]
             return _changed(node, args=args, keywords=keywords)
-        return _at(_queue("iterate", self._value(node)), node)
+        return _at(_context("iterate", self._value(node)), node)
 
 
 def _binds_names(target: ast.expr) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .. import meanings, squeeze
+from .. import ops, squeeze
 from . import liveness
 from .source import Source
 
@@ -41,7 +41,7 @@ class Flow:
         return isinstance(node, ast.Name) and node.id in names and node.id not in self._locals
 
     def consumer(self, call: ast.Call) -> str | None:
-        """The method of `Queue` that makes this call, if it may take a pending value."""
+        """The method of `FusionContext` that makes this call, if it may take a pending value."""
         function, args = call.func, call.args
         if any(isinstance(arg, ast.Starred) for arg in args[:2]):
             return None
@@ -53,7 +53,7 @@ class Flow:
             return "method"
         # Other calls stay as they are, since some look at their caller's frame.
         literal = not args or isinstance(args[0], (ast.Constant, ast.JoinedStr))
-        known = name in meanings.FUNCTION_NAMES or (name in squeeze.NAMES and self.factors)
+        known = name in ops.FUNCTION_NAMES or (name in squeeze.NAMES and self.factors)
         if not literal and (known or self._may_be_module(function)):
             return "call"
         return None

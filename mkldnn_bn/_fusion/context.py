@@ -1,6 +1,6 @@
 """Fusion at run time: a layer's output is not computed until the code shows what it is for.
 
-Rewritten code does everything through a `Queue`, which looks at the model as it is now. It runs
+Rewritten code does everything through a `FusionContext`, which looks at the model as it is now. It runs
 just what the original code ran wherever it finds something that it does not know: a hook, a
 replaced activation, a function of the user's.
 """
@@ -22,20 +22,20 @@ from .._norm import recompute
 from .._stages import depthwise
 from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Fusable, Layer
-from . import derived, meanings, originals, reasons, squeeze
-from .held import (
+from . import derived, ops, originals, reasons, squeeze
+from .lazy import (
     Convolution,
     Expansion,
-    Held,
-    Pending,
+    LazyValue,
+    PendingNorm,
     force,
     is_pending,
     is_rearranged,
 )
+from .ordering import Ordering
 from .patterns import ADD, Step
-from .waiting import Waiting
 
-__all__ = ["Queue", "force", "operator"]
+__all__ = ["FusionContext", "force", "operator"]
 
 _TENSORS = (*PLAIN_TYPES, BlockedTensor)
 _MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
@@ -58,14 +58,14 @@ def is_sequential(module: Any) -> bool:
 def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     # Without annotations, as TorchScript wants Sequential's own forward.
     if not torch.jit.is_scripting():
-        queue = Queue()
-        return queue.close(queue.chain(self, input))
+        context = FusionContext()
+        return context.close(context.chain(self, input))
     for module in self:
         input = module(input)
     return input
 
 
-class Queue(Waiting):
+class FusionContext(Ordering):
     """The pending values of one call of a rewritten method, and of the modules that it enters."""
 
     def __init__(self) -> None:
@@ -86,17 +86,17 @@ class Queue(Waiting):
 
     def call(self, function: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`function(value, ...)`"""
-        if not self._active or not (isinstance(value, Held) or type(value) in _TENSORS):
+        if not self._active or not (isinstance(value, LazyValue) or type(value) in _TENSORS):
             return self._run(function, value, args, kwargs)
         if isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
-            return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_queue=self)
+            return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_context=self)
         if not isinstance(function, nn.Module):
-            meaning = meanings.of_function(function, args, kwargs)
+            meaning = ops.of_function(function, args, kwargs)
         elif not self._decide(function, has_no_hooks(function)):
             self._note(value, reasons.HOOKED)
             meaning = None
         elif (lazy := derived.lazy_form(derived.forward_of(function))) is not None:
-            return lazy(function, value, *args, **kwargs, _mkldnn_bn_queue=self)
+            return lazy(function, value, *args, **kwargs, _mkldnn_bn_context=self)
         elif args or kwargs:
             meaning = None
         elif isinstance(function, Fusable):
@@ -109,21 +109,21 @@ class Queue(Waiting):
         elif is_sequential(function):
             return self.chain(function, value)
         else:
-            meaning = meanings.of_module(function)
+            meaning = ops.of_module(function)
 
         if meaning is not None and meaning.ranks and self.peek(value).dim() not in meaning.ranks:
             meaning = None
-        if meaning is None or meaning.kind == meanings.DROP:
+        if meaning is None or meaning.kind == ops.DROP:
             if meaning is not None:
                 self._note(value, reasons.DROPPED)
             return self._run(function, value, args, kwargs)
-        if meaning.kind == meanings.PASS:
+        if meaning.kind == ops.PASS:
             return value
-        if meaning.kind == meanings.PRODUCER:
+        if meaning.kind == ops.PRODUCER:
             return self._produce(function, value)
         name = meaning.activation.name
-        if isinstance(value, Pending) and value.takes(name) and value.can_apply(meaning.slope):
-            self._hurry(value, value.meanings()[0])
+        if isinstance(value, PendingNorm) and value.takes(name) and value.can_apply(meaning.slope):
+            self.flush_ordered(value, value.meanings()[0])
             value.steps.append(Step(name, meaning))
             if not value.layer._fusion.convolved:
                 value.compute()
@@ -131,8 +131,8 @@ class Queue(Waiting):
         input, private = self._take(value)
         if meaning.in_place and not private:
             return self._run(function, value, args, kwargs)
-        self._hurry()
-        return Held(function(input, *args, **kwargs))
+        self.flush_ordered()
+        return LazyValue(function(input, *args, **kwargs))
 
     def callee(self, owner: Any, name: str) -> Any:
         """`owner.name`, for `call`. Dynamo cannot tell the type of a tensor's method."""
@@ -143,7 +143,7 @@ class Queue(Waiting):
     def method(self, value: Any, name: str) -> Any:
         """`value.name()`, where that is an activation."""
         function = getattr(Tensor, name)
-        if is_pending(value) and meanings.of_function(function, (), {}) is not None:
+        if is_pending(value) and ops.of_function(function, (), {}) is not None:
             return self.call(function, value)
         return self._run_method(value, name, ())
 
@@ -153,12 +153,12 @@ class Queue(Waiting):
             self._run_method(value, function, args)
             return
         function = getattr(Tensor, function) if isinstance(function, str) else function
-        if isinstance(value, Pending) and value.value is None and self._active:
+        if isinstance(value, PendingNorm) and value.value is None and self._active:
             if not isinstance(function, nn.Module):
-                meaning = meanings.of_function(function, args, kwargs)
+                meaning = ops.of_function(function, args, kwargs)
             else:
                 plain = self._decide(function, has_no_hooks(function)) and not args and not kwargs
-                meaning = meanings.of_module(function) if plain else None
+                meaning = ops.of_module(function) if plain else None
             if meaning is not None and meaning.in_place:
                 self.call(function, value, *args, **kwargs)
                 return
@@ -173,38 +173,38 @@ class Queue(Waiting):
             if type(self.peek(left)) is not Tensor:
                 return self._run_method(left, function, (force(right),))
             function = getattr(Tensor, function)
-        known = isinstance(function, originals.FUNCTION_TYPES) and function in meanings.ADDS
-        if not (known and self._active and originals.intact(meanings.ADD_OPERATORS)):
+        known = isinstance(function, originals.FUNCTION_TYPES) and function in ops.ADDS
+        if not (known and self._active and originals.intact(ops.ADD_OPERATORS)):
             return self._run(function, left, (force(right),), {})
         if function in (operator.add, operator.iadd):
             for zero, other in ((left, right), (right, left)):
                 if (
                     type(zero) is int
                     and zero == 0
-                    and isinstance(other, Pending)
+                    and isinstance(other, PendingNorm)
                     and is_pending(other)
                 ):
                     return other
 
-        shared = meanings.ADDS[function] and not (isinstance(left, Held) and not left.escaped)
+        shared = ops.ADDS[function] and not (isinstance(left, LazyValue) and not left.escaped)
         for value, other in ((left, right), (right, left)):
-            if not (isinstance(value, Pending) and value.takes(ADD)):
+            if not (isinstance(value, PendingNorm) and value.takes(ADD)):
                 continue
             if shared:
                 self._note(value, reasons.ADDED_IN_PLACE)
                 break
-            is_branch = isinstance(other, Pending) and other.takes(ADD) and not other.steps
+            is_branch = isinstance(other, PendingNorm) and other.takes(ADD) and not other.steps
             term = other if is_branch else self._take(other)[0]
             if not value.takes(ADD) or not value.can_add(term, leads=value is left):
                 self._note(value, reasons.MISFIT)
                 break
-            self._hurry(value, other)
+            self.flush_ordered(value, other)
             value.steps.append(Step(ADD, other))
-            value.private = value.private and isinstance(other, Held) and not other.escaped
+            value.private = value.private and isinstance(other, LazyValue) and not other.escaped
             return value
         left, right = force(left), force(right)
         if shared:
-            self.opaque()
+            self.barrier()
         return self.compute(function, left, right)
 
     def factor(self, value: Any) -> Any:
@@ -248,30 +248,30 @@ class Queue(Waiting):
             measured = value.moments
         input, private = self._take(value, any_layout=fused)
         rearranged = is_rearranged(value)
-        self._hurry()
+        self.flush_ordered()
         statistics = layer._statistics()
         for held in self._pending:
             if layer._communicates() or (held.value is None and held.statistics is statistics):
                 held.compute()
         if fused and type(input) in _TENSORS:
-            value = Pending(layer, input, private, measured)
+            value = PendingNorm(layer, input, private, measured)
             value.rearranged = rearranged
             self._pending.append(value)
         elif self._active and type(input) in _TENSORS:
-            value = Held(layer._normalize(input))
+            value = LazyValue(layer._normalize(input))
         else:
-            value = layer._normalize(self.opaque(input))
+            value = layer._normalize(self.barrier(input))
         return self.chain(layer._followers(), value)
 
     def _produce(self, module: nn.Module, value: Any) -> Any:
         if Convolution.fits(module, value):
-            self._hurry(value)
+            self.flush_ordered(value)
             self._pending = [held for held in self._pending if held is not value]
             self._pending.append(result := Convolution(module, value))  # type: ignore[arg-type]
             return result
         any_layout = is_rearranged(value) and depthwise.is_pointwise(module)
         input, private = self._take(value, any_layout=any_layout)
-        self._hurry()
+        self.flush_ordered()
         rebuild = value.rebuild if private else None
         if rebuild is None and depthwise.can_rearrange(module, input):
             self._pending.append(expansion := Expansion(module, input))
@@ -281,15 +281,15 @@ class Queue(Waiting):
             recompute.forget(output, input, rebuild)
         if any_layout:
             output = output.contiguous()
-        return Held(output) if type(output) is Tensor else output
+        return LazyValue(output) if type(output) is Tensor else output
 
     def _run(self, function: Any, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.averaging(function)(self.opaque(force(value)), *args, **kwargs)
+        return self.averaging(function)(self.barrier(force(value)), *args, **kwargs)
 
     def _run_method(self, value: Any, name: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self.opaque(force(value)), name)(*args)
+        return getattr(self.barrier(force(value)), name)(*args)
 
     @staticmethod
     def _note(value: Any, reason: str) -> None:
-        if isinstance(value, Pending):
+        if isinstance(value, PendingNorm):
             reasons.note(value.layer, reason)

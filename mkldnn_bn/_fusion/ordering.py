@@ -11,14 +11,14 @@ from torch import nn
 
 from ..layout import PLAIN_TYPES
 from . import reasons
-from .held import Convolution, Pending, force, give_way, take
+from .lazy import Convolution, PendingNorm, force, give_way, take
 
 _CONTAINERS = (tuple, list, dict, range, torch.Size, nn.ModuleList, nn.ModuleDict)
 # Looking at one of these runs none of the user's code.
 _INERT = (bool, int, float, str, slice, type(None), torch.dtype, torch.device, *_CONTAINERS)
 
 
-class Waiting:
+class Ordering:
     def __init__(self) -> None:
         self._pending: list[Any] = []
 
@@ -26,7 +26,7 @@ class Waiting:
         self._pending = [held for held in self._pending if held.value is None]
         return self._pending
 
-    def _hurry(self, *spared: Any) -> None:
+    def flush_ordered(self, *spared: Any) -> None:
         """Something is about to be computed, which cannot affect a pending value.
 
         A rank with a hook runs the code as it was written. Were the other ranks to run a
@@ -34,12 +34,12 @@ class Waiting:
         """
         for held in self._waiting() if self._pending else ():
             if held.is_urgent() and not any(held is each for each in spared):
-                if isinstance(held, Pending) and held.communicates:
+                if isinstance(held, PendingNorm) and held.communicates:
                     reasons.note(held.layer, reasons.SYNCHRONISED)
                 held.compute()
 
-    def _give_way(self, *, writes: bool) -> None:
-        self._hurry()
+    def flush_for_side_effects(self, *, writes: bool) -> None:
+        self.flush_ordered()
         for held in self._pending:
             if held.value is None:
                 give_way(held, writes=writes)
@@ -48,26 +48,26 @@ class Waiting:
         """`take`, for an op that reads nothing but the tensor."""
         tensor, private = take(value, any_layout=any_layout)
         for held in () if private else self._pending:
-            if isinstance(held, Pending) and held.shares_statistics_with(tensor):
+            if isinstance(held, PendingNorm) and held.shares_statistics_with(tensor):
                 give_way(held, writes=False)
         return tensor, private
 
-    def opaque(self, value: Any = None) -> Any:
+    def barrier(self, value: Any = None) -> Any:
         """Unknown code runs next."""
         if self._pending:
-            self._give_way(writes=True)
+            self.flush_for_side_effects(writes=True)
         return value
 
     def read(self, value: Any) -> Any:
         """An operator or a test is applied to `value` next."""
         if self._pending and type(value) not in _INERT and not _is_inert_module(value):
-            self._give_way(writes=type(value) not in PLAIN_TYPES)
+            self.flush_for_side_effects(writes=type(value) not in PLAIN_TYPES)
         return value
 
     def owner(self, value: Any, name: str) -> Any:
         """The attribute `name` of `value` is looked up next."""
         if self._pending and type(value) not in _INERT and not _has_plain_attribute(value, name):
-            self._give_way(writes=True)
+            self.flush_for_side_effects(writes=True)
         return value
 
     def attribute(self, value: Any, name: Any, *default: Any) -> Any:
@@ -82,9 +82,9 @@ class Waiting:
         return self._iterate(values)
 
     def _iterate(self, values: Iterable[Any]) -> Iterator[Any]:
-        for value in self.opaque(values):
+        for value in self.barrier(values):
             yield value
-            self.opaque()
+            self.barrier()
 
     def close(self, value: Any = None) -> Any:
         """Nothing may stay pending: the method ends, or the context changes."""
@@ -100,7 +100,7 @@ class Waiting:
         """
         if convolved and isinstance(value, Convolution) and value.value is None:
             return self.peek(value.input)
-        pending = isinstance(value, Pending) and value.value is None
+        pending = isinstance(value, PendingNorm) and value.value is None
         return value.operands.input if pending else take(value)[0]
 
 

@@ -18,7 +18,7 @@ from . import patterns, reasons
 from .patterns import ADD, DEPTHWISE, Step
 
 
-class Held:
+class LazyValue:
     """A value that no code but ours has seen, until `escape` hands it out."""
 
     def __init__(self, value: Any = None) -> None:
@@ -41,7 +41,7 @@ class Held:
 
 def take(value: Any, *, any_layout: bool = False) -> tuple[Any, bool]:
     """The tensor for a value's one consumer, and whether no other code can reach that tensor."""
-    if not isinstance(value, Held):
+    if not isinstance(value, LazyValue):
         return value, False
     value.compute()
     if value.rearranged and not any_layout:
@@ -51,18 +51,18 @@ def take(value: Any, *, any_layout: bool = False) -> tuple[Any, bool]:
 
 def force(value: Any) -> Any:
     """The tensor, for code that may do anything with it."""
-    return value.escape() if isinstance(value, Held) else value
+    return value.escape() if isinstance(value, LazyValue) else value
 
 
 def is_rearranged(value: Any) -> bool:
-    return isinstance(value, Held) and value.rearranged
+    return isinstance(value, LazyValue) and value.rearranged
 
 
 def is_pending(value: Any) -> bool:
-    return isinstance(value, Held) and value.value is None
+    return isinstance(value, LazyValue) and value.value is None
 
 
-class Pending(Held):
+class PendingNorm(LazyValue):
     """`layer(input)` and then `steps`."""
 
     def __init__(self, layer: Fusable, input: Any, private: bool, measured: Any = None) -> None:
@@ -113,7 +113,7 @@ class Pending(Held):
     def can_add(self, other: Any, leads: bool) -> bool:
         """Whether the sum would have the shape, dtype and strides of the layer's output."""
         input = self.operands.input
-        other = other.operands.input if isinstance(other, Pending) else other
+        other = other.operands.input if isinstance(other, PendingNorm) else other
         return (
             type(other) is type(input) is Tensor
             and (other.shape, other.dtype, other.layout) == (input.shape, input.dtype, input.layout)
@@ -166,7 +166,7 @@ class Pending(Held):
         unread = activation.name in patterns.WITHOUT_RESIDUAL
         if is_pending(term) and unread and term.prepare() and self.prepare():
             branch = term.options.prepared
-            term.value = term.operands.input  # spent: nothing refers to it but the queue
+            term.value = term.operands.input  # spent: nothing refers to it but the context
             residual = None
         else:
             if is_pending(term):
@@ -189,7 +189,7 @@ class Pending(Held):
         return output
 
 
-class Convolution(Held):
+class Convolution(LazyValue):
     """A depthwise convolution of a tensor, or of a pending layer's output."""
 
     def __init__(self, module: nn.Conv2d, input: Any) -> None:
@@ -200,7 +200,7 @@ class Convolution(Held):
 
     @staticmethod
     def fits(module: Any, value: Any) -> bool:
-        pending = isinstance(value, Pending) and value.takes(DEPTHWISE)
+        pending = isinstance(value, PendingNorm) and value.takes(DEPTHWISE)
         input = value.operands.input if pending else take(value, any_layout=True)[0]
         return depthwise.can_run(module, input)
 
@@ -209,7 +209,7 @@ class Convolution(Held):
         if self.value is not None:
             return self.value
         before, self.input = self.input, None
-        if isinstance(before, Pending) and before.takes(DEPTHWISE) and before.prepare():
+        if isinstance(before, PendingNorm) and before.takes(DEPTHWISE) and before.prepare():
             layer = depthwise.Before(before.options.prepared, before.meanings()[1])
             input, before.value = before.operands.input, before.operands.input
         else:
@@ -221,7 +221,7 @@ class Convolution(Held):
         return self.value
 
 
-class Expansion(Held):
+class Expansion(LazyValue):
     """A pointwise convolution, which waits to see whether a depthwise one will follow its layer."""
 
     def __init__(self, module: nn.Module, input: Tensor) -> None:
@@ -238,7 +238,7 @@ class Expansion(Held):
         return self.value
 
 
-def give_way(pending: Pending, *, writes: bool) -> None:
+def give_way(pending: PendingNorm, *, writes: bool) -> None:
     """Other code is about to run. It may read the layer's statistics and, if it `writes`, change
     any tensor that it can reach."""
     if (writes and not pending.private) or not pending.prepare():

@@ -22,7 +22,7 @@ DROP = "drop"  # passes, except in training
 PRODUCER = "producer"  # a convolution, linear layer or pool: it only makes a new tensor
 
 
-class Meaning(NamedTuple):
+class OpInfo(NamedTuple):
     kind: str
     activation: Activation = activations.NONE
     slope: Any = None
@@ -31,7 +31,7 @@ class Meaning(NamedTuple):
     ranks: tuple[int, ...] = ()  # of the inputs that it takes, if not all
 
 
-_Read = Callable[[Any], Meaning | None]
+_Read = Callable[[Any], OpInfo | None]
 
 
 class _Entry(NamedTuple):
@@ -44,14 +44,14 @@ _FUNCTIONS: dict[Any, _Entry] = {}
 _CLASSES: dict[type, _Entry] = {}
 
 
-def _activation(name: str, arguments: dict[str, Any]) -> Meaning | None:
+def _activation(name: str, arguments: dict[str, Any]) -> OpInfo | None:
     """Of the kind `name`, or of another that the same class or function computes."""
     for kind in _SIBLINGS[name]:
         if (activation := kind.given(arguments)) is not None:
             slope = arguments.get("weight") if kind.learned else None
             if kind.learned and not isinstance(slope, Tensor):
                 return None
-            return Meaning(ACTIVATION, activation, slope, bool(arguments.get("inplace")))
+            return OpInfo(ACTIVATION, activation, slope, bool(arguments.get("inplace")))
     return None
 
 
@@ -61,10 +61,10 @@ def _attributes(module: Any, name: str) -> dict[str, Any]:
     return {key: getattr(module, key) for key in keys if hasattr(module, key)}
 
 
-def _drop(rate: Any, training: Any, ranks: tuple[int, ...] = ()) -> Meaning | None:
+def _drop(rate: Any, training: Any, ranks: tuple[int, ...] = ()) -> OpInfo | None:
     if not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
         return None
-    return Meaning(DROP if rate and training else PASS, may_drop=rate > 0, ranks=ranks)
+    return OpInfo(DROP if rate and training else PASS, may_drop=rate > 0, ranks=ranks)
 
 
 _SIBLINGS = {
@@ -106,11 +106,11 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
 def _know_torch() -> None:
     for name in (*activations.NAMES, activations.PRELU.name):
         _know_activation(name)
-    _know(nn.Identity, lambda _: Meaning(PASS))
+    _know(nn.Identity, lambda _: OpInfo(PASS))
     for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
         _know_dropout(suffix, ranks)
     _FUNCTIONS.pop(None, None)
-    _know(nn.Linear, lambda _: Meaning(PRODUCER), "linear")
+    _know(nn.Linear, lambda _: OpInfo(PRODUCER), "linear")
     for rank in ("1d", "2d", "3d"):
         for cls, called in (
             ("Conv", "conv"),
@@ -118,7 +118,7 @@ def _know_torch() -> None:
             ("AvgPool", "avg_pool"),
             ("MaxPool", "max_pool"),
         ):
-            _know(getattr(nn, cls + rank), lambda _: Meaning(PRODUCER), called + rank)
+            _know(getattr(nn, cls + rank), lambda _: OpInfo(PRODUCER), called + rank)
 
 
 _know_torch()
@@ -165,11 +165,11 @@ _WRAPPERS = {
 
 
 def _know_wrapper(cls: type, name: str, package: str | None) -> None:
-    def read(module: Any) -> Meaning | None:
+    def read(module: Any) -> OpInfo | None:
         if name not in KINDS:
             return _drop(getattr(module, name, None), module.training)
         if name == activations.NONE.name:
-            return Meaning(PASS)
+            return OpInfo(PASS)
         return _activation(name, {**_attributes(module, name), **KINDS[name].fixed})
 
     _CLASSES[cls] = _Entry(
@@ -207,13 +207,13 @@ def register_activation(cls: type[nn.Module], name: str) -> None:
     _know_wrapper(cls, name, None)
 
 
-def of_module(module: nn.Module) -> Meaning | None:
+def of_module(module: nn.Module) -> OpInfo | None:
     """By exact type: a subclass may compute something else."""
     entry = _CLASSES.get(type(module))
     return entry.read(module) if entry and originals.intact(entry.relies_on) else None
 
 
-def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meaning | None:
+def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpInfo | None:
     """The meaning of `function(input, *args, **kwargs)`. A wrong call has none, and so raises."""
     entry = _FUNCTIONS.get(function) if isinstance(function, originals.FUNCTION_TYPES) else None
     if entry is None or not originals.intact(entry.relies_on):
