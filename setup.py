@@ -20,7 +20,7 @@ X86 = platform.machine() == "x86_64"
 SANITIZE = os.environ.get("MKLDNN_BN_SANITIZE") == "1"
 PORTABLE16 = os.environ.get("MKLDNN_BN_PORTABLE16") == "1"
 PRIVATE_SONAME = "libdnnl_mkldnn_bn.so.3"
-KERNELS = ("src/norm/kernels.cpp", "src/conv/depthwise/kernels.cpp")
+KERNELS = sorted(map(str, Path("src").rglob("kernels.cpp")), reverse=True)
 
 COMPILE_FLAGS = [
     "-std=c++17",

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from enum import Enum
 
 from torch import Tensor
 
@@ -86,49 +87,54 @@ class NormState:
     backward_to_sums = backward
     backward_from_sums = backward
 
-class Depthwise:
-    def __init__(
-        self,
-        *,
-        shape: Sequence[int],
-        output: Sequence[int],
-        padding: Sequence[int],
-        size: int,
-        stride: int,
-        planar: bool,
-        dtype: str,
-    ) -> None: ...
+class Stage:
     def work_shares(self, threads: int, backward: bool, /) -> list[int]: ...
 
-class DepthwisePlan:
+def depthwise_stage(
+    shape: Sequence[int],
+    planar: bool,
+    dtype: str,
+    size: int,
+    stride: int,
+    padding: Sequence[int],
+    /,
+) -> Stage: ...
+
+class Closer(Enum):
+    stage = 0
+    producer = 1
+    ranks = 2
+
+class StagePlan:
     def __init__(
         self,
-        problem: Depthwise,
+        stage: Stage,
         *,
         input: TensorSpec,
         output: TensorSpec,
-        filter: TensorSpec,
+        weight: TensorSpec,
         bias: TensorSpec,
-        statistics: TensorSpec,
+        input_moments: TensorSpec,
+        moments: TensorSpec,
     ) -> None: ...
     def forward(
         self,
         input: Tensor,
-        filter: Tensor,
+        weight: Tensor,
         bias: Tensor | None,
-        layer: NormState | None,
         measure: bool,
+        norm: tuple[Plan, Operands, Options, NormState | None] | None,
         /,
-    ) -> tuple[Tensor, Tensor | None]: ...
+    ) -> tuple[Tensor, Tensor | None, NormState | None] | None: ...
     def backward(
         self,
-        input: Tensor,
-        filter: Tensor,
-        grad_output: Tensor,
-        layer: NormState | None,
+        saved: Sequence[Tensor | None],
+        incoming: Sequence[Tensor | None],
+        state: NormState | None,
+        closer: Closer,
         needs: Needs,
         /,
-    ) -> Gradients: ...
+    ) -> Gradients | None: ...
 
 def use_torch(
     tensor_class: type, get_num_threads: Callable[[], int], increment_version: object, /
@@ -143,7 +149,7 @@ def drain_arena() -> None: ...
 def headroom(root: str, /) -> tuple[int, int]: ...
 def install_allocator(library: str, /) -> str: ...
 def serve_everything(on: bool, /) -> None: ...
-def in_arena(make: Callable[[], Tensor], /) -> Tensor: ...
+def in_arena(make: Callable[[], Tensor], nbytes: int, /) -> Tensor: ...
 def available_isas() -> list[str]: ...
 def current_isa() -> str: ...
 def select_isa(name: str, /) -> None: ...

@@ -107,6 +107,17 @@ def is_eager_cpu(tensor: Tensor) -> bool:
     )
 
 
+def is_dense_cpu(value: Any) -> bool:
+    """Whether it is a tensor, and no parameter or subclass, with strides into CPU memory."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not _compat.is_legacy_batched(value)
+    )
+
+
 def blocked_geometry(shape: Sequence[int], dtype: torch.dtype, block: int) -> Geometry:
     return Geometry.of(tuple(shape), dtype, block, torch.contiguous_format)
 

@@ -22,21 +22,33 @@ else:  # TorchScript reads the annotations, and knows only tensors
     Residual = Tensor | None
 
 
-class Fusion(NamedTuple):
-    """What `convert` expects to fold into a layer from the code around it."""
+class FusionSettings(NamedTuple):
+    """What `convert` leaves on a layer that its callers may fuse."""
 
-    activation: str | None  # None if that depends on the path that the code takes
+    activation: str | None  # the one that `convert` expects to follow. It steers nothing.
+    save_memory: bool = False
+    disabled: tuple[str, ...] = ()  # the back ends that must not run next to this layer
+
+
+class Fusion(NamedTuple):
+    """The same in a pickle from release 0.2, which names this class."""
+
+    activation: str | None
     residual: bool
-    convolved: bool = False  # a depthwise convolution follows
-    rebuilt: bool = False  # `save_memory` applies to its output
-    rearranged: bool = False  # from here to a pointwise convolution, NCHW may become channels-last
+    convolved: bool = False
+    save_memory: bool = False
+    rearranged: bool = False
+
+    @property
+    def disabled(self) -> tuple[str, ...]:
+        return ()
 
 
 class Fusable(nn.Module):
     """A normalisation layer, as fusion sees it."""
 
     if TYPE_CHECKING:
-        _fusion: Fusion | None
+        _fusion: FusionSettings | Fusion | None
 
     def _call(self, input: Any) -> tuple[Operands, Options]:
         """What `forward(input)` computes, with the layer's state as it is now."""
@@ -161,12 +173,12 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         One that `convert` fused applies where the model called it before, not when the layer is
         called on its own.
         """
-        return self._fusion.activation if self._fusion else self._activation
+        return self._activation or (self._fusion.activation if self._fusion else None)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
         if self.activation is not None:
-            parts.append(f"{'fused' if self._fusion else 'activation'}={self.activation!r}")
+            parts.append(f"{'activation' if self._activation else 'fused'}={self.activation!r}")
         if self._activation and (name := activations.KINDS[self._activation].parameter):
             parts.append(f"{name}={self._parameter}")
         if self.skip_nonfinite:

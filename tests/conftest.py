@@ -9,6 +9,7 @@ from mkldnn_bn.__main__ import main
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._norm import eager
+from mkldnn_bn._stages import BACKENDS, planning
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,19 @@ def command(monkeypatch, capsys):
 def select_isa(name):
     _C.select_isa(name)
     plans.plan_of.cache_clear()  # the size of a plan's ReLU bits depends on the vectors'
+    plans.with_activation.cache_clear()
+    planning.decide.cache_clear()
     eager._checked.clear()
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Stages run on every shape that they support, also where they are slower."""
+    for backend in BACKENDS:
+        monkeypatch.setattr(backend, "is_profitable", lambda _: True)
+    planning.decide.cache_clear()
+    yield
+    planning.decide.cache_clear()
 
 
 @pytest.fixture(params=_C.available_isas())

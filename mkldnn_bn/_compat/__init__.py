@@ -195,6 +195,14 @@ def layer_tensors(layer: nn.Module) -> tuple[Any, ...]:
         return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter
 
 
+def weight_and_bias(module: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """The same for a convolution."""
+    parameters: Any = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias  # type: ignore[return-value]
+
+
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike `named_children`, this keeps a child that is registered twice."""
     return module._modules

@@ -19,14 +19,18 @@ class Record(NamedTuple):
     """What ran one direction of one call."""
 
     direction: str
-    # "simd" or "onednn"; "reference" or "standard" for routes made of torch ops. "depthwise" is a
-    # convolution, whose `layer` is a pair: the layers fused before it and after it.
+    # "simd" or "onednn"; "reference" or "standard" for routes made of torch ops. For a stage, the
+    # name of its back end.
     engine: str
     layout: str
     shape: tuple[int, ...]
     activation: str | None
     residual: bool
-    layer: object
+    layer: object  # for a stage, a tuple: the layer fused before it, its module, the layer after
+
+    @property
+    def is_stage(self) -> bool:
+        return type(self.layer) is tuple
 
 
 class _Settings(threading.local):
@@ -34,7 +38,7 @@ class _Settings(threading.local):
         self.engine = "auto"
         self.update_statistics = True
         self.records: list[Record] | None = None
-        self.obstacles: dict[object, str] | None = None  # to fusion, by layer
+        self.obstacles: dict[object, str] | None = None  # to fusion, by module
         self.previous: list[Any] = []
 
 

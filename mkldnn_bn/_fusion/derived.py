@@ -12,7 +12,7 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
-LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's context
+_LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's context
 _BASE = "_mkldnn_bn_base"
 
 
@@ -110,9 +110,13 @@ def forward_of(module: nn.Module) -> Any:
     return cls.forward
 
 
+def set_lazy_form(function: Any, lazy: Callable[..., object]) -> None:
+    vars(function)[_LAZY] = (function.__code__, lazy)
+
+
 def lazy_form(function: Any) -> Any:
     """None unless this very function was rewritten: `functools.wraps` copies attributes."""
-    forms = getattr(function, LAZY, None)
+    forms = getattr(function, _LAZY, None)
     return forms[1] if forms is not None and forms[0] is function.__code__ else None
 
 

@@ -8,239 +8,254 @@ import torch
 from torch import Tensor, nn
 
 from .. import _norm
-from .._core import activations
+from .._core.activations import NONE
 from .._native.geometry import memory_format_of
 from .._norm import recompute
-from .._stages import depthwise
+from .._stages import function, planning
+from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, is_eager_cpu
 from ..modules import Fusable
-from . import patterns, reasons
-from .patterns import ADD, DEPTHWISE, Step
+from . import reasons
+from .ops import OpInfo
+
+# The backward of any other activation reads the term that was added, so that must be written.
+_WITHOUT_RESIDUAL = ("none", "relu")
+_FUSED_AWAY = "a value that was fused into the next op, and never stored"
 
 
 class LazyValue:
-    """A value that no code but ours has seen, until `escape` hands it out."""
+    """A value that no code but ours has seen, until `force` hands it out."""
 
-    def __init__(self, value: Any = None) -> None:
-        self.value = value  # None while it is pending
-        self.escaped = False
-        self.rearranged = False  # it lies in channels-last, where the model has NCHW
-        self.rebuild: Any = None  # writes it again, for `save_memory`
+    escaped = False
+    moments: Tensor | None = None  # if a stage measured it for the layer that reads it
+    rebuild: recompute.Rebuild | None = None  # writes it again, for `save_memory`
+
+    def __init__(self, value: object) -> None:
+        self.value: Any = value  # None while it is pending
 
     def compute(self) -> Any:
         return self.value
 
-    def escape(self) -> Any:
-        self.escaped = True
-        return take(self)[0]
+    def peek(self) -> Any:
+        """Something with its shape, dtype and device."""
+        return self.value
 
-    def is_urgent(self) -> bool:
-        """Whether it must be computed before anything else is."""
-        return True
+    def goes_on(self, reason: str) -> None:
+        """Tells `explain` why what happens to it next is not fused."""
+
+    def before_op(self, *operands: object) -> None:
+        """An op that we know is about to read `operands`. Ops keep their order if in doubt."""
+        self.compute()
+
+    def before_side_effects(self, *, writes: bool) -> None:
+        """Unknown code is about to run. If it `writes`, it may change any tensor within reach."""
+        self.compute()
 
 
-def take(value: Any, *, any_layout: bool = False) -> tuple[Any, bool]:
+def take(value: object) -> tuple[Any, bool]:
     """The tensor for a value's one consumer, and whether no other code can reach that tensor."""
-    if not isinstance(value, LazyValue):
-        return value, False
-    value.compute()
-    if value.rearranged and not any_layout:
-        value.value, value.rearranged, value.rebuild = value.value.contiguous(), False, None
-    return value.value, not value.escaped
+    return (value.compute(), not value.escaped) if isinstance(value, LazyValue) else (value, False)
 
 
-def force(value: Any) -> Any:
+def force(value: object, reason: str = "") -> Any:
     """The tensor, for code that may do anything with it."""
-    return value.escape() if isinstance(value, LazyValue) else value
+    if not isinstance(value, LazyValue):
+        return value
+    value.goes_on(reason)
+    value.escaped = True
+    return value.compute()
 
 
-def is_rearranged(value: Any) -> bool:
-    return isinstance(value, LazyValue) and value.rearranged
-
-
-def is_pending(value: Any) -> bool:
-    return isinstance(value, LazyValue) and value.value is None
+def produce(module: nn.Module, value: object) -> Any:
+    """Runs torch's convolution, pool or linear layer."""
+    input, private = take(value)
+    output = module(input)
+    if private and isinstance(value, LazyValue) and value.rebuild is not None:
+        recompute.forget(output, input, value.rebuild)
+    return output
 
 
 class PendingNorm(LazyValue):
-    """`layer(input)` and then `steps`."""
+    """`activation(layer(input) + term)`, as far as the code has got."""
 
-    def __init__(self, layer: Fusable, input: Any, private: bool, measured: Any = None) -> None:
-        super().__init__()
-        self.layer: Any = layer
-        self.private = private  # whether its tensors are out of other code's reach
-        self._private_input = private
-        self.steps: list[Step] = []
-        self.communicates = layer._communicates()
+    term: object = None
+    slope: Tensor | None = None
+
+    def __init__(
+        self, layer: Fusable, input: object, private: bool, moments: Tensor | None
+    ) -> None:
+        self.value, self.layer = None, layer
+        self.private_input = self.private = private  # whether other code cannot reach its tensors
         self.operands, options = layer._call(input)
-        self.options = options if measured is None else options._replace(moments=measured)
-        self.statistics = self.operands.running_mean
+        self.options = options if moments is None else options._replace(moments=moments)
+        self.communicates = layer._communicates()
 
-    def takes(self, kind: str) -> bool:
-        if self.value is not None or not patterns.accepts([*(s.kind for s in self.steps), kind]):
-            return False
-        if (kind == DEPTHWISE and not self._may_save_input()) or (kind == ADD and self.rearranged):
+    def takes_activation(self) -> bool:
+        if self.value is not None or self.options.activation is not NONE:
             return False
         return self.options.prepared is None or self.options.prepared.has_current_mode()
+
+    def takes_term(self) -> bool:
+        return self.term is None and self.takes_activation()
+
+    def can_be_prologue(self) -> bool:
+        """Whether a stage could apply it, and so keep the layer's input in place of its output."""
+        if self.value is not None or self.term is not None or self.slope is not None:
+            return False
+        if (prepared := self.options.prepared) is not None:
+            return bool(prepared.has_current_mode() and self._may_save_input())
+        return _norm.can_prepare(self.operands, self.options) and self._may_save_input()
 
     def _may_save_input(self) -> bool:
         """False if stock would let later code change it."""
         return (
-            self._private_input
+            self.private_input
             or not torch.is_grad_enabled()
             or torch.compiler.is_compiling()  # whose graph keeps what it needs
             or self.layer._keeps_input(self.operands)
         )
 
-    def shares_statistics_with(self, tensor: Any) -> bool:
-        """Whether `tensor` is a running statistic that this call has yet to update."""
-        if (
-            self.value is not None
-            or self.options.prepared is not None
-            or type(tensor) is not Tensor
-        ):
+    def misfit(self, term: object, leads: bool) -> str | None:
+        """Why the sum would not have the shape, dtype and strides of the layer's output."""
+        input = self.operands.input
+        other = term.peek() if isinstance(term, LazyValue) else term
+        if not type(other) is type(input) is Tensor:
+            return reasons.misfit("type")
+        if other.shape != input.shape:
+            return reasons.misfit("shape")
+        if (other.dtype, other.device) != (input.dtype, input.device):
+            return reasons.misfit("dtype" if other.dtype != input.dtype else "device")
+        alike = other.layout == input.layout and (
+            leads  # the first term decides the strides
+            or input.layout != torch.strided
+            or other.is_contiguous(memory_format=memory_format_of(input))
+        )
+        return None if alike else reasons.misfit("layout")
+
+    def add(self, term: object) -> None:
+        self.term = term
+        self.private = self.private and isinstance(term, LazyValue) and not term.escaped
+
+    def activate(self, op: OpInfo) -> bool:
+        """Returns whether it took the activation. PReLU must take its slope, and keep the dtype."""
+        if not self.takes_activation():
+            return False
+        if (slope := op.slope) is not None:
+            input = self.operands.input
+            cast = torch.is_autocast_enabled("cpu") and input.dtype != torch.float64
+            dtype = torch.get_autocast_dtype("cpu") if cast else slope.dtype
+            fits = slope.dim() < 2 and slope.numel() in (1, input.shape[1])
+            if not fits or type(input) is not Tensor or input.is_mkldnn or input.dtype != dtype:
+                return False
+        self.options, self.slope = self.options._replace(activation=op.activation), slope
+        return True
+
+    def prepare(self) -> bool:
+        """Does now all that other code could observe or disturb, if the route has a way to."""
+        if self.options.prepared is None and _norm.can_prepare(self.operands, self.options):
+            prepared = _norm.prepare(self.operands, self.options)
+            self.options = self.options._replace(prepared=prepared)
+        return self.options.prepared is not None
+
+    def before_op(self, *operands: object) -> None:
+        # A rank with a hook runs the code as it was written. Were the other ranks to run a
+        # synchronised layer later, their collectives would pair with the wrong ones.
+        if self.communicates:
+            reasons.note(self.layer, reasons.SYNCHRONISED)
+        waits = self.options.activation is NONE and not self.communicates
+        if not waits or (not self.prepare() and any(map(self._is_statistic, operands))):
+            self.compute()
+
+    def _is_statistic(self, tensor: object) -> bool:
+        """Whether `tensor` is, or views, a running statistic that this call has yet to update."""
+        if type(tensor) is not Tensor:
             return False
         buffers = [
-            each for each in (self.statistics, self.operands.running_var) if each is not None
+            b for b in (self.operands.running_mean, self.operands.running_var) if b is not None
         ]
         if not is_eager_cpu(tensor) or tensor.layout != torch.strided:
             return any(tensor is each for each in buffers)
         return any(each.untyped_storage() is tensor.untyped_storage() for each in buffers)
 
-    def is_urgent(self) -> bool:
-        return self.communicates or any(step.kind != ADD for step in self.steps)
+    def before_side_effects(self, *, writes: bool) -> None:
+        self.before_op()
+        if self.value is None and ((writes and not self.private) or not self.prepare()):
+            reasons.note(self.layer, reasons.EXPOSED)
+            self.compute()
 
-    def can_add(self, other: Any, leads: bool) -> bool:
-        """Whether the sum would have the shape, dtype and strides of the layer's output."""
-        input = self.operands.input
-        other = other.operands.input if isinstance(other, PendingNorm) else other
-        return (
-            type(other) is type(input) is Tensor
-            and (other.shape, other.dtype, other.layout) == (input.shape, input.dtype, input.layout)
-            and other.device == input.device
-            and (
-                leads
-                or input.layout != torch.strided
-                or other.is_contiguous(memory_format=memory_format_of(input))
-            )
-        )
+    def peek(self) -> Any:
+        return self.operands.input if self.value is None else self.value
 
-    def can_apply(self, slope: Tensor | None) -> bool:
-        """Whether PReLU would take this slope, and keep the dtype."""
-        if slope is None:
-            return True
-        input = self.operands.input
-        cast = torch.is_autocast_enabled("cpu") and input.dtype != torch.float64
-        dtype = torch.get_autocast_dtype("cpu") if cast else slope.dtype
-        fits = slope.dim() < 2 and slope.numel() in (1, input.shape[1])
-        return fits and type(input) is Tensor and not input.is_mkldnn and input.dtype == dtype
+    def goes_on(self, reason: str) -> None:
+        if self.value is None:
+            reasons.note(self.layer, reason)
 
-    def prepare(self) -> bool:
-        """Does now all that other code could observe or disturb, if the route has a way to."""
-        if self.options.prepared is None and _norm.can_prepare(self.operands, self.options):
-            self.options = self.options._replace(
-                prepared=_norm.prepare(self.operands, self.options)
-            )
-        return self.options.prepared is not None
+    def hand_over(self) -> function.Prologue:
+        """Its call, for the op that applies it in passing."""
+        call = self.operands, self.options
+        self._settle(_FUSED_AWAY)
+        return call
 
-    def meanings(self) -> tuple[Any, activations.Activation, Tensor | None]:
-        """The term that is added, the activation and its slope."""
-        term, activation, slope = None, activations.NONE, None
-        for step in self.steps:
-            if step.kind == ADD:
-                term = step.operand
-            else:
-                activation, slope = step.operand.activation, step.operand.slope
-        return term, activation, slope
+    def _settle(self, value: object) -> None:
+        self.value = value
+        self.operands = self.options = self.term = None  # type: ignore[assignment]
 
     def compute(self) -> Any:
-        if self.value is None:
-            self.value = self._run()
-            self.operands = self.options = None  # type: ignore[assignment]
-            self.steps = []
-        return self.value
-
-    def _run(self) -> Any:
-        term, activation, slope = self.meanings()
-        branch = None
-        unread = activation.name in patterns.WITHOUT_RESIDUAL
-        if is_pending(term) and unread and term.prepare() and self.prepare():
-            branch = term.options.prepared
-            term.value = term.operands.input  # spent: nothing refers to it but the context
-            residual = None
-        else:
-            if is_pending(term):
-                reasons.note(term.layer, reasons.WRITTEN)
-            residual, private = take(term)
-            if residual is not None and not (unread or private) and torch.is_grad_enabled():
-                residual = (
-                    residual.clone()
-                )  # backward reads it, and stock lets later code change it
+        if self.value is not None:
+            return self.value
+        unread = self.options.activation.name in _WITHOUT_RESIDUAL
+        residual = None if self.term is None else self._residual(unread)
         operands = self.operands
         if not (unread or self._may_save_input()) and type(operands.input) in PLAIN_TYPES:
             operands = operands._replace(input=operands.input.clone())
-        if residual is not None or slope is not None:
-            operands = operands._replace(residual=residual, slope=slope)
-        output = self.layer._run(
-            operands, self.options._replace(activation=activation, branch=branch)
-        )
-        if self.layer._fusion.rebuilt and term is None:
+        if residual is not None or self.slope is not None:
+            operands = operands._replace(residual=residual, slope=self.slope)
+        output = self.layer._run(operands, self.options)
+        if self.layer._fusion and self.layer._fusion.save_memory and self.term is None:
             self.rebuild = recompute.rebuilder(output, operands)
+        self._settle(output)
         return output
 
+    def _residual(self, unread: bool) -> Tensor | None:
+        """None if the term is another layer's output, which the same pass can work out."""
+        term = self.term
+        if isinstance(term, PendingNorm) and term.value is None:
+            if unread and term.prepare() and self.prepare():
+                self.options = self.options._replace(branch=term.hand_over()[1].prepared)
+                return None
+            reasons.note(term.layer, reasons.WRITTEN)
+        residual, private = take(term)
+        # Backward reads it, and stock lets later code change it.
+        return residual if unread or private or not torch.is_grad_enabled() else residual.clone()  # type: ignore[no-any-return]
 
-class Convolution(LazyValue):
-    """A depthwise convolution of a tensor, or of a pending layer's output."""
 
-    def __init__(self, module: nn.Conv2d, input: Any) -> None:
-        super().__init__()
-        self.module, self.input = module, input
-        self.moments: Tensor | None = None
-        self.rearranged = is_rearranged(input)
+class PendingStage(LazyValue):
+    """A convolution that a back end can run. It waits to see whether a layer reads its output."""
 
-    @staticmethod
-    def fits(module: Any, value: Any) -> bool:
-        pending = isinstance(value, PendingNorm) and value.takes(DEPTHWISE)
-        input = value.operands.input if pending else take(value, any_layout=True)[0]
-        return depthwise.can_run(module, input)
+    def __init__(self, module: planning.Module, plan: Plan, input: object) -> None:
+        """An `input` that is still pending must be able to serve as the prologue."""
+        self.value, self.module, self.plan, self.input = None, module, plan, input
+
+    def peek(self) -> Any:
+        return self.plan.like_output if self.value is None else self.value
 
     def compute(self, reader: Fusable | None = None) -> Any:
-        """`reader` is the layer that takes the output, if one does."""
         if self.value is not None:
             return self.value
-        before, self.input = self.input, None
-        if isinstance(before, PendingNorm) and before.takes(DEPTHWISE) and before.prepare():
-            layer = depthwise.Before(before.options.prepared, before.meanings()[1])
-            input, before.value = before.operands.input, before.operands.input
-        else:
-            layer, input = None, take(before, any_layout=True)[0]
-        if layer is None and reader is None:
-            self.value = self.module(input)
-        else:
-            self.value, self.moments = depthwise.run(self.module, input, layer, reader)
+        input, self.input, backend = self.input, None, self.plan.backend
+        norm = input if isinstance(input, PendingNorm) else None
+        prologue = norm if norm is not None and norm.value is None else None
+        reason = None if prologue or reader or (norm and backend.GAINS_ALONE) else reasons.ALONE
+        for layer in (norm and norm.layer, reader):
+            if layer and layer._fusion and backend.NAME in layer._fusion.disabled:
+                reason = reasons.disabled(backend.NAME)
+        if reason is not None:
+            reasons.note(self.module, reason)
+            self.value = produce(self.module, input)
+            return self.value
+        source = take(input)[0] if prologue is None else prologue.hand_over()
+        measure = reader is not None and reader._measures()
+        self.value, self.moments = function.run(self.plan, self.module, source, reader, measure)
+        if norm is not None and norm.rebuild is not None and not norm.escaped:
+            recompute.forget(self.value, norm.value, norm.rebuild)
         return self.value
-
-
-class Expansion(LazyValue):
-    """A pointwise convolution, which waits to see whether a depthwise one will follow its layer."""
-
-    def __init__(self, module: nn.Module, input: Tensor) -> None:
-        super().__init__()
-        self.module, self.input = module, input
-        self.moments = None
-
-    def compute(self, reader: Any = None) -> Any:
-        if self.value is None:
-            self.rearranged = reader is not None and reader._fusion.rearranged
-            memory_format = torch.channels_last if self.rearranged else torch.contiguous_format
-            self.value = self.module(self.input.contiguous(memory_format=memory_format))
-            del self.input
-        return self.value
-
-
-def give_way(pending: PendingNorm, *, writes: bool) -> None:
-    """Other code is about to run. It may read the layer's statistics and, if it `writes`, change
-    any tensor that it can reach."""
-    if (writes and not pending.private) or not pending.prepare():
-        reasons.note(pending.layer, reasons.EXPOSED)
-        pending.compute()

@@ -15,7 +15,7 @@ from .._core import activations
 from .._core.activations import KINDS, Activation
 from . import originals
 
-# The kinds of meaning.
+# The kinds of op.
 PASS = "pass"  # returns its input
 ACTIVATION = "activation"
 DROP = "drop"  # passes, except in training
@@ -25,17 +25,18 @@ PRODUCER = "producer"  # a convolution, linear layer or pool: it only makes a ne
 class OpInfo(NamedTuple):
     kind: str
     activation: Activation = activations.NONE
-    slope: Any = None
+    slope: Tensor | None = None
     in_place: bool = False
     may_drop: bool = False  # in training
     ranks: tuple[int, ...] = ()  # of the inputs that it takes, if not all
 
 
-_Read = Callable[[Any], OpInfo | None]
+Describe = Callable[[Any], OpInfo | None]
+_PASSES, _PRODUCES = OpInfo(PASS), OpInfo(PRODUCER)
 
 
 class _Entry(NamedTuple):
-    read: _Read  # takes a module, or a function's arguments by name
+    read: Describe  # takes a module, or a function's arguments by name
     relies_on: tuple[originals.Original, ...]
     arguments: dict[str, Any] = {}  # noqa: RUF012  # a function's, after the input
 
@@ -55,10 +56,9 @@ def _activation(name: str, arguments: dict[str, Any]) -> OpInfo | None:
     return None
 
 
-def _attributes(module: Any, name: str) -> dict[str, Any]:
-    kind = KINDS[name]
-    keys = ("inplace", *kind.arguments, *kind.fixed)
-    return {key: getattr(module, key) for key in keys if hasattr(module, key)}
+def _attributes(module: nn.Module, name: str) -> dict[str, Any]:
+    defaults = {"inplace": False, **KINDS[name].arguments, **KINDS[name].fixed}
+    return {key: getattr(module, key, defaults[key]) for key in defaults}
 
 
 def _drop(rate: Any, training: Any, ranks: tuple[int, ...] = ()) -> OpInfo | None:
@@ -91,7 +91,7 @@ def _know_activation(name: str) -> None:
             )
 
 
-def _know(cls: type, read: _Read, *functions: str) -> None:
+def _know(cls: type, read: Describe, *functions: str) -> None:
     members = originals.of(cls, "forward", "_conv_forward")
     _CLASSES[cls] = _Entry(read, members + originals.of(F, *functions))
 
@@ -106,11 +106,11 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
 def _know_torch() -> None:
     for name in (*activations.NAMES, activations.PRELU.name):
         _know_activation(name)
-    _know(nn.Identity, lambda _: OpInfo(PASS))
+    _know(nn.Identity, lambda _: _PASSES)
     for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
         _know_dropout(suffix, ranks)
     _FUNCTIONS.pop(None, None)
-    _know(nn.Linear, lambda _: OpInfo(PRODUCER), "linear")
+    _know(nn.Linear, lambda _: _PRODUCES, "linear")
     for rank in ("1d", "2d", "3d"):
         for cls, called in (
             ("Conv", "conv"),
@@ -118,7 +118,7 @@ def _know_torch() -> None:
             ("AvgPool", "avg_pool"),
             ("MaxPool", "max_pool"),
         ):
-            _know(getattr(nn, cls + rank), lambda _: OpInfo(PRODUCER), called + rank)
+            _know(getattr(nn, cls + rank), lambda _: _PRODUCES, called + rank)
 
 
 _know_torch()
@@ -207,14 +207,14 @@ def register_activation(cls: type[nn.Module], name: str) -> None:
     _know_wrapper(cls, name, None)
 
 
-def of_module(module: nn.Module) -> OpInfo | None:
-    """By exact type: a subclass may compute something else."""
-    entry = _CLASSES.get(type(module))
-    return entry.read(module) if entry and originals.intact(entry.relies_on) else None
+def describer(cls: type) -> Describe | None:
+    """What reads the op from a module. It goes by exact type: a subclass may compute another."""
+    entry = _CLASSES.get(cls)
+    return entry.read if entry and originals.intact(entry.relies_on) else None
 
 
 def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpInfo | None:
-    """The meaning of `function(input, *args, **kwargs)`. A wrong call has none, and so raises."""
+    """What `function(input, *args, **kwargs)` computes. None for a wrong call, which so raises."""
     entry = _FUNCTIONS.get(function) if isinstance(function, originals.FUNCTION_TYPES) else None
     if entry is None or not originals.intact(entry.relies_on):
         return None

@@ -1,8 +1,9 @@
-"""Why a layer is not fused, and what would change that. `explain` shows these."""
+"""Why a layer or a convolution is not fused, and what would change that. `explain` shows these."""
 
 from __future__ import annotations
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._core import settings
 
@@ -10,29 +11,45 @@ USED_ELSEWHERE = "its output is used more than once; only a single use can be fu
 HOOKED = "a hook or a patch would see other values; remove it and convert again"
 EXPOSED = "code that runs before the next step could modify its input; move that code before it"
 SYNCHRONISED = "it shares statistics, so it cannot wait for other code; move that code before it"
-MISFIT = "the tensor added to it has another shape, dtype or layout; make them alike"
+UNFIT_SLOPE = "the PReLU after it has another dtype or number of channels"
+WATCHED = "a global hook, a function mode or a debugger is watching the model"
 ADDED_IN_PLACE = "it is added in place to another tensor; write `a = a + b`"
 DROPPED = "dropout or stochastic depth follows it; it fuses in eval mode or with a rate of 0"
 RETURNED = "its output is the model's, so nothing follows that could be fused"
-GUARDED = "it is called in a try block or a nested function; call it outside"
-UNREADABLE = "the code that calls it cannot be read or rewritten; call it from a plain forward"
+GUARDED = "a try block, a nested function or unreadable code calls it or takes its output"
 WRITTEN = "the layer that it is added to fuses the sum, and needs this output for its backward"
-OWN_ACTIVATION = "it has an activation of its own"
+# Of a convolution.
+ALONE = "it could not save a pass of a norm layer on either side"
+NO_STAGES = "the engine is 'onednn', or a transform or dispatch mode is active"
+NOT_DENSE = "its input is not an ordinary CPU tensor"
+
+
+def disabled(backend: str) -> str:
+    return f"the model was converted with {backend}=False"
+
+
+def misfit(what: str) -> str:
+    return f"what is added to it has another {what}; make them alike"
 
 
 def goes_to(what: str) -> str:
     return f"its output goes to {what}, which has nothing to fuse"
 
 
-def unknown_module(name: str) -> str:
-    return f"{goes_to(name)}; if that is an activation of ours, see register_activation"
+def goes_to_callee(function: object) -> str:
+    if is_dynamo_compiling():
+        return ""
+    if not isinstance(function, torch.nn.Module):
+        return goes_to(f"`{getattr(function, '__name__', type(function).__name__)}`")
+    advice = "; if that is an activation of ours, see register_activation"
+    return goes_to(type(function).__name__) + advice * (next(function.children(), None) is None)
 
 
 def not_rewritten(name: str, why: str) -> str:
     return f"{name} cannot be rewritten: {why}"
 
 
-def note(layer: object, reason: str) -> None:
-    """Keeps an obstacle that showed only when the model ran."""
-    if not torch.compiler.is_compiling() and settings.current.obstacles is not None:
-        settings.current.obstacles.setdefault(layer, reason)
+def note(module: object, reason: str) -> None:
+    """Keeps the first obstacle that a module meets while `explain` runs the model."""
+    if reason and not is_dynamo_compiling() and settings.current.obstacles is not None:
+        settings.current.obstacles.setdefault(module, reason)

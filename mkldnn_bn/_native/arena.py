@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .library import _C
@@ -88,19 +87,8 @@ def allocator(make: Callable[[], Tensor], nbytes: int) -> Callable[[], Tensor]:
     """`make`, a function that has torch allocate `nbytes`, with the arena under it."""
     if nbytes < _C.ARENA_MIN_BYTES:
         return make
-
-    def allocate() -> Tensor:
-        install()
-        try:
-            return _C.in_arena(make)
-        except RuntimeError as error:
-            if "allocate" not in str(error):
-                raise
-            raise torch.OutOfMemoryError(
-                f"mkldnn_bn could not allocate {nbytes} bytes, even without idle memory: {error}"
-            ) from None
-
-    return allocate
+    install()
+    return partial(_C.in_arena, make, nbytes)
 
 
 if _limit := os.environ.get("MKLDNN_BN_CACHE_LIMIT_MB"):

@@ -17,7 +17,7 @@ from . import arena
 from .library import _C
 
 CPU = torch.device("cpu")
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -98,10 +98,10 @@ def _layout_name(block: int, memory_format: torch.memory_format) -> str:
 
 def memory_format_of(input: Tensor) -> torch.memory_format:
     """The format of stock's output."""
-    if input.dim() not in _CHANNELS_LAST or input.is_contiguous():
+    if input.dim() not in CHANNELS_LAST or input.is_contiguous():
         return torch.contiguous_format
-    if input.is_contiguous(memory_format=_CHANNELS_LAST[input.dim()]):
-        return _CHANNELS_LAST[input.dim()]
+    if input.is_contiguous(memory_format=CHANNELS_LAST[input.dim()]):
+        return CHANNELS_LAST[input.dim()]
     return _compat.suggest_memory_format(input)
 
 
@@ -118,8 +118,8 @@ def locate(tensor: Tensor) -> tuple[Geometry, int] | None:
     if memory is None or memory.block not in (0, 8, 16):
         return None
     formats = [torch.contiguous_format]
-    if not memory.block and tensor.dim() in _CHANNELS_LAST:
-        formats.append(_CHANNELS_LAST[tensor.dim()])
+    if not memory.block and tensor.dim() in CHANNELS_LAST:
+        formats.append(CHANNELS_LAST[tensor.dim()])
     for memory_format in formats:
         geometry = Geometry.of(tensor.shape, tensor.dtype, memory.block, memory_format)
         dims = zip(geometry.size, geometry.strides, memory.strides, strict=False)

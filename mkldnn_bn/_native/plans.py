@@ -32,7 +32,7 @@ class Signature(NamedTuple):
     engine: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Plan:
     signature: Signature
     native: _C.Plan
@@ -71,6 +71,11 @@ def plan_of(signature: Signature) -> Plan:
         relu_bits=vector_spec(geometry.native.relu_bits_bytes(), torch.uint8),
     )
     return Plan(signature, native)
+
+
+@lru_cache(maxsize=1024)
+def with_activation(plan: Plan, activation: activations.Activation) -> Plan:
+    return plan_of(plan.signature._replace(activation=activation))
 
 
 def plan_for(operands: Operands, options: Options, geometry: Geometry, engine: str) -> Plan:
@@ -117,13 +122,6 @@ def conformed(plan: Plan, operands: Operands) -> Operands:
         slopes = operands.slope.detach().to(dtype).expand(geometry.shape[1])
         changes["slope"] = conform_vector(slopes, geometry.shape[1], dtype)
     return operands._replace(**changes)
-
-
-def measured_state(plan: Plan, row: Tensor) -> NormState:
-    """A state with the statistics in `row`: the count, the means and the biased variances."""
-    state = NormState(plan.native)
-    state.merge(row.view(1, -1), 1, len(row))
-    return state
 
 
 def _write_back(operands: Operands, fitting: Operands, options: Options) -> None:

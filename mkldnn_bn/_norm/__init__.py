@@ -56,24 +56,23 @@ def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands
 
 def can_prepare(operands: Operands, options: Options) -> bool:
     """Whether the call can run in two halves, which takes our own kernels and a dense tensor."""
-    input = operands.input
+    input, route = operands.input, choose(operands, options)
     return (
-        _compat.mode() == "eager"
+        (route is eager or (route is shared and _compat.mode() == "eager" and input.numel() > 0))
         and type(input) is Tensor
         and input.layout == torch.strided
-        and input.numel() > 0
         and settings.current.engine != "onednn"
-        and choose(operands, options) in (eager, shared)
     )
 
 
 def prepare(operands: Operands, options: Options) -> eager.PreparedNorm:
-    """Does all that a call without a residual or an activation does, except write the output.
+    """Does all that a call without a residual does, except write the output.
 
     `run` finishes it, given the result as `options.prepared`.
     """
-    route = choose(operands, options)
-    return route.prepare(*_checked(route, operands, options))  # type: ignore[no-any-return]
+    route = eager if options.group is None else shared
+    prepared = eager.prepare_again(operands, options)
+    return prepared or route.prepare(*_checked(route, operands, options))
 
 
 def run(operands: Operands, options: Options) -> Any:

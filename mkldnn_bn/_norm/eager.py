@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -75,8 +76,6 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     input, current = operands.input, settings.current
     if getattr(input, "layout", None) is not torch.strided or input.is_nested:
         return None
-    if options.moments is not None:
-        return None
     plan = _checked.get(_key(input, options, current.engine))
     if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
         return None
@@ -91,22 +90,47 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     return joined(operands, (plan, result, None))
 
 
-def _measure(plan: Plan, options: Options, ranks: Any) -> plans.Measure:
-    row = options.moments if options.training else None
-    if ranks:
-        return lambda input: ranks.share_statistics(input, row)
-    return None if row is None else lambda _: plans.measured_state(plan, row)
+def plan_to_prepare_again(operands: Operands, options: Options) -> Plan | None:
+    """The plan for the first half of an unchecked call, if that is like an earlier one."""
+    input, weight = operands.input, operands.weight
+    if options.prepared is not None or options.group is not None:
+        return None
+    if not settings.current.update_statistics or _compat.profiler._is_profiler_enabled:
+        return None
+    plan = _checked.get(_key(input, options, "simd"))
+    unsavable = plan and (input.is_inference() or (weight is not None and weight.is_inference()))
+    return None if unsavable and is_differentiated(operands) else plan
+
+
+def _remember(input: Tensor, options: Options, plan: Plan) -> None:
+    if len(_checked) >= _MAX_SIGNATURES:
+        _checked.clear()
+    _checked[_key(input, options, plan.signature.engine)] = plan
+
+
+def _measure(options: Options, ranks: Any) -> plans.Measure:
+    return partial(ranks.share_statistics, row=options.moments) if ranks else None
+
+
+def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
+    """Prepares an unchecked call like an earlier one. None, having changed nothing, if not."""
+    plan = plan_to_prepare_again(operands, options)
+    if plan is None or (state := plan.native.prepare(operands, options, None)) is None:
+        return None
+    return PreparedNorm(operands, options, plan, state, None, *_grad_mode())
 
 
 def prepare(operands: Operands, options: Options, share: Share = None) -> PreparedNorm:
-    """The first half of a checked call on a dense tensor, with no residual or activation."""
+    """The first half of a checked call on a dense tensor, with no residual."""
     geometry: Any = geometry_of(operands.input)
     plan = plans.plan_for(operands, options, geometry, "simd")
     if is_differentiated(operands):
         _savable(operands)
     ranks = share(plan) if share else None
-    measure = _measure(plan, options, ranks)
+    measure = _measure(options, ranks)
     state = _compat.profiled(FORWARD, plans.prepare, plan, operands, options, measure)
+    if not ranks:
+        _remember(operands.input, options, plan)
     return PreparedNorm(operands, options, plan, state, ranks, *_grad_mode())
 
 
@@ -121,7 +145,7 @@ def finish(operands: Operands, options: Options) -> Tensor:
             return finish(operands, options)
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch))
-    plan = plans.plan_of(prepared.plan.signature._replace(activation=options.activation))
+    plan = plans.with_activation(prepared.plan, options.activation)
     if differentiated := is_differentiated(operands):
         operands = _savable(operands)
     arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
@@ -140,7 +164,7 @@ def _stand_in(branch: PreparedNorm) -> Tensor:
 
 
 def joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
-    """`ran` has the plan, its result, and whatever has a say in backward: the other ranks, say."""
+    """`ran` has the plan, its result, and the other ranks if there are any."""
     leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
     return _join(*leaves, ran)  # type: ignore[no-any-return]
 
@@ -159,12 +183,10 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
     if differentiated:
         operands = _savable(operands)
     ranks = share(plan) if share else None
-    arguments = (plan, operands, options, differentiated, _measure(plan, options, ranks))
+    arguments = (plan, operands, options, differentiated, _measure(options, ranks))
     result = _compat.profiled(FORWARD, plans.forward, *arguments)
     if operands.input is given and not given.is_mkldnn and not ranks:
-        if len(_checked) >= _MAX_SIGNATURES:
-            _checked.clear()
-        _checked[_key(given, options, engine)] = plan
+        _remember(given, options, plan)
     output, _, state = result
     plan.record("forward", state, operands.residual is not None, options.layer)
     if differentiated:

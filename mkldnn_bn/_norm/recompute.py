@@ -29,7 +29,7 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
     if getattr(node, "_forward_cls", None) is not eager.MkldnnBnBatchNorm:
         return None
     plan, state, *_ = node.call
-    if state.engine != "simd" or node.saved_tensors[0] is None:
+    if state.engine != "simd" or node.saved_tensors[0] is None or not output.numel():
         return None
     input = operands.input.detach()
     version = input._version
@@ -48,7 +48,7 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
     return rebuild
 
 
-def forget(result: Tensor, input: Tensor, rebuild: Rebuild) -> None:
+def forget(result: Any, input: Tensor, rebuild: Rebuild) -> None:
     """Has the op that made `result` drop `input`, which nothing else refers to."""
     place = (input.data_ptr(), input.shape, input.stride(), input.dtype)
 
@@ -56,7 +56,8 @@ def forget(result: Tensor, input: Tensor, rebuild: Rebuild) -> None:
         same = (saved.data_ptr(), saved.shape, saved.stride(), saved.dtype) == place
         return rebuild if same else saved.detach().detach
 
-    for name in _SAVED_NAMES:
-        if (saved := getattr(result.grad_fn, name, None)) is not None:
-            with suppress(RuntimeError):  # it saved nothing, since no gradient needs it
-                saved.register_hooks(pack, lambda get: get())
+    node = (result[0] if isinstance(result, tuple) else result).grad_fn  # a pool's, with indices
+    named = [getattr(node, name) for name in _SAVED_NAMES if hasattr(node, name)]
+    for saved in named or getattr(node, "_raw_saved_tensors", ())[:1]:  # a stage's
+        with suppress(RuntimeError):  # it saved nothing, since no gradient needs it
+            saved.register_hooks(pack, lambda get: get())

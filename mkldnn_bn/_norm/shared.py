@@ -10,7 +10,8 @@ from torch import Tensor, distributed
 from .. import _compat
 from .._core import checks, settings
 from .._core.call import Gradients, Needs, Operands, Options, Saved
-from .._native import plans
+from .._native import plans, stages
+from .._native.memory import conform
 from . import eager, standard
 
 # gloo aborts the process when ranks send messages of different sizes. So a call's first message has
@@ -79,7 +80,8 @@ class Ranks:
             state.measure(input)
             statistics = plans.table(state, "statistics").flatten()
             row = torch.cat([statistics.new_tensor([state.count]), statistics])
-        rows = self._gather(torch.cat([row, row.new_tensor([self.shares_sums])]), "forward")
+        row = torch.cat([row.detach(), row.new_tensor([self.shares_sums])])
+        rows = self._gather(row, "forward")
         state.merge(rows, *rows.shape)
         self.shares_sums = any(rows[:, -1].tolist())
         checks.batch_size(int(state.count), self._geometry.shape)
@@ -119,3 +121,47 @@ class Ranks:
             return (None,) * 4
         others = plans.backward(self._plan, state.backward_from_sums, *arguments)
         return tuple(a if b is None else b for a, b in zip(local, others, strict=True))
+
+
+def stand_in(
+    operands: Operands, plan: plans.Plan, state: plans.NormState, ranks: Ranks
+) -> tuple[Tensor, Tensor | None]:
+    """What a stage takes in place of this prologue's input and moments.
+
+    The layer keeps a node of its own, so its collective comes after the stage's parameters have
+    their gradients, as it does on a rank where nothing is fused.
+    """
+    if not eager.is_differentiated(operands):
+        return operands.input, None
+    return _join(*operands[:3], (plan, state, ranks))  # type: ignore[no-any-return]
+
+
+class MkldnnBnSharedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, ran: tuple[Any, ...]
+    ) -> tuple[Tensor, Tensor]:
+        ctx.call = ran
+        ctx.save_for_backward(input)
+        ctx.set_materialize_grads(False)
+        return input.detach(), stages.moments_spec(input.shape[1]).make()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, row: Tensor | None) -> Gradients:
+        """Takes the gradient behind the activation, and this rank's two sums over it."""
+        (plan, state, ranks), (input,), needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+        if gradient is None or row is None:
+            return (*ranks.backward(state, Saved(input), None, (*needs[:3], False))[:3], None)
+        signature, state = plan.signature, plans.NormState(plan.native, state)
+        plain, centred = plans.table(state, "sums").copy_(row[1:].view(2, -1))
+        deviation = (plans.table(state, "statistics")[1] + signature.eps).sqrt()
+        parameters = [t.to(signature.vector_dtype, copy=True) for t in (centred / deviation, plain)]
+        if ranks.shares_sums:
+            ranks.share_sums(state)
+        if needs[0]:
+            state.finish_gradient(conform(input, signature.geometry), gradient)
+        gradients = zip((gradient, *parameters, None), needs, strict=True)
+        return tuple(each if need else None for each, need in gradients)
+
+
+_join = _compat.direct_apply(MkldnnBnSharedNorm)

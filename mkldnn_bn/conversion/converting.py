@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._fusion import derived
-from ..modules import Layer
+from ..modules import FusionSettings, Layer
 from . import frozen, fusion, layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -22,6 +22,7 @@ def convert(
     sync: bool = False,
     process_group: Any = None,
     save_memory: bool = False,
+    winograd: bool = True,
 ) -> Model:
     """Moves a model's batch-norm layers to our kernels, in place, and returns the model.
 
@@ -30,12 +31,13 @@ def convert(
     `register_frozen` describes are converted too.
 
     Args:
-        fuse: also fold activations, adds and depthwise convolutions into the layers, wherever
+        fuse: also fold activations, adds and convolutions into the layers, wherever
             that provably changes nothing. `explain` shows what was fused, or why not.
         sync: make every layer a `SyncBatchNorm`, `torch.nn.SyncBatchNorm` layers included.
         process_group: the group for `sync`. By default a layer keeps its own, or takes the world.
         save_memory: do not keep a layer's output for the convolution or pool that reads it, but
             write it again in backward.
+        winograd: with `fuse`, run 3 x 3 convolutions next to a layer by Winograd's algorithm.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
@@ -57,7 +59,8 @@ def convert(
                     stacklevel=2,
                 )
         if fuse:
-            fusion.fuse(model, save_memory)
+            disabled = () if winograd else ("winograd",)
+            fusion.fuse(model, FusionSettings(None, bool(save_memory), disabled))
     return model
 
 

@@ -8,19 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
-from .._fusion import reasons
+from .._fusion import derived, ops, reasons
 from ..modules import Fusable
 from . import frozen, fusion, layers, trial
-from .forecast import Forecast
-from .report import Report, Row
+from .report import ConvolutionRow, Report, Row
+
+_Obstacles = dict[nn.Module, str]
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NOT_CALLED = "it was not called"
 
 
 def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Report:
-    """Runs the model forward once and reports on each layer that normalises.
+    """Runs the model forward once and reports on each norm layer and each convolution.
 
     The model, the inputs and the random state are left as they were.
 
@@ -31,31 +35,33 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     """
     trial.check_initialised(model)
     records, obstacles = _observe(model, example_inputs, keyword_inputs)
-    convolutions: list[Any] = [r.layer for r in records if r.engine == "depthwise"]
-    calls = {r.layer: r for r in reversed(records) if r.engine != "depthwise"}
-    seen = fusion.foresee(model)
-    rows = []
+    stages: list[Any] = [(r.engine, *r.layer) for r in records if r.is_stage]  # type: ignore[misc]
+    calls = {r.layer: r for r in reversed(records) if not r.is_stage}
+    callers = _caller_obstacles(model)
+    rows, convolutions = [], []
     for name, module in model.named_modules():
-        if not normalises(module):
-            continue
-        if (call := calls.get(module)) is None:
-            scripted = isinstance(module, torch.jit.ScriptModule)
-            reason = (
-                "it is in TorchScript; convert it before scripting"
-                if scripted
-                else "it was not called"
-            )
-            rows.append(Row(name, None, None, None, None, False, reason))
-            continue
-        fused = call.activation is not None or call.residual
-        reason = "" if fused else obstacles.get(module) or _reason(module, seen)
-        row = Row(
-            name, call.shape, call.layout, call.engine, call.activation, call.residual, reason
-        )
-        row.before_depthwise = any(before is module for before, _ in convolutions)
-        row.after_depthwise = any(after is module for _, after in convolutions)
-        rows.append(row)
-    return Report(tuple(rows), tuple(_suggestions(model, rows)))
+        if isinstance(module, _CONVOLUTIONS):
+            engine = next((each[0] for each in stages if each[2] is module), "torch")
+            reason = obstacles.get(module) or _convolution_reason(module, callers)
+            convolutions.append(ConvolutionRow(name, engine, reason * (engine == "torch")))
+        elif normalises(module):
+            row = _row(name, module, calls.get(module), obstacles.get(module), callers)
+            row.stage_after = next((each[0] for each in stages if each[1] is module), None)
+            row.stage_before = next((each[0] for each in stages if each[3] is module), None)
+            rows.append(row)
+    return Report(tuple(rows), tuple(_suggestions(model, rows)), tuple(convolutions))
+
+
+def _row(
+    name: str, layer: nn.Module, call: Record | None, met: str | None, callers: _Obstacles
+) -> Row:
+    if call is None:
+        scripted = isinstance(layer, torch.jit.ScriptModule)
+        reason = "it is in TorchScript; convert it before scripting" if scripted else _NOT_CALLED
+        return Row(name, None, None, None, None, False, reason)
+    fused = call.activation is not None or call.residual
+    reason = "" if fused else _reason(layer, met, callers)
+    return Row(name, call.shape, call.layout, call.engine, call.activation, call.residual, reason)
 
 
 def normalises(module: nn.Module) -> bool:
@@ -65,17 +71,44 @@ def normalises(module: nn.Module) -> bool:
     return isinstance(module, kinds) or frozen.looks_frozen(module)
 
 
-def _reason(module: nn.Module, seen: Forecast) -> str:
-    if not isinstance(module, Fusable):
-        return f"{type(module).__name__} is not converted; {_remedy(module)}"
-    outcomes = seen.outcomes.get(module, ())
-    if plain := sorted(outcome.reason for outcome in outcomes if not outcome.steps):
-        return plain[0]
-    if not outcomes:
-        return reasons.UNREADABLE
-    if module._fusion is None:
-        return "convert(model) would fuse it"
-    return "it was not called in the way that convert fused; convert it again"
+def _caller_obstacles(model: nn.Module) -> _Obstacles:
+    """For each module, what keeps the nearest code above it from running fused, if anything."""
+    result: _Obstacles = {}
+    for module, why in fusion.obstacles(model).items():  # parents first
+        if why is not None:
+            reason = reasons.not_rewritten(type(module).__name__, why)
+        elif not derived.is_derived(module):
+            reason = "the module that calls it is not converted; call convert(model)"
+        elif _compat.has_hooks(module) and module is not model:
+            reason = reasons.HOOKED
+        else:
+            continue
+        result.update(dict.fromkeys(list(module.modules())[1:], reason))
+    return result
+
+
+def _reason(layer: nn.Module, met: str | None, callers: _Obstacles) -> str:
+    """`met` is what the fused code found in the way, if any got that far."""
+    if not isinstance(layer, Fusable):
+        return f"{type(layer).__name__} is not converted; {_remedy(layer)}"
+    if layer._fusion is None:
+        return "fusion is off for it; convert(model) turns that on"
+    if met not in (None, reasons.RETURNED):
+        return met
+    return (
+        reasons.HOOKED if _compat.has_hooks(layer) else callers.get(layer, met or reasons.GUARDED)
+    )
+
+
+def _convolution_reason(module: nn.Module, callers: _Obstacles) -> str:
+    """For one that no fused code considered."""
+    if is_parametrized(module):
+        return "it is parametrised"
+    if type(module) not in (nn.Conv2d, nn.Conv3d):
+        return f"it is a {type(module).__name__}, and not exactly torch's Conv2d or Conv3d"
+    if _compat.has_hooks(module) or ops.describer(type(module)) is None:
+        return "it has a hook, or is patched"
+    return callers.get(module, "no fused code called it")
 
 
 def _remedy(module: nn.Module) -> str:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from .._fusion import derived, ops
-from .._fusion.patterns import ADD, DEPTHWISE
 from .._fusion.rewrite import classes
-from ..modules import Fusable, Fusion
-from .forecast import Forecast, Outcome, forecast
+from ..modules import Fusable, FusionSettings
+from .forecast import forecast
 
 # A derived class keeps its base alive, and so the id in its key valid.
 _classes: WeakValueDictionary[Any, type[nn.Module]] = WeakValueDictionary()
@@ -32,41 +34,58 @@ def _install(owner: nn.Module) -> None:
     owner.__class__ = _fused_class(derived.base_class(owner))
 
 
-def _activation(outcome: Outcome) -> str | None:
-    return next((step for step in outcome.steps if step not in (ADD, DEPTHWISE)), None)
+def _callers(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules whose code may handle a layer's input or output."""
+    below = {module: list(module.modules())[1:] for module in model.modules()}
+    norms = {m for m in below if any(isinstance(each, Fusable) for each in below[m])}
+    beside = {child for module in norms for child in module.children()}
+    for module, others in below.items():
+        if isinstance(module, (Fusable, ScriptModule)) or not others or not norms:
+            continue
+        if module in norms:
+            yield module
+        elif type(module).forward is not nn.Sequential.forward:  # which its caller looks into
+            leaves = [each for each in others if not below[each]]
+            if module in beside or all(ops.describer(type(leaf)) for leaf in leaves):
+                yield module
 
 
-def _fusion(layer: Fusable, seen: Forecast) -> Fusion | None:
-    outcomes = seen.outcomes.get(layer, set())
-    rebuilt = any(outcome.read_by_producer and ADD not in outcome.steps for outcome in outcomes)
-    steps = {step for outcome in outcomes for step in outcome.steps}
-    if getattr(layer, "_activation", None) or not (
-        steps or rebuilt or layer in seen.after_depthwise
-    ):
-        return None
-    names = set(map(_activation, outcomes))
-    activation = names.pop() if len(names) == 1 else None
-    return Fusion(activation, ADD in steps, DEPTHWISE in steps, rebuilt, layer in seen.rearranged)
+def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
+    """Each module that is worth rewriting, and why it cannot be if it cannot."""
+    kinds = {derived.base_class(module) for module in model.modules()}
+    compared = {name for cls in kinds for name in classes.compared_by_type(cls)}
+    for cls in kinds:
+        ops.learn(cls)
+
+    @cache
+    def of_class(cls: type[nn.Module]) -> str | None:
+        if cls.__name__ in compared:
+            return "the model may test its exact type; use isinstance"
+        return classes.obstacle(cls)
+
+    return {
+        m: "its forward is patched" if "forward" in vars(m) else of_class(derived.base_class(m))
+        for m in _callers(model)
+        if type(m).forward is not nn.Module.forward  # a container, which nobody calls
+    }
 
 
-def foresee(model: nn.Module, save_memory: bool = False) -> Forecast:
+def fuse(model: nn.Module, settings: FusionSettings) -> None:
     try:
-        return forecast(model, save_memory)
+        for module, obstacle in obstacles(model).items():
+            if obstacle is None:
+                _install(module)
+        activations = forecast(model)
     except Exception as error:  # the analysis meets arbitrary code, and is only a gain in speed
         warnings.warn(
             f"mkldnn_bn could not follow this model's code, and fuses none of it: {error!r}",
-            stacklevel=4,
+            stacklevel=3,
         )
-        return Forecast()
-
-
-def fuse(model: nn.Module, save_memory: bool) -> None:
-    seen = foresee(model, save_memory)
+        unfuse(model)
+        return
     for module in model.modules():
         if isinstance(module, Fusable):
-            module._fusion = _fusion(module, seen)
-        elif module in seen.owners and not classes.obstacle(derived.base_class(module)):
-            _install(module)
+            module._fusion = settings._replace(activation=activations.get(module))
 
 
 def unfuse(model: nn.Module) -> None:

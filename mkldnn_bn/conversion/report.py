@@ -24,24 +24,39 @@ class _Fields(NamedTuple):
 
 
 class Row(_Fields):
-    """Its two other attributes stand outside the tuple, which programs unpack."""
+    """Its other attributes stand outside the tuple, which programs unpack."""
 
-    before_depthwise = False  # it is fused with the depthwise convolution that follows it
-    after_depthwise = False
+    stage_before: str | None = None  # the kind of fused convolution that makes its input
+    stage_after: str | None = None  # and of the one that applies it while reading
+
+    @property
+    def before_depthwise(self) -> bool:
+        return self.stage_after == "depthwise"
+
+    @property
+    def after_depthwise(self) -> bool:
+        return self.stage_before == "depthwise"
 
     def describe(self) -> str:
-        parts = ["residual"] * self.residual + [self.activation] * (self.activation is not None)
-        parts = ["depthwise before"] * self.after_depthwise + parts
-        fused = " + ".join(map(str, parts + ["depthwise after"] * self.before_depthwise))
-        return fused or f"no: {self.reason}"
+        before = self.stage_before and f"{self.stage_before} before"
+        after = self.stage_after and f"{self.stage_after} after"
+        parts = (before, "residual" * self.residual, self.activation, after)
+        return " + ".join(filter(None, parts)) or f"no: {self.reason}"
+
+
+class ConvolutionRow(NamedTuple):
+    name: str
+    engine: str  # "winograd", "pointwise", "depthwise" or "torch"
+    reason: str  # why it is torch's; empty if it is not
 
 
 @dataclass(frozen=True)
 class Report:
-    """A row per layer, and suggestions. `print` shows them as a table."""
+    """A row per norm layer and per convolution, and suggestions. `print` shows tables."""
 
     rows: tuple[Row, ...]
     suggestions: tuple[str, ...]
+    convolutions: tuple[ConvolutionRow, ...] = ()
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -63,6 +78,15 @@ class Report:
             groups.setdefault(alike if len(self.rows) > _MAX_LINES else index, []).append(row)
         return list(groups.values())
 
+    def _convolution_table(self) -> list[str]:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for row in self.convolutions:
+            groups.setdefault(row[1:], []).append(row.name)
+        table = [("convolution", "engine", "why not ours")]
+        for (engine, reason), (first, *others) in groups.items():
+            table.append((first + f" and {len(others)} more" * bool(others), engine, reason))
+        return [format_table(table), ""] if groups else []
+
     def __repr__(self) -> str:
         table = [("layer", "shape", "layout", "engine", "fused")]
         for first, *others in self._groups():
@@ -75,4 +99,6 @@ class Report:
             f"{len(self.rows)} batch-norm layers, {count} with a fused activation. "
             f"{self.fused_share:.0%} of their values have a fused activation or add."
         )
-        return "\n".join([format_table(table), "", summary, *self.suggestions])
+        return "\n".join(
+            [format_table(table), "", *self._convolution_table(), summary, *self.suggestions]
+        )

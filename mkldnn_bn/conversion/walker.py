@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _compat
-from .._fusion import derived, ops, reasons
+from .._fusion import derived, ops
 from .._fusion.rewrite import liveness
 from .._fusion.rewrite.flow import PEEKS, Flow
 
@@ -44,11 +44,6 @@ def _truth(values: Values) -> bool | None:
     return True if isinstance(value, nn.Module) and not hasattr(value, "__len__") else None
 
 
-def _text(node: ast.AST) -> str:
-    text = ast.unparse(node).splitlines()[0]
-    return f"`{text if len(text) <= 40 else text[:37] + '...'}`"
-
-
 class Walker:
     def __init__(self, seer: Any, module: nn.Module, function: FunctionType, flow: Flow) -> None:
         self._seer, self._function, self._flow = seer, function, flow
@@ -67,7 +62,7 @@ class Walker:
 
     def _bind(self, name: str, values: Values) -> None:
         held = name in self._flow.variables
-        self._variables[name] = values if held else self._seer.force(values, reasons.GUARDED)
+        self._variables[name] = values if held else self._seer.force(values)
 
     def _block(self, statements: list[ast.stmt]) -> bool:
         """Returns whether the code after it can be reached."""
@@ -86,7 +81,7 @@ class Walker:
     def _statement(self, node: ast.stmt) -> bool:
         match node:
             case ast.Return():
-                self._returned |= self._held(node.value) if node.value else {None}
+                self._returned |= self._lazy(node.value) if node.value else {None}
                 return False
             case ast.Raise():
                 return False
@@ -94,9 +89,9 @@ class Walker:
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
             ):
-                self._bind(name, self._held(value))
+                self._bind(name, self._lazy(value))
             case ast.AugAssign(target=ast.Name(id=name) as target, op=ast.Add()):
-                self._bind(name, self._seer.add(self._held(target), self._held(node.value), True))
+                self._bind(name, self._seer.add(self._lazy(target), self._lazy(node.value), True))
             case ast.Expr(value=ast.Call() as call) if subject := self._flow.statement_subject(
                 node
             ):
@@ -125,23 +120,14 @@ class Walker:
                 return self._block(node.body)
             case ast.Assert() | ast.Expr() | ast.Assign() | ast.AugAssign():
                 value = node.test if isinstance(node, ast.Assert) else node.value
-                self._value(value, reasons.goes_to(_text(node)))
+                self._value(value)
                 for other in getattr(node, "targets", [getattr(node, "target", None)]):
                     if other is not None:
                         self._unpack(other, UNKNOWN)
             case _:
                 for name in liveness.names_in([node]) & self._variables.keys():
-                    self._variables[name] = self._seer.force(self._variables[name], reasons.GUARDED)
-                if isinstance(node, (*liveness.TRY, *liveness.NESTED)):
-                    self._guarded(node)
+                    self._variables[name] = self._seer.force(self._variables[name])
         return True
-
-    def _guarded(self, node: ast.AST) -> None:
-        for part in ast.walk(node):
-            if isinstance(part, ast.Call):
-                for callee in self._value(part.func):
-                    if isinstance(callee, nn.Module):
-                        self._seer.homes[callee] = reasons.GUARDED
 
     def _in_place(self, call: ast.Call, subject: ast.Name) -> None:
         callee = _only(self._value(call.func)) if subject in call.args else None
@@ -160,20 +146,16 @@ class Walker:
             for index, part in enumerate(target.elts):
                 self._unpack(part, value[index] if fits else UNKNOWN)
 
-    def _value(self, node: ast.AST, reason: str = "") -> Values:
-        return self._seer.force(self._held(node), reason or reasons.goes_to("other code"))  # type: ignore[no-any-return]
+    def _value(self, node: ast.AST) -> Values:
+        return self._seer.force(self._lazy(node))  # type: ignore[no-any-return]
 
-    def _held(self, node: ast.AST, taken: ast.AST | None = None) -> Values:
+    def _lazy(self, node: ast.AST, taken: ast.AST | None = None) -> Values:
         match node:
             case ast.Constant():
                 return {_known(node.value)}
             case ast.Name(id=name) if name in self._variables:
                 if node is not taken and node not in self._flow.last_reads:
-                    if name in self._flow.factors:
-                        self._seer.factor(self._variables[name])
-                    self._variables[name] = self._seer.force(
-                        self._variables[name], reasons.USED_ELSEWHERE
-                    )
+                    self._variables[name] = self._seer.force(self._variables[name])
                 return self._variables[name]
             case ast.Name():
                 return {self._global(node.id)}
@@ -182,7 +164,7 @@ class Walker:
             ):
                 return {UNKNOWN}
             case ast.Attribute():
-                owners = self._value(node.value, reasons.goes_to(f"`.{node.attr}`"))
+                owners = self._value(node.value)
                 return set().union(*(self._attribute(owner, node.attr) for owner in owners))
             case ast.IfExp():
                 truth = _truth(self._value(node.test))
@@ -191,9 +173,9 @@ class Walker:
                     for p, when in ((node.body, True), (node.orelse, False))
                     if truth in (when, None)
                 ]
-                return set().union(*map(self._held, arms))
+                return set().union(*map(self._lazy, arms))
             case ast.BinOp(op=ast.Add()):
-                left, right = self._held(node.left), self._held(node.right)
+                left, right = self._lazy(node.left), self._lazy(node.right)
                 if type(a := _only(left)) is type(b := _only(right)) in (int, str):
                     return {a + b}
                 return self._seer.add(left, right, False)  # type: ignore[no-any-return]
@@ -203,11 +185,9 @@ class Walker:
                 self._statement(ast.For(loop.target, loop.iter, [ast.Expr(node.elt)], [], lineno=0))
                 return {UNKNOWN}
             case ast.Lambda() | ast.GeneratorExp():
-                self._guarded(node)
                 return {UNKNOWN}
-        reason = reasons.goes_to(_text(node))
         parts = [
-            self._value(part, reason)
+            self._value(part)
             for part in ast.iter_child_nodes(node)
             if isinstance(part, (ast.expr, ast.keyword))
         ]
@@ -262,7 +242,7 @@ class Walker:
             return {UNKNOWN}
         member = inspect.getattr_static(derived.base_class(owner), name, UNKNOWN)
         if isinstance(member, property):
-            return self._seer.force(self._seer.walk(owner, member.fget, [], {}), reasons.GUARDED)  # type: ignore[no-any-return]
+            return self._seer.force(self._seer.walk(owner, member.fget, [], {}))  # type: ignore[no-any-return]
         for members in (vars(owner), *_compat.members(owner)):
             if name in members:
                 return {_known(members[name])}
@@ -270,19 +250,18 @@ class Walker:
 
     def _call(self, node: ast.Call, taken: ast.AST | None = None) -> Values:
         kind, function, seer = self._flow.consumer(node), node.func, self._seer
-        text = _text(function)
         if kind in ("method", "add_method"):
             assert isinstance(function, ast.Attribute)
-            value = self._held(function.value, taken)
+            value = self._lazy(function.value, taken)
             if kind == "method":
-                return seer.call({getattr(Tensor, function.attr)}, value, [], {}, text)  # type: ignore[no-any-return]
-            return seer.add(value, self._held(node.args[0]), function.attr == "add_")  # type: ignore[no-any-return]
+                return seer.call({getattr(Tensor, function.attr)}, value, [], {})  # type: ignore[no-any-return]
+            return seer.add(value, self._lazy(node.args[0]), function.attr == "add_")  # type: ignore[no-any-return]
         functions = self._value(function)
         if kind == "add" and _only(functions) in ops.ADDS:
-            return seer.add(*map(self._held, node.args), False)  # type: ignore[no-any-return]
-        first = [self._held(node.args[0], taken)] if kind == "call" else []
-        args = first + [self._value(arg, reasons.goes_to(text)) for arg in node.args[len(first) :]]
-        kwargs = {k.arg or "": self._value(k.value, reasons.goes_to(text)) for k in node.keywords}
+            return seer.add(*map(self._lazy, node.args), False)  # type: ignore[no-any-return]
+        first = [self._lazy(node.args[0], taken)] if kind == "call" else []
+        args = first + [self._value(arg) for arg in node.args[len(first) :]]
+        kwargs = {k.arg or "": self._value(k.value) for k in node.keywords}
         if any(_only(functions) is builtin for builtin in _BUILTINS):
             return self._builtin(_only(functions), list(map(_only, args)))
         view = getattr(function, "attr", None) if not args else None
@@ -291,10 +270,8 @@ class Walker:
             if isinstance(owner, nn.Module):
                 pairs = tuple(_compat.children(owner).items())
                 return {pairs if view == "items" else tuple(child for _, child in pairs)}
-        result: Values = seer.call(
-            functions, args[0] if args else {UNKNOWN}, args[1:], kwargs, text
-        )
-        return result if kind == "call" else seer.force(result, reasons.UNREADABLE)
+        result: Values = seer.call(functions, args[0] if args else {UNKNOWN}, args[1:], kwargs)
+        return result if kind == "call" else seer.force(result)
 
     def _builtin(self, function: Any, args: list[Any]) -> Values:
         if function in (getattr, hasattr):

@@ -8,24 +8,31 @@ namespace {
 
 struct Build {
   const char* name;
-  KernelFactory* kernels;
+  Index lanes;
+  KernelFactory* norm;
+  fused::KernelFactory* fused;
   depthwise::KernelFactory* depthwise;
 };
+
+#define MKLDNN_BN_BUILD(isa, lanes)                                         \
+  Build {                                                                   \
+    #isa, lanes, isa##_kernels, fused::isa##_kernels, \
+        depthwise::isa##_kernels                                            \
+  }
 
 const std::vector<Build>& builds() {
   static const auto supported = [] {
     std::vector<Build> list;
 #ifdef MKLDNN_BN_PORTABLE16
-    list.push_back({"portable16", portable16_kernels, depthwise::portable16_kernels});
+    list.push_back(MKLDNN_BN_BUILD(portable16, 16));
 #endif
-    list.push_back({"baseline", baseline_kernels, depthwise::baseline_kernels});
+    list.push_back(MKLDNN_BN_BUILD(baseline, 4));
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return list;
-    list.push_back(
-        {"avx2", avx2_kernels, depthwise::avx2_kernels});  // F16C came before AVX2 on every CPU
+    list.push_back(MKLDNN_BN_BUILD(avx2, 8));  // F16C came before AVX2 on every CPU
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      list.push_back({"avx512", avx512_kernels, depthwise::avx512_kernels});
+      list.push_back(MKLDNN_BN_BUILD(avx512, 16));
     }
 #endif
     return list;
@@ -48,6 +55,8 @@ std::vector<std::string> available_isas() {
 
 std::string current_isa() { return current().load()->name; }
 
+Index lanes() { return current().load()->lanes; }
+
 void select_isa(const std::string& name) {
   for (const Build& build : builds()) {
     if (name == build.name) return current().store(&build);
@@ -56,7 +65,11 @@ void select_isa(const std::string& name) {
 }
 
 Kernels select_kernels(DType dtype, Activation activation, bool masked) {
-  return current().load()->kernels(dtype, activation, masked);
+  return current().load()->norm(dtype, activation, masked);
+}
+
+fused::Kernels select_kernels(const fused::Choice& choice) {
+  return current().load()->fused(choice);
 }
 
 depthwise::Kernels select_kernels(const depthwise::Choice& choice) {

@@ -14,8 +14,11 @@ namespace mkldnn_bn::simd {
 std::vector<std::string> available_isas();
 std::string current_isa();
 void select_isa(const std::string& name);
+// The float32 values in one of its vectors.
+Index lanes();
 
 Kernels select_kernels(DType dtype, Activation activation, bool masked);
+fused::Kernels select_kernels(const fused::Choice& choice);
 depthwise::Kernels select_kernels(const depthwise::Choice& choice);
 
 }  // namespace mkldnn_bn::simd

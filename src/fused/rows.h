@@ -3,19 +3,10 @@
 
 #include <utility>
 
-#include "conv/depthwise/kernels.h"
-#include "simd/vec.h"
+#include "strips.h"
 
-namespace mkldnn_bn::depthwise {
+namespace mkldnn_bn::fused {
 namespace {
-
-using namespace simd;
-using V = Floats;
-constexpr Index kLanes = kWidth<float>;
-
-MKLDNN_BN_INLINE float* row_of(const Ring& ring, Index row) {
-  return ring.data + (row & ring.mask) * ring.pitch;
-}
 
 template <class T>
 MKLDNN_BN_INLINE V read(const char* from, Index count) {
@@ -68,8 +59,8 @@ struct Cursor {
 template <class T>
 void load_channels_last(const Strip& source, Rows rows, Ring ring) {
   const Strip strip = source;  // a copy, which no store can change
-  const char* from = strip.data + rows.begin * rows.width * strip.step;
   for (Index row = rows.begin; row < rows.end; ++row) {
+    const char* from = strip.data + row * strip.pitch;
     float* to = row_of(ring, row);
     for (Index x = 0; x < rows.width; ++x, from += strip.step, to += kLanes) {
       store(to, read<T>(from, strip.lanes));
@@ -80,8 +71,8 @@ void load_channels_last(const Strip& source, Rows rows, Ring ring) {
 template <class T>
 void store_channels_last(Ring ring, Rows rows, const Strip& target) {
   const Strip strip = target;
-  char* to = strip.data + rows.begin * rows.width * strip.step;
   for (Index row = rows.begin; row < rows.end; ++row) {
+    char* to = strip.data + row * strip.pitch;
     const float* from = row_of(ring, row);
     for (Index x = 0; x < rows.width; ++x, to += strip.step, from += kLanes) {
       if (strip.stream) {
@@ -97,14 +88,19 @@ void store_channels_last(Ring ring, Rows rows, const Strip& target) {
 // sizes for a whole one.
 template <class T, class Move>
 MKLDNN_BN_INLINE void for_each_square(const Strip& strip, Rows rows, Move move) {
-  char* data = strip.data + rows.begin * rows.width * sizeof(T);
-  for (Index left = (rows.end - rows.begin) * rows.width; left > 0; left -= kLanes) {
-    if (left >= kLanes && strip.lanes == kLanes) {
-      move(data, kLanes, kLanes);
-    } else {
-      move(data, left < kLanes ? left : kLanes, strip.lanes);
+  // Whole rows follow one another, and a square may span several.
+  const bool whole = strip.pitch == rows.width * static_cast<Index>(sizeof(T));
+  const Index joined = whole ? rows.end - rows.begin : 1;
+  for (Index row = rows.begin; row < rows.end; row += joined) {
+    char* data = strip.data + row * strip.pitch;
+    for (Index left = joined * rows.width; left > 0; left -= kLanes) {
+      if (left >= kLanes && strip.lanes == kLanes) {
+        move(data, kLanes, kLanes);
+      } else {
+        move(data, lesser(left, kLanes), strip.lanes);
+      }
+      data += kLanes * sizeof(T);
     }
-    data += kLanes * sizeof(T);
   }
 }
 
@@ -145,4 +141,4 @@ void store_planar(Ring ring, Rows rows, const Strip& target) {
 }
 
 }  // namespace
-}  // namespace mkldnn_bn::depthwise
+}  // namespace mkldnn_bn::fused

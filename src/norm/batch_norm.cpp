@@ -121,4 +121,16 @@ Engine backward(const Problem& problem, const Backward& call, Engine requested) 
   return engine;
 }
 
+void finish_gradient(const PreparedNorm& norm, const void* input, double* sums, void* gradient) {
+  Problem problem = *norm.problem;
+  problem.activation = Activation::none;
+  Backward call;
+  static_cast<Operands&>(call) = norm.operands;
+  call.input = input;
+  call.grad_output = call.grad_input = gradient;
+  call.sums = sums;
+  call.sums_given = true;
+  simd::backward(problem, call);
+}
+
 }  // namespace mkldnn_bn

@@ -20,4 +20,7 @@ Outcome forward(const Problem& problem, Forward call, Engine requested);
 // Returns the engine that ran, which is the requested one if that came from forward.
 Engine backward(const Problem& problem, const Backward& call, Engine requested);
 
+// Turns g, the gradient behind the activation, into the input's, in place.
+void finish_gradient(const PreparedNorm& norm, const void* input, double* sums, void* gradient);
+
 }  // namespace mkldnn_bn

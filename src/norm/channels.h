@@ -59,6 +59,12 @@ inline double power_of_two_below(double value) {
   return bit_cast<double>(bit_cast<std::uint64_t>(value) & 0x7ff0000000000000U);
 }
 
+// A power of two that brings x - mean near 1, and so keeps its products in float32's range.
+inline double unit_of(double invstd) {
+  const double power = power_of_two_below(invstd);
+  return power < FLT_MIN ? 1 : power > FLT_MAX ? 1 : power;
+}
+
 struct GradientSums {
   double plain = 0;    // sum(g)
   double centred = 0;  // sum(g * (x - mean))
@@ -94,11 +100,7 @@ struct Channel {
     return magic <= DBL_MAX ? (mean + magic) - magic : mean;
   }
 
-  // A power of two that brings x - mean near 1, and so keeps its products in float32's range.
-  [[nodiscard]] double unit() const {
-    const double power = power_of_two_below(invstd);
-    return power < FLT_MIN ? 1 : power > FLT_MAX ? 1 : power;
-  }
+  [[nodiscard]] double unit() const { return unit_of(invstd); }
 
   // Turns sum(g) and sum(g * (x - centre)) into sums about the exact mean.
   [[nodiscard]] GradientSums recentre(double plain, double about_centre, double centre) const {

@@ -4,8 +4,8 @@
 // and called at each `Site` down that column.
 #pragma once
 
+#include "fused/vectors.h"
 #include "kernels.h"
-#include "simd/vec.h"
 
 namespace mkldnn_bn::simd {
 namespace {
@@ -16,10 +16,6 @@ constexpr Index kPrefetchBytes = 2048;
 constexpr Index kShortRunPrefetchBytes = 512;
 constexpr Index kBlockBytes = 16384;  // of rows summed together when a row is several vectors
 constexpr Index kMinBlockRows = 4;
-constexpr Index kMaxFloatTerms = 32;  // summed in float32 before they move to float64
-
-constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
-constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
 
 // One vector's place in the tensors. Unless `Whole`, only its first `count` lanes exist.
 template <class T, bool Whole>
@@ -75,23 +71,6 @@ struct Column {
         static_cast<const Real<T>*>(args.tables) + table * args.table_stride + tile.constants;
     if (border) return first_lanes<Vec<T>>(border) ? splat<Vec<T>>(*from) : splat<Vec<T>>(from[1]);
     return tile.lanes == 1 ? splat<Vec<T>>(*from) : load<Vec<T>>(from + index);
-  }
-};
-
-// A vector of float64 sums: one register for doubles, two for floats.
-template <class T>
-struct WideSum {
-  static constexpr bool kSplit = sizeof(Real<T>) == 4;
-  Doubles low{};
-  Doubles high{};
-
-  MKLDNN_BN_INLINE static WideSum of(Vec<T> value) {
-    return {to_doubles<0>(value), to_doubles<1>(value)};
-  }
-
-  MKLDNN_BN_INLINE void add_to(double* total) const {
-    store(total, load<Doubles>(total) + low);
-    if constexpr (kSplit) store(total + kBytes / 8, load<Doubles>(total + kBytes / 8) + high);
   }
 };
 

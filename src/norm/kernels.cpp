@@ -11,39 +11,18 @@ namespace {
 // sum(x - centre) and sum((x - centre)^2), in float64 throughout: that survives any mean, an
 // outlier for a centre, and values whose squares overflow float32.
 template <class T>
-struct Moments {
+struct Moments : MomentSums<T> {
   KernelArgs args;
   Vec<T> centre;
-  WideSum<T> wide_centre, sum, squares;
+  Wide<T> wide_centre;
 
   Moments(const KernelArgs& a, Column<T> c)
-      : args(a), centre(c[kCentre]), wide_centre(WideSum<T>::of(centre)) {}
+      : args(a), centre(c[kCentre]), wide_centre(Wide<T>::of(centre)) {}
 
   template <class At>
   void operator()(At at) {
-    const auto x = WideSum<T>::of(at.keep(at.read(args.input), centre));
-    const Doubles low = x.low - wide_centre.low;
-    const Doubles high = x.high - wide_centre.high;
-    sum = {sum.low + low, sum.high + high};
-    squares = {multiply_add(low, low, squares.low), multiply_add(high, high, squares.high)};
-  }
-
-  void move_sums_to(double* first, double* second) {
-    sum.add_to(first);
-    squares.add_to(second);
-    sum = squares = {};
-  }
-};
-
-// Two float32 sums, which the driver moves to float64 while they are short.
-template <class T>
-struct ShortSums {
-  Vec<T> sum{}, products{};
-
-  void move_sums_to(double* first, double* second) {
-    WideSum<T>::of(sum).add_to(first);
-    WideSum<T>::of(products).add_to(second);
-    sum = products = splat<Vec<T>>(0);
+    const auto x = Wide<T>::of(at.keep(at.read(args.input), centre));
+    this->add({x.low - wide_centre.low, x.high - wide_centre.high});
   }
 };
 
@@ -98,14 +77,15 @@ struct Activated {
   static constexpr bool kCalled = std::is_same_v<Act<V>, Called<V>>;
 
   KernelArgs args;
-  V mean, scale, shift, parameter;
+  Normalizer<V> normalize;
+  V parameter;
 
   Activated(const KernelArgs& a, Column<T> c)
-      : args(a), mean(c[kMean]), scale(c[kScale]), shift(c[kShift]), parameter(c[kParameter]) {}
+      : args(a), normalize{c[kMean], c[kScale], c[kShift]}, parameter(c[kParameter]) {}
 
   template <class At>
   [[nodiscard]] V z(At at, V x) const {
-    const V normalized = multiply_add(x - mean, scale, shift);
+    const V normalized = normalize(x);
     return args.residual ? normalized + at.read(args.residual) : normalized;
   }
 
@@ -150,20 +130,15 @@ struct Normalize : Activated<T, Act> {
 // The same, with a residual that is another layer's input, and is normalised on the way.
 template <class T, template <class> class Act>
 struct NormalizeBoth : Normalize<T, Act> {
-  Vec<T> other_mean, other_scale, other_shift;
+  Normalizer<Vec<T>> branch;
 
   NormalizeBoth(const KernelArgs& a, Column<T> c)
-      : Normalize<T, Act>(a, c),
-        other_mean(c[kBranchMean]),
-        other_scale(c[kBranchScale]),
-        other_shift(c[kBranchShift]) {}
+      : Normalize<T, Act>(a, c), branch{c[kBranchMean], c[kBranchScale], c[kBranchShift]} {}
 
   template <class At>
   void operator()(At at) const {
-    const Vec<T> x = at.read(this->args.input) - this->mean;
-    const Vec<T> other = at.read(this->args.residual) - other_mean;
-    this->write(at, multiply_add(x, this->scale, this->shift) +
-                        multiply_add(other, other_scale, other_shift));
+    const KernelArgs& args = this->args;
+    this->write(at, this->normalize(at.read(args.input)) + branch(at.read(args.residual)));
   }
 };
 
@@ -179,20 +154,15 @@ struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
   }
 };
 
-// sum(g) and sum(g * (x - centre) * unit); the power of two `unit` keeps the products in range.
 template <class T, template <class> class Act>
-struct GradientSums : Activated<T, Act>, ShortSums<T> {
-  Vec<T> centre, unit;
-
+struct GradientSums : Activated<T, Act>, CentredSums<T> {
   GradientSums(const KernelArgs& a, Column<T> c)
-      : Activated<T, Act>(a, c), centre(c[kCentre]), unit(c[kUnit]) {}
+      : Activated<T, Act>(a, c), CentredSums<T>(c[kCentre], c[kUnit]) {}
 
   template <class At>
   void operator()(At at) {
-    const Vec<T> x = at.keep(at.read(this->args.input), centre);
-    const Vec<T> g = at.keep(this->gradient(at, x));
-    this->sum += g;
-    this->products = multiply_add(g, (x - centre) * unit, this->products);
+    const Vec<T> x = at.keep(at.read(this->args.input), this->centre);
+    this->add(at.keep(this->gradient(at, x)), x);
   }
 };
 
@@ -212,8 +182,8 @@ struct InputGradient : Activated<T, Act> {
     const Vec<T> x = needs_x ? at.read(args.input) : Vec<T>{};
     Vec<T> g = this->gradient(at, x);
     if (!this->kPlain && args.grad_residual) at.write(args.grad_residual, g, args.stream);
-    if (args.batch_statistics) g -= multiply_add(x - this->mean, slope, offset);
-    if (this->kPlain || args.output) at.write(args.output, g * this->scale, args.stream);
+    if (args.batch_statistics) g -= multiply_add(x - this->normalize.mean, slope, offset);
+    if (this->kPlain || args.output) at.write(args.output, g * this->normalize.scale, args.stream);
   }
 };
 

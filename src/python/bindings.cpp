@@ -103,6 +103,21 @@ void bind_plans(py::module_& module) {
                "sums"_a = +NormState::kSums, "slopes"_a = +NormState::kSlopes);
 }
 
+// Calls `make`, which has torch allocate `nbytes`, with the arena under it.
+py::object in_arena(const py::object& make, Index nbytes) {
+  try {
+    const torch_allocator::Scope scope;
+    return make();
+  } catch (const py::error_already_set& error) {
+    const std::string text = py::str(error.value());
+    if (!error.matches(PyExc_RuntimeError) || text.find("allocate") == std::string::npos) throw;
+    const std::string message = "mkldnn_bn could not allocate " + std::to_string(nbytes) +
+                                " bytes, even without idle memory: " + text;
+    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
+    throw py::error_already_set();
+  }
+}
+
 void bind_arena(py::module_& module) {
   module.def("arena_state", [] {
     const arena::State state = arena::state();
@@ -117,10 +132,7 @@ void bind_arena(py::module_& module) {
   });
   module.def("install_allocator", torch_allocator::install);
   module.def("serve_everything", torch_allocator::serve_everything);
-  module.def("in_arena", [](const py::object& make) {
-    const torch_allocator::Scope scope;
-    return make();
-  });
+  module.def("in_arena", in_arena);
   module.attr("ARENA_MIN_BYTES") = arena::kMinBytes;
 }
 
@@ -131,7 +143,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace mkldnn_bn;
   python::bind_tensors(module);
   python::bind_plans(module);
-  python::bind_depthwise(module);
+  python::bind_stages(module);
   python::bind_arena(module);
   module.def("available_isas", simd::available_isas);
   module.def("current_isa", simd::current_isa);

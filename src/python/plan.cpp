@@ -11,17 +11,6 @@ namespace {
 
 bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
-// Finds tensors one after another, and remembers whether any was not as planned.
-struct Finder {
-  bool found = true;
-
-  void* operator()(const TensorSpec& spec, const py::object& tensor) {
-    const std::optional<void*> data = found ? spec.find(tensor) : std::nullopt;
-    found = data.has_value();
-    return data.value_or(nullptr);
-  }
-};
-
 bool requires_grad(const py::object& tensor) {
   return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
 }
@@ -67,7 +56,8 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
       data(std::move(data)),
       vector(std::move(vector)),
       relu_bits(std::move(relu_bits)),
-      counter({}, {}, "int64", py::none()) {
+      counter({}, {}, "int64", py::none()),
+      moments({1 + 2 * problem.shape.channels}, {1}, "float64", py::none()) {
   const Shape& shape = problem.shape;
   if ((this->data.nbytes() != 0 && this->data.nbytes() != bytes(shape)) ||
       this->vector.nbytes() != shape.channels * size_of(problem.vector_dtype) ||
@@ -110,6 +100,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   Forward call;
   Finder find;
   call.input = find(data, input);
+  const void* moments = find(this->moments, MKLDNN_BN_FIELD(options, moments));
   call.residual = find(data, residual);
   call.running_mean = find(vector, mean);
   call.running_var = find(vector, variance);
@@ -134,6 +125,11 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   if (state_object.is_none()) state_object = py::cast(NormState(shared_from_this()));
   auto& state = state_object.cast<NormState&>();
   if (&state.plan() != this) throw py::value_error("the state belongs to another plan");
+  if (moments && problem.source == Source::batch) {
+    std::memcpy(state.row(NormState::kStatistics), static_cast<const double*>(moments) + 1,
+                2 * state.channels() * sizeof(double));
+    state.measured = true;
+  }
   state.lend(call);
   call.statistics_given = state.measured;
 
@@ -245,16 +241,12 @@ bool NormState::agrees(py::handle mean, py::handle invstd, py::handle weight) {
 }
 
 void NormState::finish_gradient(py::handle input, py::handle gradient) {
-  Problem problem = plan_->problem;
-  problem.activation = Activation::none;
-  Backward call;
-  call.input = plan_->data.require(input);
-  call.grad_output = call.grad_input = plan_->data.require(gradient);
-  call.sums = row(kSums);
-  call.sums_given = true;
-  lend(call);
+  const void* values = plan_->data.require(input);
+  void* result = plan_->data.require(gradient);
+  PreparedNorm norm{&plan_->problem, {}};
+  lend(norm.operands);
   const py::gil_scoped_release without_gil;
-  mkldnn_bn::backward(problem, call, Engine::simd);
+  mkldnn_bn::finish_gradient(norm, values, row(kSums), result);
 }
 
 void NormState::measure(py::handle input) {

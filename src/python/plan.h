@@ -41,6 +41,7 @@ struct Plan : std::enable_shared_from_this<Plan> {
   TensorSpec vector;
   TensorSpec relu_bits;
   TensorSpec counter;
+  TensorSpec moments;
 
  private:
   enum class Goal : std::uint8_t { statistics, output, output_and_backward };

@@ -1,130 +1,208 @@
-// The plan of a depthwise convolution, as plan.h has it for a layer.
+// A stage's way to its kernels, as plan.h has it for a layer: one call in each direction, which
+// also does the work of the norm before the stage.
 #include "stages.h"
 
 #include <pybind11/stl.h>
 
 #include <array>
 
-#include "conv/depthwise/engine.h"
+#include "conv/depthwise/stage.h"
 #include "names.h"
+#include "norm/batch_norm.h"
+#include "norm/channels.h"
 #include "plan.h"
 
 namespace mkldnn_bn::python {
 namespace {
 
 using namespace py::literals;
-using Pair = std::array<Index, 2>;
 
-// The tensors must lie as planned. `layer`, unless None, is the state of the layer that comes
-// first.
-struct DepthwisePlan {
-  depthwise::Problem problem;
+// Who adds what reaches a prologue's input through the batch's statistics.
+enum class Closer : std::uint8_t {
+  stage,     // this call, in a second pass
+  producer,  // the stage that measured the input, from its moments' gradient
+  ranks,     // the caller, once the ranks have shared the sums
+};
+
+// The gradient of [count, means, variances], from a norm's sums.
+void store_moments_gradient(const PreparedNorm& norm, const double* sums, double* to) {
+  const Index channels = norm.problem->shape.channels;
+  to[0] = 0;
+#pragma omp simd
+  for (Index c = 0; c < channels; ++c) {
+    const Channel channel(*norm.problem, norm.operands, c, false);
+    to[1 + c] = -channel.scale * sums[c];
+    to[1 + channels + c] =
+        -channel.scale * channel.invstd * channel.invstd * sums[channels + c] / 2;
+  }
+}
+
+struct StagePlan {
+  std::shared_ptr<const fused::Stage> stage;
   TensorSpec input;
   TensorSpec output;
-  TensorSpec filter;
+  TensorSpec weight;
   TensorSpec bias;
-  TensorSpec statistics;
+  TensorSpec input_moments;
+  TensorSpec moments;
 
   void check() const {
-    const depthwise::Problem& p = problem;
-    depthwise::check(p);
-    const Index position = p.batch * p.channels * size_of(p.dtype);
-    if (input.nbytes() != position * p.rows.length * p.columns.length ||
-        output.nbytes() != position * p.rows.output * p.columns.output ||
-        filter.nbytes() != p.channels * p.size * p.size * 4 || bias.nbytes() != p.channels * 4 ||
-        statistics.nbytes() != (1 + 2 * p.channels) * 8) {
-      throw py::value_error("the tensors of a plan must have the sizes of its problem");
+    if (input.nbytes() != bytes(stage->input) || output.nbytes() != bytes(stage->output) ||
+        weight.nbytes() != stage->weights * 4 || bias.nbytes() != stage->output.channels * 4 ||
+        input_moments.nbytes() != (1 + 2 * stage->input.channels) * 8 ||
+        moments.nbytes() != (1 + 2 * stage->output.channels) * 8) {
+      throw py::value_error("the tensors of a plan must have the sizes of its stage");
     }
   }
 
-  void find(depthwise::Operands& call, py::handle x, py::handle taps, NormState* layer) const {
-    call.input = input.require(x);
-    call.filter = filter.require(taps);
-    call.threads = torch_threads();
-    if (!layer) return;
-    if (layer->channels() != problem.channels)
+  void lend(NormState& state, fused::Operands& call) const {
+    if (state.channels() != stage->input.channels) {
       throw py::value_error("the state has other channels");
-    call.before.problem = &layer->plan().problem;
-    layer->lend(call.before.operands);
+    }
+    call.prologue.problem = &state.plan().problem;
+    state.lend(call.prologue.operands);
   }
 
-  // Returns the output, and with `measure` its count, means and biased variances.
-  [[nodiscard]] py::tuple forward(py::handle x, py::handle taps, py::handle shifts,
-                                  NormState* layer, bool measure) const {
-    depthwise::Forward call;
-    find(call, x, taps, layer);
-    call.bias = shifts.is_none() ? nullptr : bias.require(shifts);
+  // `norm`, unless None, is the prologue: (plan, operands, options, state). Without a state, this
+  // call prepares one. Returns (output, moments, state), or None, having changed nothing, if a
+  // tensor does not lie as planned.
+  [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, bool measure,
+                                   const std::optional<py::tuple>& norm) const {
+    fused::Forward call;
+    Finder find;
+    call.input = find(input, x);
+    call.weight = find(weight, w);
+    call.bias = find(bias, b);
+    if (!find.found || !call.input || !call.weight) return py::none();
     const NewTensor result = output.make();
-    const NewTensor row = measure ? statistics.make() : NewTensor{};
+    const NewTensor row = measure ? moments.make() : NewTensor{};
     call.output = result.data;
-    call.statistics = static_cast<double*>(row.data);
+    call.moments = static_cast<double*>(row.data);
+    call.threads = torch_threads();
+    py::object state = py::none();
+    if (norm) {
+      const auto plan = (*norm)[0].cast<std::shared_ptr<Plan>>();
+      state = (*norm)[3].is_none() ? plan->prepare((*norm)[1], (*norm)[2], py::none())
+                                   : py::cast(NormState(plan, (*norm)[3].cast<NormState&>()));
+      if (state.is_none()) return state;
+      lend(state.cast<NormState&>(), call);
+    }
     {
       const py::gil_scoped_release without_gil;
-      depthwise::forward(problem, call);
+      stage->forward(call);
     }
-    return py::make_tuple(result.tensor, row.tensor);
+    return py::make_tuple(result.tensor, row.tensor, state);
   }
 
-  // The gradients that `needs` asks for: of the input, the layer's weight and bias, the filter and
-  // the convolution's bias. The layer's sums go into its state.
-  [[nodiscard]] py::tuple backward(py::handle x, py::handle taps, py::handle grad_output,
-                                   NormState* layer, std::array<bool, 5> needs) const {
-    depthwise::Backward call;
-    find(call, x, taps, layer);
-    call.grad_output = output.require(grad_output);
-    const TensorSpec* vector = layer ? &layer->plan().vector : nullptr;
-    const std::array<const TensorSpec*, 5> specs{&input, vector, vector, &filter, &bias};
-    const std::array<void**, 5> places{&call.grad_input, &call.layer.grad_weight,
-                                       &call.layer.grad_bias, &call.grad_filter, &call.grad_bias};
-    py::tuple results(specs.size());
-    for (std::size_t i = 0; i < specs.size(); ++i) {
-      const NewTensor gradient = needs[i] && specs[i] ? specs[i]->make() : NewTensor{};
-      *places[i] = gradient.data;
-      results[i] = gradient.tensor;
+  // `saved` is (input, weight, output, moments), and `incoming` the gradients of the last two.
+  // Returns those that `needs` asks for: of the input, its moments, the norm's weight and bias, and
+  // the stage's. With Closer::ranks, the norm's sums stand in for the moments' gradient.
+  [[nodiscard]] py::object backward(const std::array<py::object, 4>& saved,
+                                    const std::array<py::object, 2>& incoming, NormState* state,
+                                    Closer closer, const std::array<bool, 6>& needs) const {
+    fused::Backward call;
+    Finder find;
+    call.input = find(input, saved[0]);
+    call.weight = find(weight, saved[1]);
+    call.grad_output = find(output, incoming[0]);
+    if (!incoming[1].is_none()) {
+      call.output = output.find(saved[2]).value_or(nullptr);
+      call.moments = static_cast<double*>(moments.require(saved[3]));
+      call.grad_moments = static_cast<double*>(moments.require(incoming[1]));
+      if (!call.output) return py::none();
     }
-    call.layer.sums = layer ? layer->row(NormState::kSums) : nullptr;
+    if (!find.found || !call.input || !call.weight || !call.grad_output) return py::none();
+
+    const TensorSpec* vector = state ? &state->plan().vector : nullptr;
+    const std::array<const TensorSpec*, 6> specs{
+        &input, state ? &input_moments : nullptr, vector, vector, &weight, &bias};
+    std::array<NewTensor, 6> made;
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      if (needs[i] && specs[i]) made[i] = specs[i]->make();
+    }
+    call.grad_input = made[0].data;
+    call.grad_weight = made[4].data;
+    call.grad_bias = made[5].data;
+    call.threads = torch_threads();
+    if (state) lend(*state, call);
     {
       const py::gil_scoped_release without_gil;
-      depthwise::backward(problem, call);
+      if (state) {
+        run_with_norm(call, *state, closer, made);
+      } else {
+        stage->backward(call);
+      }
     }
-    return results;
+    py::tuple results(made.size());
+    for (std::size_t i = 0; i < made.size(); ++i) results[i] = made[i].tensor;
+    return std::move(results);
+  }
+
+  void run_with_norm(fused::Backward& call, NormState& state, Closer closer,
+                     const std::array<NewTensor, 6>& made) const {
+    const Problem& problem = state.plan().problem;
+    const Index channels = state.channels();
+    const bool constant = problem.source == Source::running;
+    std::vector<double> sums(2 * channels);
+    const bool needs_sums =
+        (made[0].data && !constant) || made[1].data || made[2].data || made[3].data;
+    call.sums = needs_sums ? sums.data() : nullptr;
+    call.scaled = constant || closer == Closer::producer;
+    stage->backward(call);
+
+    const double* variances = state.row(NormState::kStatistics) + channels;
+    with_dtype(problem.vector_dtype, [&](auto dtype) {
+      for (Index c = 0; made[2].data && c < channels; ++c) {
+        write(made[2].data, dtype, c, sums[channels + c] / std::sqrt(variances[c] + problem.eps));
+      }
+      for (Index c = 0; made[3].data && c < channels; ++c) write(made[3].data, dtype, c, sums[c]);
+    });
+    if (auto* row = static_cast<double*>(made[1].data); row && closer == Closer::ranks) {
+      row[0] = 0;
+      std::copy(sums.begin(), sums.end(), row + 1);
+    } else if (row) {
+      store_moments_gradient(call.prologue, sums.data(), row);
+    }
+    if (call.grad_input && !constant && closer == Closer::stage) {
+      finish_gradient(call.prologue, call.input, sums.data(), call.grad_input);
+    }
   }
 };
 
+fused::Image image_of(const std::vector<Index>& shape, bool planar, const std::string& dtype) {
+  if (shape.size() != 4 && shape.size() != 5) throw py::value_error("an image has 4 or 5 dims");
+  const Index height = shape.size() == 5 ? shape[2] * shape[3] : shape[2];
+  return {shape[0], shape[1], height, shape.back(), planar, named<DType>(dtype)};
+}
+
 }  // namespace
 
-void bind_depthwise(py::module_& module) {
-  using depthwise::Problem;
+void bind_stages(py::module_& module) {
+  using fused::Stage;
+  using Shared = std::shared_ptr<Stage>;
+  using Sizes = const std::vector<Index>&;
   using Spec = const TensorSpec&;
-  py::class_<Problem>(module, "Depthwise")
-      .def(py::init([](std::array<Index, 4> shape, Pair output, Pair padding, Index size,
-                       Index stride, bool planar, const std::string& dtype) {
-             const Problem problem{shape[0],
-                                   shape[1],
-                                   {shape[2], padding[0], output[0]},
-                                   {shape[3], padding[1], output[1]},
-                                   size,
-                                   stride,
-                                   planar,
-                                   named<DType>(dtype)};
-             depthwise::check(problem);
-             return problem;
-           }),
-           py::kw_only(), "shape"_a, "output"_a, "padding"_a, "size"_a, "stride"_a, "planar"_a,
-           "dtype"_a)
-      .def("work_shares", [](const Problem& problem, int threads, bool backward) {
-        return work_shares(problem, backward ? problem.rows.length : problem.rows.output, threads);
-      });
-  py::class_<DepthwisePlan>(module, "DepthwisePlan")
-      .def(py::init([](const Problem& problem, Spec input, Spec output, Spec filter, Spec bias,
-                       Spec statistics) {
-             DepthwisePlan plan{problem, input, output, filter, bias, statistics};
+  py::class_<Stage, Shared>(module, "Stage").def("work_shares", &Stage::work_shares);
+  module.def("depthwise_stage", [](Sizes shape, bool planar, const std::string& dtype, Index size,
+                                   Index stride, std::array<Index, 2> padding) {
+    const depthwise::Filter filter{size, stride, padding[0], padding[1]};
+    return Shared(depthwise::make_stage(image_of(shape, planar, dtype), filter));
+  });
+  py::enum_<Closer>(module, "Closer")
+      .value("stage", Closer::stage)
+      .value("producer", Closer::producer)
+      .value("ranks", Closer::ranks);
+  py::class_<StagePlan>(module, "StagePlan")
+      .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias,
+                       Spec input_moments, Spec moments) {
+             StagePlan plan{std::move(stage), input, output, weight, bias, input_moments, moments};
              plan.check();
              return plan;
            }),
-           "problem"_a, py::kw_only(), "input"_a, "output"_a, "filter"_a, "bias"_a, "statistics"_a)
-      .def("forward", &DepthwisePlan::forward)
-      .def("backward", &DepthwisePlan::backward);
+           "stage"_a.none(false), py::kw_only(), "input"_a, "output"_a, "weight"_a, "bias"_a,
+           "input_moments"_a, "moments"_a)
+      .def("forward", &StagePlan::forward)
+      .def("backward", &StagePlan::backward);
 }
 
 }  // namespace mkldnn_bn::python

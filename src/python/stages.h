@@ -4,6 +4,6 @@
 
 namespace mkldnn_bn::python {
 
-void bind_depthwise(pybind11::module_& module);
+void bind_stages(pybind11::module_& module);
 
 }  // namespace mkldnn_bn::python

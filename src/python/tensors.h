@@ -69,4 +69,15 @@ class TensorSpec {
   Index nbytes_ = 0;
 };
 
+// Finds tensors one after another, and remembers whether any was not as planned.
+struct Finder {
+  bool found = true;
+
+  void* operator()(const TensorSpec& spec, py::handle tensor) {
+    const std::optional<void*> data = found ? spec.find(tensor) : std::nullopt;
+    found = data.has_value();
+    return data.value_or(nullptr);
+  }
+};
+
 }  // namespace mkldnn_bn::python

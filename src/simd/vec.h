@@ -18,6 +18,9 @@ namespace {
 
 constexpr int kBytes = MKLDNN_BN_VECTOR_BYTES;
 
+constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
+
 template <class Scalar, int Width>
 struct VectorOf {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
@@ -207,10 +210,12 @@ MKLDNN_BN_INLINE V in_register(V value) {
 }
 
 // Hardware prefetchers stop at every page, and lose track of short runs.
+// A `Locality` of 3 fetches into the first-level cache, and 2 into the second.
+template <int Locality = 2>
 MKLDNN_BN_INLINE void prefetch(const void* address, Index bytes_ahead) {
   const std::uintptr_t target = reinterpret_cast<std::uintptr_t>(address) + bytes_ahead;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the tensor
-  __builtin_prefetch(reinterpret_cast<void*>(target), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(target), 0, Locality);
 }
 
 // Reads `size` bytes, fewer than a vector's. The other lanes are unspecified.

@@ -26,7 +26,6 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._fusion.ops import _WRAPPERS
-from mkldnn_bn._stages import depthwise
 
 
 class Features(nn.Module):
@@ -173,8 +172,7 @@ DEPTHWISE = {
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", DEPTHWISE)
-def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format, monkeypatch):
-    monkeypatch.setattr(depthwise, "pays", lambda *_: True)  # these images are small
+def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format, any_size):
     wide = randomised(build(name))
     for module in list(wide.modules()):
         module.training = not isinstance(module, nn.Dropout) and "Stochastic" not in str(

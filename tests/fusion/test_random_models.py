@@ -13,7 +13,6 @@ from torch.nn import functional as F
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._fusion import squeeze
-from mkldnn_bn._stages import depthwise
 
 HEAD = """
 import torch
@@ -196,9 +195,8 @@ def expected_of(stock, x, grad):
 # The fused convolutions take only float32, and only float64 shows a small mistake.
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("batch", range(4))
-def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch):
+def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch, any_size):
     monkeypatch.setattr(F, "batch_norm", batch_norm)
-    monkeypatch.setattr(depthwise, "pays", lambda *_: True)
     tolerance, seen = "model" if dtype == torch.float64 else "float32_model", Counter()
     divided_sum = squeeze._divided_sum
     monkeypatch.setattr(
@@ -220,4 +218,5 @@ def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch):
             )
     assert min(seen["activation"], seen["differentiated"]) >= 10
     assert seen["squeeze"] >= 3
-    assert (seen["depthwise"] >= 10) == (dtype == torch.float32)
+    for stage in ("depthwise",):
+        assert (seen[stage] >= 10) == (dtype == torch.float32)

@@ -270,9 +270,11 @@ def check_stored_models(name):
         tolerance = "model" if entry["input"].dtype == torch.float64 else "simd"
         with recording() as records:
             assert_close(model(entry["input"]), entry["output"], tolerance, kind)
-        layers = [record for record in records if record.engine != "depthwise"]
+        layers = [record for record in records if not record.is_stage]
         assert [record.activation for record in layers] == entry["activations"], kind
-        assert len(records) - len(layers) == entry.get("depthwise", 0), kind
+        assert [record.engine for record in records].count("depthwise") == entry.get(
+            "depthwise", 0
+        ), kind
         mkldnn_bn.unfreeze(model)(entry["input"]).sum().backward()
         assert all(parameter.grad is not None for parameter in model.parameters()), kind
         if kind != "built":

@@ -76,6 +76,8 @@ def obstacle(cls: type[nn.Module]) -> str | None:
         return "its forward is patched"
     if any(_uses_own_class(cls, source) for _, _, source in methods(cls)):
         return "its methods use their own class"
+    if cls.forward is not nn.Sequential.forward and not any(methods(cls)):
+        return "its forward is decorated, or its source cannot be read"
     return None
 
 
@@ -87,8 +89,8 @@ def members(cls: type[nn.Module]) -> dict[str, Any]:
     for name, function, source in methods(cls):
         if (code := _rewritten(source, False)) is None:
             continue
-        method = with_code(function, code)
+        method = with_code(function, code, context)
         if flow_of(source).input_name and (lazy := _rewritten(source, True)):
-            vars(method)[derived.LAZY] = (code, with_code(function, lazy))
+            derived.set_lazy_form(method, with_code(function, lazy, context))
         result[name] = derived.InPlaceOf(cls, name, method)
     return result

@@ -10,11 +10,13 @@ import ast
 import copy
 from typing import Any, TypeVar
 
+from .. import reasons
 from . import liveness
 from .flow import PEEKS, Flow
+from .source import RUNTIME
 
 Node = TypeVar("Node", bound=ast.AST)
-_RUNTIME, _CONTEXT = "_mkldnn_bn_runtime", "_mkldnn_bn_context"
+_CONTEXT = "_mkldnn_bn_context"
 _OPERATORS = {
     ast.Sub: "sub",
     ast.Mult: "mul",
@@ -45,8 +47,8 @@ def _context(method: str, *args: ast.expr) -> ast.Call:
     return ast.Call(_path(_CONTEXT, method), list(args), [])
 
 
-def _force(value: ast.expr) -> ast.expr:
-    return ast.Call(_path(_RUNTIME, "force"), [value], [])
+def _force(value: ast.expr, reason: str = reasons.GUARDED) -> ast.expr:
+    return ast.Call(_path(RUNTIME, "force"), [value, ast.Constant(reason)], [])
 
 
 def _store(name: str, value: ast.expr) -> ast.stmt:
@@ -62,15 +64,11 @@ def _changed(node: Node, **fields: Any) -> Node:
 def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
     """The `lazy` form shares its caller's context, and may take and return a pending value."""
     definition = flow.definition
-    # The method imports the runtime itself. That leaves the user's globals alone, and works for a
-    # bound method that outlives the fused class.
-    start: list[ast.stmt] = [
-        ast.ImportFrom("mkldnn_bn._fusion", [ast.alias("context", _RUNTIME)], 0)
-    ]
+    start: list[ast.stmt] = []
     arguments = definition.args
     end: list[ast.stmt] = []
     if not lazy:
-        start.append(_store(_CONTEXT, ast.Call(_path(_RUNTIME, "FusionContext"), [], [])))
+        start.append(_store(_CONTEXT, ast.Call(_path(RUNTIME, "FusionContext"), [], [])))
         end.append(ast.Expr(_context("close")))
     else:
         arguments = _changed(
@@ -92,7 +90,7 @@ def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
 class _Editor:
     def __init__(self, flow: Flow, lazy: bool) -> None:
         self._flow = flow
-        self._returns_held = lazy
+        self._returns_lazy = lazy
         self._in_context = False
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -102,20 +100,20 @@ class _Editor:
         variables = self._flow.variables
         match node:
             case ast.Return():
-                value = self._held(node.value) if node.value else ast.Constant(None)
-                stays = self._returns_held and not self._in_context
+                value = self._lazy(node.value) if node.value else ast.Constant(None)
+                stays = self._returns_lazy and not self._in_context
                 return [_changed(node, value=value if stays else _context("close", value))]
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
             ):
                 return [
-                    _changed(node, value=(self._held if name in variables else self._value)(value))
+                    _changed(node, value=(self._lazy if name in variables else self._value)(value))
                 ]
             case ast.AugAssign(target=ast.Name(id=name), op=ast.Add()) if name in variables:
                 old = self._read(ast.Name(name, ast.Load()), node.target in self._flow.last_reads)
                 add = _context(
-                    "add", _path(_RUNTIME, "operator", "iadd"), old, self._held(node.value)
+                    "add", _path(RUNTIME, "operator", "iadd"), old, self._lazy(node.value)
                 )
                 return [_store(name, add)]
             case ast.Expr(value=ast.Call() as call) if subject := self._flow.statement_subject(
@@ -159,9 +157,9 @@ class _Editor:
         if last or node.id not in self._flow.variables:
             return node
         again = node.id in self._flow.factors and node not in self._flow.last_reads
-        return _context("factor", node) if again else _force(node)
+        return _context("factor", node) if again else _force(node, self._flow.fate(node))
 
-    def _held(self, node: ast.expr) -> ast.expr:
+    def _lazy(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""
         result: ast.expr
         match node:
@@ -169,11 +167,11 @@ class _Editor:
                 result = self._read(node, node in self._flow.last_reads)
             case ast.IfExp():
                 result = ast.IfExp(
-                    self._test(node.test), self._held(node.body), self._held(node.orelse)
+                    self._test(node.test), self._lazy(node.body), self._lazy(node.orelse)
                 )
             case ast.BinOp(op=ast.Add()):
-                function = _path(_RUNTIME, "operator", "add")
-                result = _context("add", function, self._held(node.left), self._held(node.right))
+                function = _path(RUNTIME, "operator", "add")
+                result = _context("add", function, self._lazy(node.left), self._lazy(node.right))
             case ast.Call() if kind := self._flow.consumer(node):
                 result = self._consumer(kind, node)
             case _:
@@ -184,14 +182,14 @@ class _Editor:
         function: Any = call.func
         if kind == "call":
             return self._consume(
-                kind, call, [self._callee(function), self._held(call.args[0])], call.args[1:]
+                kind, call, [self._callee(function), self._lazy(call.args[0])], call.args[1:]
             )
         if kind == "add":
-            return _context("add", self._value(function), *map(self._held, call.args))
-        value, name = self._held(function.value), ast.Constant(function.attr)
+            return _context("add", self._value(function), *map(self._lazy, call.args))
+        value, name = self._lazy(function.value), ast.Constant(function.attr)
         if kind == "method":
             return _context("method", value, name)
-        return _context("add", name, value, self._held(call.args[0]))
+        return _context("add", name, value, self._lazy(call.args[0]))
 
     def _callee(self, node: ast.expr) -> ast.expr:
         match node:
@@ -223,9 +221,9 @@ class _Editor:
             case ast.Constant():
                 return node
             case ast.IfExp() | ast.BinOp(op=ast.Add()):
-                return _force(self._held(node))
+                return _force(self._lazy(node), self._flow.fate(node))
             case ast.Call() if self._flow.consumer(node):
-                return _force(self._held(node))
+                return _force(self._lazy(node), self._flow.fate(node))
             case ast.Call():
                 return self._call(node)
             case ast.Attribute(value=ast.Name(id=name) as owner) if (
@@ -237,7 +235,7 @@ class _Editor:
                 owned = _context("owner", self._value(node.value), ast.Constant(node.attr))
                 return _changed(node, value=owned)
             case ast.BinOp() if type(node.op) in _OPERATORS:
-                function = _path(_RUNTIME, "operator", _OPERATORS[type(node.op)])
+                function = _path(RUNTIME, "operator", _OPERATORS[type(node.op)])
                 return _context(
                     "compute", function, self._value(node.left), self._value(node.right)
                 )

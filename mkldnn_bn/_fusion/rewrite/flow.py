@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .. import ops, squeeze
+from .. import ops, reasons, squeeze
 from . import liveness
 from .source import Source
 
@@ -36,6 +36,20 @@ class Flow:
         self.factors = {each.id for each in operands if isinstance(each, ast.Name)} & self.variables
         positional = [*definition.args.posonlyargs, *definition.args.args]
         self.input_name = positional[1].arg if len(positional) > 1 else None
+        self._parents = {c: n for n in ast.walk(definition) for c in ast.iter_child_nodes(n)}
+
+    def fate(self, node: ast.expr) -> str:
+        """Why a value that must be computed here has nothing fused, for `explain`."""
+        if isinstance(node, ast.Name) and node not in self.last_reads:
+            return reasons.USED_ELSEWHERE
+        user = self._parents.get(node, node)
+        if isinstance(user, (ast.List, ast.Tuple, ast.ListComp, ast.Dict)):
+            return reasons.goes_to("a list, tuple or dict")
+        if isinstance(user, ast.Attribute):
+            return reasons.goes_to(f"`.{user.attr}`")
+        user = self._parents[user] if isinstance(user, ast.keyword) else user
+        text = ast.unparse(user.func if isinstance(user, ast.Call) else user).splitlines()[0]
+        return reasons.goes_to(f"`{text if len(text) <= 40 else text[:37] + '...'}`")
 
     def is_builtin(self, node: ast.AST, *names: str) -> bool:
         return isinstance(node, ast.Name) and node.id in names and node.id not in self._locals

@@ -6,7 +6,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-TRY = (ast.Try, getattr(ast, "TryStar", ast.Try))
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 # Their code runs later, or in a scope of its own.
 NESTED = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.GeneratorExp)

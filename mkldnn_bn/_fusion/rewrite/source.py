@@ -11,9 +11,10 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+RUNTIME = "_mkldnn_bn_runtime"  # the free variable through which rewritten code reaches us
 # These can read a local variable without naming it.
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -30,13 +31,19 @@ class Source:
     def compile(self, definition: ast.FunctionDef) -> CodeType:
         """The code of another definition in this one's place. Its file and line numbers stay, so
         tracebacks show the user's code and TorchScript compiles that."""
-        code = _compile([_replaced(self.outermost, self.definition, definition)], self.code)
+        # Inside a function whose parameter is RUNTIME, and under a name that hides no other.
+        renamed, like = copy.copy(definition), self.code.replace(co_name="_mkldnn_bn_method")
+        renamed.name = like.co_name
+        scope: Any = ast.parse(f"def _mkldnn_bn_scope({RUNTIME}): pass").body[0]
+        scope.body = [renamed]
+        code = _compile([_replaced(self.outermost, self.definition, scope)], like)
         assert code is not None
-        return code
+        return code.replace(co_name=self.code.co_name)
 
 
-def with_code(old: FunctionType, code: CodeType) -> FunctionType:
+def with_code(old: FunctionType, code: CodeType, runtime: ModuleType) -> FunctionType:
     cells = dict(zip(old.__code__.co_freevars, old.__closure__ or (), strict=True))
+    cells[RUNTIME] = CellType(runtime)
     closure = tuple(cells[name] for name in code.co_freevars)
     new = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, closure)
     # Since Python 3.14, reading `__annotations__` evaluates them, which may fail.

@@ -9,17 +9,16 @@ constexpr Index kBandBytes = Index{192} << 10;
 
 }  // namespace
 
-Bands::Bands(const Problem& problem, Index width, Index rows)
-    : planar_(problem.planar), rows_(rows), strips_(ceil_div(problem.channels, width)) {
-  const Index row_bytes =
-      problem.columns.length * (planar_ ? width : problem.channels) * size_of(problem.dtype);
+Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows)
+    : planar_(input.planar), rows_(rows), strips_(ceil_div(input.channels, lanes)) {
+  const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
-  const Index input_rows = std::max(kBandBytes / row_bytes, 2 * problem.size);
-  const Index for_the_cache = ceil_div(problem.rows.length, input_rows);
+  const Index input_rows = std::max(kBandBytes / row_bytes, 2 * size);
+  const Index for_the_cache = ceil_div(input.height, input_rows);
   // From a whole height, so that thin bands are all alike.
-  const Index height = std::max(rows * problem.batch * strips_ / kItems, Index{1});
+  const Index height = std::max(rows * input.batch * strips_ / kItems, Index{1});
   cuts_ = std::min(std::max(for_the_cache, ceil_div(rows, height)), rows);
-  bands_ = problem.batch * cuts_;
+  bands_ = input.batch * cuts_;
   // Chunks differ by a band at most, which matters only when they have few.
   const Index bands_per_chunk = std::max(bands_ * strips_ / kItems, Index{1});
   chunks_ = ceil_div(bands_, bands_per_chunk);

@@ -8,8 +8,7 @@
 #include <algorithm>
 
 #include "base/threading.h"
-#include "kernels.h"
-#include "problem.h"
+#include "fused/stage.h"
 
 namespace mkldnn_bn::depthwise {
 
@@ -20,28 +19,55 @@ struct Tile {
   Index strip;
 };
 
+// What a tile should fetch: a part of the positions of `strips` strips, from those of `tile` on.
+// That may lie past the batch.
+struct Next {
+  Tile tile;
+  Index strips;
+  Worker part;
+};
+
 class Bands {
  public:
-  // `rows` is the height of the image that is cut: the output's in forward, the input's in
-  // backward.
-  Bands(const Problem& problem, Index width, Index rows);
+  // `size` is the filter's. `rows` is the height of the image that is cut.
+  Bands(const fused::Image& input, Index size, Index lanes, Index rows);
 
-  [[nodiscard]] Index strips() const { return strips_; }
   [[nodiscard]] Index chunks() const { return chunks_; }
 
-  // Calls `visit(tile, chunk, next)` for each of a worker's tiles. `next` is the same strip of the
-  // next band in channels-last, and the tile that follows in NCHW; it may lie past the batch.
+  // A range that holds all the strips of a worker's items.
+  [[nodiscard]] Range strips_of(Worker worker) const {
+    const Range items = worker.share(chunks_ * strips_);
+    const Index first = items.begin % strips_;
+    const Index end = first + items.end - items.begin;
+    return end > strips_ ? Range{0, strips_} : Range{first, end};
+  }
+
+  template <class Visit>
+  void for_each_item(Worker worker, Visit visit) const {
+    const Range items = worker.share(chunks_ * strips_);
+    for (Index item = items.begin; item < items.end; ++item) visit(item / strips_, item % strips_);
+  }
+
+  // Calls `visit(tile, chunk, next)` for each of a worker's tiles.
   template <class Visit>
   void for_each_tile(Worker worker, Visit visit) const {
     const Range items = worker.share(chunks_ * strips_);
     for (Index chunk = items.begin / strips_; chunk * strips_ < items.end; ++chunk) {
       const Index first = std::max(items.begin - chunk * strips_, Index{0});
       const Index end = std::min(items.end - chunk * strips_, strips_);
-      for (Index band = bands_ * chunk / chunks_; band < bands_ * (chunk + 1) / chunks_; ++band) {
+      const Index end_band = bands_ * (chunk + 1) / chunks_;
+      for (Index band = bands_ * chunk / chunks_; band < end_band; ++band) {
+        // The worker's strips of the next band.
+        const Index next_first = band + 1 < end_band ? first : 0;
+        const Index next_end =
+            band + 1 < end_band ? end : std::min(items.end - (chunk + 1) * strips_, strips_);
+        const Tile following = tile(next_end > 0 ? band + 1 : bands_, next_first);
         for (Index strip = first; strip < end; ++strip) {
-          const bool same_band = planar_ && strip + 1 < end;
-          const Tile next =
-              same_band ? tile(band, strip + 1) : tile(band + 1, planar_ ? first : strip);
+          // In channels-last a strip lies scattered over its band, so the strips share the work.
+          const Worker part{static_cast<int>(strip - first), static_cast<int>(end - first)};
+          const Next next =
+              planar_ ? Next{strip + 1 < end ? tile(band, strip + 1) : following, 1, {0, 1}}
+                      : Next{following, next_end - next_first, part};
           visit(tile(band, strip), chunk, next);
         }
       }

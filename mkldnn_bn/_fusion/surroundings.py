@@ -1,0 +1,73 @@
+"""What fusion may take for granted, for as long as only code that we know runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .. import _compat
+from .._compat import checkpointing
+from .._core import settings
+from ..modules import Fusable
+from . import derived, ops, originals
+
+_MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
+_SEQUENTIAL = originals.of(nn.Sequential, "forward")
+
+
+class Role(NamedTuple):
+    """What calling a module of some class does. At most one field is set."""
+
+    describe: ops.Describe | None = None  # it is an op that we know
+    rewritten: Callable[..., object] | None = None  # its `forward`, sharing the caller's context
+    is_norm: bool = False
+    is_sequential: bool = False
+    is_hooked: bool = False  # more than its class's `forward` runs
+
+
+HOOKED = Role(is_hooked=True)
+
+
+def role_of(module: nn.Module) -> Role:
+    if type(module).__call__ is not nn.Module.__call__ or isinstance(
+        module, torch.jit.ScriptModule
+    ):
+        return HOOKED
+    if describe := ops.describer(type(module)):
+        return Role(describe=describe)
+    if isinstance(module, Fusable):
+        return Role(is_norm=module._has_own_forward())
+    forward = derived.forward_of(module)
+    if forward is nn.Sequential.forward and isinstance(module, nn.Sequential):
+        return Role(is_sequential=originals.intact(_SEQUENTIAL))
+    return Role(rewritten=derived.lazy_form(forward))
+
+
+class Surroundings:
+    """torch's modes, and the roles of the classes met so far."""
+
+    def __init__(self) -> None:
+        self._decisions = checkpointing.decisions()
+        watched = _compat.ops_are_watched() or _compat.has_global_hooks()
+        self.fuses = self._decide(None, not watched and originals.intact(_MODULE))
+        self.runs_stages = _compat.mode() == "eager" and settings.current.engine != "onednn"
+        cast = self.runs_stages and torch.is_autocast_enabled("cpu")
+        self.autocast = torch.get_autocast_dtype("cpu") if cast else None
+        self._roles: dict[type, Role] = {}
+
+    def _decide(self, subject: object, verdict: bool) -> bool:
+        """A checkpoint's second run must fuse as its first did, whichever hooks have gone since."""
+        if self._decisions is None:
+            return verdict
+        return self._decisions.setdefault(id(subject), verdict)
+
+    def role(self, module: nn.Module) -> Role:
+        hooked = _compat.has_hooks(module)
+        if hooked if self._decisions is None else self._decide(module, hooked):
+            return HOOKED
+        if type(module) not in self._roles:
+            self._roles[type(module)] = role_of(module)
+        return self._roles[type(module)]

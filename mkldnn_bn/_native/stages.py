@@ -1,0 +1,41 @@
+"""The native side of a stage: its kernels, and the tensors that they take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from .geometry import Geometry, dtype_name, spec, vector_spec
+from .library import _C
+
+Kernels, NativePlan, Closer = _C.Stage, _C.StagePlan, _C.Closer
+
+
+def depthwise_kernels(input: Geometry, size: int, stride: int, padding: tuple[int, ...]) -> Kernels:
+    planar = input.layout == "contiguous"
+    return _C.depthwise_stage(input.shape, planar, dtype_name(input.dtype), size, stride, padding)
+
+
+def with_strides(geometry: Geometry, strides: tuple[int, ...]) -> Geometry:
+    """The same memory. Only the strides of axes of length 1 may differ."""
+    return replace(geometry, strides=strides, spec=spec(geometry.size, strides, geometry.dtype))
+
+
+def moments_spec(channels: int) -> _C.TensorSpec:
+    """Moments are one row: the count, the means and the biased variances."""
+    return vector_spec(1 + 2 * channels, torch.float64)
+
+
+def native_plan(
+    kernels: Kernels, input: Geometry, output: Geometry, weight: Geometry
+) -> NativePlan:
+    return NativePlan(
+        kernels,
+        input=input.spec,
+        output=output.spec,
+        weight=weight.spec,
+        bias=vector_spec(output.shape[1], torch.float32),
+        input_moments=moments_spec(input.shape[1]),
+        moments=moments_spec(output.shape[1]),
+    )

@@ -1,0 +1,272 @@
+#include "stage.h"
+
+#include <array>
+#include <stdexcept>
+
+#include "bands.h"
+#include "base/dispatch.h"
+#include "fused/io.h"
+#include "norm/channels.h"
+#include "norm/pipeline.h"
+
+namespace mkldnn_bn::depthwise {
+namespace {
+
+using fused::Image;
+using fused::Origin;
+
+// The positions that go through the kernels together: enough to spread the cost of a call and to
+// fill the squares of a transposition, and few enough for the first-level cache.
+constexpr Index kSlicePositions = 112;
+
+Index rows_per_slice(Index width, Index height) {
+  return std::clamp(kSlicePositions / width, Index{1}, height);
+}
+
+// The columns [0, width) and at least `rows` rows that a ring must have.
+struct RingSize {
+  Index rows;
+  Index width;
+};
+
+// A thread's scratch memory: the taps of every strip, and its rings.
+template <std::size_t Count>
+class Workspace {
+ public:
+  Workspace(const std::array<RingSize, Count>& sizes, Index channels, Index taps, Index lanes)
+      : channels_(channels), taps_(taps), lanes_(lanes) {
+    for (std::size_t i = 0; i < Count; ++i) {
+      Index rows = 1;
+      while (rows < sizes[i].rows) rows *= 2;
+      rings_[i] = {nullptr, sizes[i].width * lanes, rows - 1};
+      starts_[i + 1] = starts_[i] + round_up(rows * rings_[i].pitch, fused::kLine);
+    }
+  }
+
+  [[nodiscard]] Index floats() const {
+    return starts_[Count] + round_up(channels_, lanes_) * taps_;
+  }
+
+  // The rings start as zeros, which their padding stays.
+  void open(float* scratch, const void* weight, Range strips) {
+    for (std::size_t i = 0; i < Count; ++i) rings_[i].data = scratch + starts_[i];
+    all_taps_ = scratch + starts_[Count];
+    std::fill(scratch, all_taps_, 0.F);
+    for (Index c = strips.begin * lanes_; c < strips.end * lanes_; ++c) {
+      float* lane = taps(c / lanes_) + c % lanes_;
+      for (Index tap = 0; tap < taps_; ++tap) {
+        const double value = c < channels_ ? read_as<float>(weight, c * taps_ + tap) : 0;
+        lane[tap * lanes_] = static_cast<float>(simd::plain_nan(value));
+      }
+    }
+  }
+
+  [[nodiscard]] float* taps(Index strip) const { return all_taps_ + strip * taps_ * lanes_; }
+  // Without its first columns.
+  [[nodiscard]] Ring ring(std::size_t which, Index column = 0) const {
+    return {rings_[which].data + column * lanes_, rings_[which].pitch, rings_[which].mask};
+  }
+
+ private:
+  Index channels_;
+  Index taps_;
+  Index lanes_;
+  std::array<Ring, Count> rings_{};
+  std::array<Index, Count + 1> starts_{};
+  float* all_taps_ = nullptr;
+};
+
+class Depthwise final : public fused::Stage {
+ public:
+  Depthwise(const Image& input, const Image& output, const Filter& filter)
+      : Stage(input, output, input.channels * filter.size * filter.size), filter_(filter) {}
+
+  void forward(const fused::Forward& call) const override;
+  void backward(const fused::Backward& call) const override;
+  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override;
+
+ private:
+  // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
+  [[nodiscard]] Bands bands(bool backward) const {
+    return {input, filter_.size, simd::lanes(), backward ? input.height : output.height};
+  }
+
+  // Fetches a tile's part of what the next band needs. `read` are the rows that it reads.
+  void look_ahead(Lookahead& ahead, const fused::Io& io, const Next& next, Range read) const;
+
+  Filter filter_;
+};
+
+void Depthwise::look_ahead(Lookahead& ahead, const fused::Io& io, const Next& next,
+                           Range read) const {
+  reset(ahead);
+  if (next.tile.image >= input.batch) return;
+  const auto part_of = [&](Range rows, const Image& image) {
+    const Range part = next.part.share((rows.end - rows.begin) * image.width);
+    const Origin origin{next.tile.image, next.tile.strip, rows.begin, part.begin};
+    return std::pair(origin, Rows{0, part.end > part.begin ? 1 : 0, part.end - part.begin});
+  };
+  const auto [from, reads] = part_of(read, io.source());
+  const auto [to, writes] = part_of(next.tile.rows, io.target());
+  io.will_read(ahead, from, reads, next.strips);
+  io.will_write(ahead, to, writes, next.strips);
+}
+
+void Depthwise::forward(const fused::Forward& call) const {
+  const Filter f = filter_;
+  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
+  const Bands cut = bands(false);
+  fused::ForwardIo io(*this, call, cut.chunks());
+  const auto read_by = [&](Range rows) {
+    const Index last = (rows.end - 1) * f.stride - f.top + f.size;
+    return Range{std::max(rows.begin * f.stride - f.top, Index{0}), std::min(last, input.height)};
+  };
+  const Index slice = rows_per_slice(input.width * f.stride, output.height);
+  const Index room = round_up(output.width, kBlock);
+  const RingSize inputs{(slice - 1) * f.stride + f.size,
+                        std::max((room - 1) * f.stride + f.size, f.left + input.width)};
+  const Workspace<2> plan({inputs, {slice, room}}, input.channels, f.size * f.size,
+                          io.kernels.width);
+
+  io.run(plan.floats(), [&](Worker worker, float* scratch) {
+    Workspace<2> own = plan;
+    own.open(scratch, call.weight, cut.strips_of(worker));
+    Lookahead ahead;
+    cut.for_each_tile(worker, [&](const Tile& tile, Index chunk, const Next& next) {
+      const Origin origin{tile.image, tile.strip};
+      const Convolution convolution{
+          own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(tile.strip),
+          f.top,       f.left,      input.height};
+      const Place y = io.place(io.output, origin, own.ring(1));
+      double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
+      look_ahead(ahead, io, next, read_by(next.tile.rows));
+      pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock);
+      Index loaded = read_by(tile.rows).begin;
+      for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
+        const Rows rows{row, std::min(row + slice, tile.rows.end), output.width};
+        const Rows fresh{loaded, read_by({rows.begin, rows.end}).end, input.width};
+        loaded = fresh.end;
+        io.read_activated(origin, fresh, own.ring(0, f.left));
+        kernels.convolve(convolution, rows, y, sums, ahead);
+        if (!y.in_tensor) io.write(y.rows, origin, rows, chunk, {});
+      }
+    });
+  });
+}
+
+void Depthwise::backward(const fused::Backward& call) const {
+  enum Buffer : std::uint8_t { kOutputGradient, kOutput, kActivated, kGradient, kInput, kSlopes };
+  const Filter f = filter_;
+  const Index taps = f.size * f.size;
+  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
+  const Bands cut = bands(true);
+  fused::BackwardIo io(*this, call, cut.chunks());
+  const Index lanes = io.kernels.width;
+  const fused::Sums tap_sums(cut.chunks(), input.channels, lanes, taps);
+
+  // The first output row whose filter starts at an input row or later.
+  const auto first_from = [&](Index row) {
+    return std::min(ceil_div(std::max(row + f.top, Index{0}), f.stride), output.height);
+  };
+  const auto reached_by = [&](Range rows) {
+    return Range{first_from(rows.begin - f.size + 1), first_from(rows.end)};
+  };
+  const Index slice = rows_per_slice(input.width, input.height);
+  const Index shift = f.left % f.stride;
+  const Index room = round_up(shift + input.width, kBlock);
+  const Index before = (f.size - 1) / f.stride;
+  const RingSize outputs{ceil_div(slice + f.size - 1, f.stride),
+                         before + std::max((f.left + room) / f.stride, output.width)};
+  const RingSize inputs{slice, room};
+  const Workspace<6> plan({outputs, outputs, inputs, inputs, inputs, inputs}, input.channels, taps,
+                          lanes);
+
+  const auto work = [&](Worker worker, float* scratch) {
+    Workspace<6> own = plan;
+    own.open(scratch, call.weight, cut.strips_of(worker));
+    cut.for_each_item(worker, [&](Index chunk, Index strip) {
+      std::fill_n(tap_sums.of(chunk, strip), taps * lanes, 0.0);
+    });
+    const Ring dy = own.ring(kOutputGradient, before);
+    const Ring activated = own.ring(kActivated, shift);
+    Lookahead ahead;
+    cut.for_each_tile(worker, [&](const Tile& tile, Index chunk, const Next& next) {
+      const Origin origin{tile.image, tile.strip};
+      const float* constants = io.input_constants(tile.strip);
+      const Convolution convolution{own.ring(kActivated),
+                                    own.ring(kOutputGradient),
+                                    own.taps(tile.strip),
+                                    constants,
+                                    f.top,
+                                    f.left,
+                                    output.height};
+      const Place dx = io.place(io.grad_input, origin, own.ring(kGradient));
+      const Prologue prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
+                              io.has_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
+      look_ahead(ahead, io, next, reached_by(next.tile.rows));
+      pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock * (call.grad_weight ? 2 : 1));
+      Index loaded = reached_by(tile.rows).begin;
+      for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
+        const Rows rows{row, std::min(row + slice, tile.rows.end), input.width};
+        const Rows shifted{rows.begin, rows.end, shift + input.width};
+        const Rows fresh{loaded, first_from(rows.end), output.width};
+        loaded = fresh.end;
+        io.read(origin, fresh, dy, own.ring(kOutput));
+        io.add_to_bias(dy, {row == 0 ? 0 : first_from(row), fresh.end, fresh.width}, chunk,
+                       tile.strip);
+        if (io.has_prologue) {
+          io.kernels.rebuild(io.loaded(io.input, origin, rows, own.ring(kInput)), activated,
+                             prologue.slopes, rows, constants);
+        } else if (call.grad_weight) {
+          io.read_activated(origin, rows, activated);
+        }
+        if (call.grad_weight) {
+          kernels.filter_gradient(convolution, shifted, tap_sums.of(chunk, tile.strip), ahead);
+        }
+        if (io.writes) kernels.input_gradient(convolution, shifted, dx, prologue, ahead);
+        if (call.grad_input && !dx.in_tensor) {
+          io.kernels.store(dx.rows, rows, io.strip(io.grad_input, origin));
+        }
+      }
+    });
+  };
+  io.run(plan.floats(), work, [&](Worker worker, float* /*scratch*/) {
+    if (!call.grad_weight) return;
+    tap_sums.for_each_total(worker, [&](Index c, const double* totals) {
+      for (Index tap = 0; tap < taps; ++tap) {
+        write_as(call.grad_weight, c * taps + tap, static_cast<float>(totals[tap * lanes]));
+      }
+    });
+  });
+}
+
+std::vector<Index> Depthwise::work_shares(int threads, bool backward) const {
+  const Bands cut = bands(backward);
+  std::vector<Index> shares(threads);
+  for (int index = 0; index < threads; ++index) {
+    cut.for_each_tile({index, threads}, [&](const Tile& tile, Index /*chunk*/, const Next&) {
+      shares[index] += tile.rows.end - tile.rows.begin;
+    });
+  }
+  return shares;
+}
+
+}  // namespace
+
+std::unique_ptr<fused::Stage> make_stage(const Image& input, const Filter& f) {
+  const auto fits = [&](Index length, Index padding) {
+    return length > 0 && padding >= 0 && padding < f.size && length + 2 * padding >= f.size;
+  };
+  if (input.batch < 1 || input.channels < 1 || (f.size != 3 && f.size != 5 && f.size != 7) ||
+      (f.stride != 1 && f.stride != 2) || !fits(input.height, f.top) ||
+      !fits(input.width, f.left) ||
+      (input.dtype != DType::float32 && input.dtype != DType::bfloat16)) {
+    throw std::invalid_argument("the depthwise kernels cannot run this convolution");
+  }
+  Image output = input;
+  output.height = (input.height + 2 * f.top - f.size) / f.stride + 1;
+  output.width = (input.width + 2 * f.left - f.size) / f.stride + 1;
+  return std::make_unique<Depthwise>(input, output, f);
+}
+
+}  // namespace mkldnn_bn::depthwise

@@ -1,0 +1,20 @@
+// A convolution with one filter per channel.
+#pragma once
+
+#include <memory>
+
+#include "fused/stage.h"
+
+namespace mkldnn_bn::depthwise {
+
+struct Filter {
+  Index size;  // of its side
+  Index stride;
+  Index top;   // rows of padding, on each side
+  Index left;  // columns of padding
+};
+
+// The weight is contiguous. Throws std::invalid_argument unless the kernels can run it.
+std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, const Filter& filter);
+
+}  // namespace mkldnn_bn::depthwise

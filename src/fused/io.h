@@ -1,0 +1,174 @@
+// A stage's way in and way out, in either direction. A back end reads strips, does its own
+// arithmetic on them, and writes strips. All that concerns the norms around it happens here.
+#pragma once
+
+#include <functional>
+
+#include "base/threading.h"
+#include "kernels.h"
+#include "memory/arena.h"
+#include "stage.h"
+
+namespace mkldnn_bn::fused {
+
+// The scratch memory of all threads together stays below this, or below one thread's.
+constexpr Index kMaxScratchBytes = Index{512} << 20;
+
+// How many of `threads` that leaves room for.
+int busy_threads(Index scratch_floats, int threads);
+
+// The position in a tensor from which some rows of a strip are counted.
+struct Origin {
+  Index image;
+  Index strip;
+  Index row = 0;
+  Index column = 0;
+};
+
+// One of a call's tensors, which is absent if `data` is null.
+struct Tensor {
+  Image image;
+  const void* data;
+  bool stream = false;  // it is written past the cache
+};
+
+// Float64 sums for each channel. They are kept apart for each group of positions, and the groups
+// follow from the shape alone, so the totals have the same bits on any number of threads.
+class Sums {
+ public:
+  Sums(Index groups, Index channels, Index lanes, Index count);
+
+  // `count` vectors.
+  [[nodiscard]] double* of(Index group, Index strip) const {
+    return static_cast<double*>(memory_.get()) + (strip * groups_ + group) * size_;
+  }
+  void clear(Worker worker) const;
+  // Calls `use(channel, totals)` for the worker's share of the channels, where `totals[i * lanes]`
+  // is the channel's sum i.
+  void for_each_total(Worker worker, const std::function<void(Index, const double*)>& use) const;
+
+ private:
+  Index groups_;
+  Index channels_;
+  Index lanes_;
+  Index size_;
+  arena::Scratch memory_;
+};
+
+class Io {
+ public:
+  // A worker's part of a call. `scratch` holds anything at first.
+  using Work = std::function<void(Worker, float* scratch)>;
+
+  Io(const Stage& stage, const Operands& call, Index groups);
+  virtual ~Io() = default;
+
+  // Runs `work` on every thread, and then stores the results of the sums. Once all the work is
+  // done, every thread calls `afterwards` too, unless that is empty.
+  void run(Index scratch_floats, const Work& work, const Work& afterwards = {});
+
+  // What `read` reads, and what `write` writes.
+  [[nodiscard]] virtual const Image& source() const = 0;
+  [[nodiscard]] virtual const Image& target() const = 0;
+  // Reads rows of the tensor that the op is applied to: the activated input in forward, and the
+  // output's whole gradient in backward. `spare` must have room for the same rows.
+  virtual void read(Origin from, Rows rows, Ring to, Ring spare) const = 0;
+  // Takes rows of the op's result, and may overwrite them.
+  virtual void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const = 0;
+  // Adds to `ahead` the memory that `read` or `write` will touch for these strips.
+  virtual void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const = 0;
+  virtual void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const = 0;
+
+  void read_activated(Origin from, Rows rows, Ring to) const;
+  // The rows where they lie, if kernels can use them there, and otherwise `ring`.
+  [[nodiscard]] Place place(const Tensor& tensor, Origin origin, Ring ring) const;
+  // The same, having loaded the rows into `ring` if that is needed.
+  [[nodiscard]] Place loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const;
+  [[nodiscard]] Strip strip(const Tensor& tensor, Origin origin) const;
+  [[nodiscard]] const float* input_constants(Index strip) const;
+  [[nodiscard]] const float* output_constants(Index strip) const;
+
+  const Kernels kernels;
+  const int threads;
+  const bool has_prologue;
+  const Tensor input;
+
+ protected:
+  virtual void set_constants(Worker worker) = 0;
+  virtual void store_totals(Worker worker) const = 0;
+
+  void set(InputConstant constant, Index channel, double value);
+  void set(OutputConstant constant, Index channel, double value);
+  // The channels of a worker's share of the strips.
+  [[nodiscard]] Range channels_of(Worker worker, const Image& image) const;
+  [[nodiscard]] Tensor written(const Image& image, void* data) const;
+  void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows rows,
+                  Index strips) const;
+
+  const Stage& stage_;
+  const PreparedNorm& prologue_;
+
+ private:
+  std::vector<float> input_constants_;
+  std::vector<float> output_constants_;
+
+ public:
+  const Sums input_sums;
+  const Sums output_sums;
+};
+
+class ForwardIo final : public Io {
+ public:
+  ForwardIo(const Stage& stage, const Forward& call, Index groups);
+
+  [[nodiscard]] const Image& source() const override { return stage_.input; }
+  [[nodiscard]] const Image& target() const override { return stage_.output; }
+  void read(Origin from, Rows rows, Ring to, Ring spare) const override;
+  void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
+  void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const override;
+  void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const override;
+
+  // Null unless the call asks for moments.
+  [[nodiscard]] double* moment_sums(Index group, Index strip) const;
+
+  const Tensor output;
+
+ private:
+  void set_constants(Worker worker) override;
+  void store_totals(Worker worker) const override;
+
+  const Forward& call_;
+};
+
+class BackwardIo final : public Io {
+ public:
+  BackwardIo(const Stage& stage, const Backward& call, Index groups);
+
+  [[nodiscard]] const Image& source() const override { return stage_.output; }
+  [[nodiscard]] const Image& target() const override { return stage_.input; }
+  void read(Origin from, Rows rows, Ring to, Ring spare) const override;
+  void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
+  void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const override;
+  void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const override;
+
+  // Counts rows that `read` gave towards the bias's gradient. Each position must come once.
+  void add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const;
+
+  const bool writes;  // whether the call needs the gradient of the activated input
+  const Tensor grad_input;
+
+ private:
+  void set_constants(Worker worker) override;
+  void store_totals(Worker worker) const override;
+
+  const Backward& call_;
+  const Tensor grad_output_;
+  const Tensor output_;
+};
+
+// Empties it.
+void reset(Lookahead& ahead);
+// Spreads the fetching over `steps` steps of a kernel.
+void pace(Lookahead& ahead, Index steps);
+
+}  // namespace mkldnn_bn::fused

@@ -1,0 +1,139 @@
+// The build compiles this file once per instruction set, and names each copy's entry point
+// MKLDNN_BN_KERNELS.
+#include "kernels.h"
+
+#include "rows.h"
+#include "simd/activations.h"
+
+namespace mkldnn_bn::fused {
+namespace {
+
+Normalizer<V> normalizer(const float* constants) {
+  return {at(constants, kMean), at(constants, kScale), at(constants, kShift)};
+}
+
+template <template <class> class Act>
+__attribute__((flatten)) void activate(Place input, Ring activated, Rows rows,
+                                       const float* constants) {
+  const Normalizer<V> normalize = normalizer(constants);
+  const V parameter = at(constants, kParameter);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(input.rows, row);
+    float* value = row_of(activated, row);
+    for (Index x = 0; x < rows.width; ++x, from += input.step) {
+      store(value + x * kLanes, Act<V>::value(normalize(load<V>(from)), parameter));
+    }
+  }
+}
+
+template <template <class> class Act>
+__attribute__((flatten)) void rebuild(Place input, Ring activated, Ring slopes, Rows rows,
+                                      const float* constants) {
+  const Normalizer<V> normalize = normalizer(constants);
+  const V parameter = at(constants, kParameter);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(input.rows, row);
+    float* value = row_of(activated, row);
+    float* slope = row_of(slopes, row);
+    for (Index x = 0; x < rows.width; ++x, from += input.step) {
+      const V z = normalize(load<V>(from));
+      store(value + x * kLanes, Act<V>::value(z, parameter));
+      store(slope + x * kLanes, Act<V>::gradient(z, splat<V>(1), parameter));
+    }
+  }
+}
+
+template <template <class> class Act>
+__attribute__((flatten)) void through_activation(Place input, Ring gradients, Place output,
+                                                 Rows rows, const float* constants, double* sums) {
+  const Normalizer<V> normalize = normalizer(constants);
+  const V parameter = at(constants, kParameter);
+  const V gain = at(constants, kGain);
+  CentredSums<float> found(at(constants, kCentre), at(constants, kUnit));
+  Index terms = 0;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(input.rows, row);
+    const float* gradient = row_of(gradients, row);
+    float* to = row_of(output.rows, row);
+    for (Index x = 0; x < rows.width; ++x, from += input.step, to += output.step) {
+      const V value = load<V>(from);
+      const V g = Act<V>::gradient(normalize(value), at(gradient, x), parameter);
+      found.add(g, value);
+      put(output, to, g * gain);
+      if (++terms % kMaxFloatTerms == 0) found.move_sums_to(sums, sums + kLanes);
+    }
+  }
+  found.move_sums_to(sums, sums + kLanes);
+}
+
+template <class T>
+void finish(Ring values, Place output, Rows rows, const float* constants, double* sums) {
+  const V bias = at(constants, kBias);
+  MomentSums<float> found;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(values, row);
+    float* to = row_of(output.rows, row);
+    for (Index x = 0; x < rows.width; ++x, to += output.step) {
+      const V y = at(from, x) + bias;
+      put(output, to, y);
+      if (sums) found.add(Wide<float>::of(widen<T>(narrow<T>(y))));
+    }
+  }
+  if (sums) found.move_sums_to(sums, sums + kLanes);
+}
+
+void add_moments_gradient(Place gradients, Place output, Ring whole, Rows rows,
+                          const float* constants) {
+  const V mean = at(constants, kOutputMean);
+  const V unit = at(constants, kOutputUnit);
+  const V slope = at(constants, kSlope);
+  const V offset = at(constants, kOffset);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* dy = row_of(gradients.rows, row);
+    const float* y = row_of(output.rows, row);
+    float* to = row_of(whole, row);
+    for (Index x = 0; x < rows.width; ++x, dy += gradients.step, y += output.step) {
+      store(to + x * kLanes, load<V>(dy) + multiply_add((load<V>(y) - mean) * unit, slope, offset));
+    }
+  }
+}
+
+void sum(Ring values, Rows rows, double* sums) {
+  MomentSums<float> found;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (Index x = 0; x < rows.width; ++x) found.add(Wide<float>::of(at(row_of(values, row), x)));
+  }
+  found.move_sums_to(sums, sums + kLanes);
+}
+
+template <class T>
+void choose_dtype(Kernels& kernels, bool planar) {
+  kernels.load = planar ? load_planar<T> : load_channels_last<T>;
+  kernels.store = planar ? store_planar<T> : store_channels_last<T>;
+  kernels.finish = finish<T>;
+}
+
+template <template <class> class Act>
+void choose_activation(Kernels& kernels) {
+  kernels.activate = activate<Act>;
+  kernels.rebuild = rebuild<Act>;
+  kernels.through_activation = through_activation<Act>;
+}
+
+}  // namespace
+
+Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
+  Kernels kernels{};
+  kernels.width = kLanes;
+  kernels.add_moments_gradient = add_moments_gradient;
+  kernels.sum = sum;
+  (choice.dtype == DType::float32 ? choose_dtype<float> : choose_dtype<BFloat16>)(kernels,
+                                                                                  choice.planar);
+#define MKLDNN_BN_CHOOSE(name, Struct) choose_activation<Struct>,
+  constexpr void (*kActivations[])(Kernels&) = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_CHOOSE)};
+#undef MKLDNN_BN_CHOOSE
+  kActivations[static_cast<int>(choice.activation)](kernels);
+  return kernels;
+}
+
+}  // namespace mkldnn_bn::fused

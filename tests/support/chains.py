@@ -1,0 +1,77 @@
+"""A convolution between norm layers, and its comparison with float64."""
+
+import copy
+
+import torch
+from helpers import assert_close, randomised
+from torch import nn
+
+import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+from mkldnn_bn._stages import planning
+
+LAYOUTS = ["contiguous", "channels_last"]
+# A typical convolution of each back end, for some number of input channels.
+CONVOLUTIONS = {
+    "depthwise": lambda c, **options: nn.Conv2d(c, c, 5, 2, 2, groups=c, **options),
+}
+
+
+def around(conv, before=True, after=True, activation=nn.SiLU):
+    """Smooth by default, so that float32 and float64 cannot disagree about a kink."""
+    norm = nn.BatchNorm3d if isinstance(conv, nn.Conv3d) else nn.BatchNorm2d
+    first, last = [norm(conv.in_channels), activation()], [norm(conv.out_channels), nn.SiLU()]
+    return nn.Sequential(*first * before, conv, *last * after)
+
+
+def chain(stage, channels, bias=False, **options):
+    return around(CONVOLUTIONS[stage](channels, bias=bias), **options)
+
+
+def step(model, x, call=None):
+    x = x.detach().requires_grad_()
+    output = (call or model)(x)
+    weights = torch.arange(output.numel()).view(output.shape).mul(0.77).sin().to(output.dtype)
+    leaves = {"input": x, **{n: p for n, p in model.named_parameters() if p.requires_grad}}
+    gradients = torch.autograd.grad(output, list(leaves.values()), weights)
+    return {
+        "output": output,
+        **dict(zip(leaves, gradients, strict=True)),
+        **dict(model.named_buffers()),
+    }
+
+
+def pair(model, shape, layout="channels_last", mean=0.5, **options):
+    """The converted float32 model, its float64 original, and an input for both."""
+    channels_last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    memory_format = torch.contiguous_format if layout == "contiguous" else channels_last
+    model = randomised(model).float().to(memory_format=memory_format)
+    x = (torch.randn(shape) + mean).contiguous(memory_format=memory_format)
+    return mkldnn_bn.convert(copy.deepcopy(model), **options), model.double(), x
+
+
+def stages_in(records):
+    return [(record.engine, record.direction) for record in records if record.is_stage]
+
+
+def check(ours, stock, x, *stages):
+    """One step runs on these back ends, with float64's values and stock's strides."""
+    with recording() as records:
+        actual = step(ours, x)
+    directions = [(s, "forward") for s in stages] + [(s, "backward") for s in stages[::-1]]
+    assert stages_in(records) == directions
+    theirs = step(copy.deepcopy(stock).float(), x)
+    for name, expected in step(stock, x.double()).items():
+        assert_close(actual[name], expected, "simd", name)
+    for name in ("output", "input"):
+        strides = zip(actual[name].shape, actual[name].stride(), theirs[name].stride(), strict=True)
+        assert all(length == 1 or a == b for length, a, b in strides), name
+    return actual
+
+
+def shares(module, shape, layout, threads, backward):
+    """The work that each thread gets."""
+    x = torch.empty(shape, device="meta")
+    x = x if layout == "contiguous" else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    plan = planning.plan_for(module, x, x.stride(), None)
+    return plan.backend.kernels(plan.convolution).work_shares(threads, backward)
