@@ -99,6 +99,15 @@ def depthwise_stage(
     padding: Sequence[int],
     /,
 ) -> Stage: ...
+def dense_stage(
+    shape: Sequence[int],
+    planar: bool,
+    channels: int,
+    depth_and_side: Sequence[int],
+    padding: Sequence[int],
+    channels_last_weight: bool,
+    /,
+) -> Stage: ...
 
 class Closer(Enum):
     stage = 0

@@ -17,6 +17,15 @@ def depthwise_kernels(input: Geometry, size: int, stride: int, padding: tuple[in
     return _C.depthwise_stage(input.shape, planar, dtype_name(input.dtype), size, stride, padding)
 
 
+def dense_kernels(input: Geometry, weight: Geometry, padding: tuple[int, ...]) -> Kernels:
+    """An image is a volume of one plane."""
+    depth_and_side, padding = (1, *weight.shape[2:])[-3:-1], (0, *padding)[-3:]
+    planar, channels_last = input.layout == "contiguous", weight.layout == "channels_last"
+    return _C.dense_stage(
+        input.shape, planar, weight.shape[0], depth_and_side, padding, channels_last
+    )
+
+
 def with_strides(geometry: Geometry, strides: tuple[int, ...]) -> Geometry:
     """The same memory. Only the strides of axes of length 1 may differ."""
     return replace(geometry, strides=strides, spec=spec(geometry.size, strides, geometry.dtype))

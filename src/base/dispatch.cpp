@@ -11,12 +11,13 @@ struct Build {
   Index lanes;
   KernelFactory* norm;
   fused::KernelFactory* fused;
+  dense::KernelFactory* dense;
   depthwise::KernelFactory* depthwise;
 };
 
 #define MKLDNN_BN_BUILD(isa, lanes)                                         \
   Build {                                                                   \
-    #isa, lanes, isa##_kernels, fused::isa##_kernels, \
+    #isa, lanes, isa##_kernels, fused::isa##_kernels, dense::isa##_kernels, \
         depthwise::isa##_kernels                                            \
   }
 
@@ -70,6 +71,10 @@ Kernels select_kernels(DType dtype, Activation activation, bool masked) {
 
 fused::Kernels select_kernels(const fused::Choice& choice) {
   return current().load()->fused(choice);
+}
+
+dense::Kernels select_kernels(const dense::Choice& choice) {
+  return current().load()->dense(choice);
 }
 
 depthwise::Kernels select_kernels(const depthwise::Choice& choice) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "conv/dense/kernels.h"
 #include "conv/depthwise/kernels.h"
 #include "norm/kernels.h"
 
@@ -19,6 +20,7 @@ Index lanes();
 
 Kernels select_kernels(DType dtype, Activation activation, bool masked);
 fused::Kernels select_kernels(const fused::Choice& choice);
+dense::Kernels select_kernels(const dense::Choice& choice);
 depthwise::Kernels select_kernels(const depthwise::Choice& choice);
 
 }  // namespace mkldnn_bn::simd

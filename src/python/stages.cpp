@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "conv/dense/stage.h"
 #include "conv/depthwise/stage.h"
 #include "names.h"
 #include "norm/batch_norm.h"
@@ -187,6 +188,13 @@ void bind_stages(py::module_& module) {
                                    Index stride, std::array<Index, 2> padding) {
     const depthwise::Filter filter{size, stride, padding[0], padding[1]};
     return Shared(depthwise::make_stage(image_of(shape, planar, dtype), filter));
+  });
+  module.def("dense_stage", [](Sizes shape, bool planar, Index channels, std::array<Index, 2> size,
+                               std::array<Index, 3> padding, bool channels_last) {
+    const dense::Filter filter{channels,   size[1],    size[0],      padding[0],
+                               padding[1], padding[2], channels_last};
+    const fused::Image input = image_of(shape, planar, "float32");
+    return Shared(dense::make_stage(input, shape.size() == 5 ? shape[2] : 1, filter));
   });
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)

@@ -1,0 +1,105 @@
+#include "pass.h"
+
+#include <cmath>
+
+#include "base/dispatch.h"
+#include "fused/io.h"
+
+namespace mkldnn_bn::dense {
+namespace {
+
+constexpr Index kItems = 768;  // six for each of 128 threads
+// Of one thread's transformed weights: a panel of a layer with 512 channels.
+constexpr Index kSliceBytes = Index{5} << 20;
+// Of the chunks' parts of the weight's gradient.
+constexpr Index kChunksBytes = Index{16} << 20;
+
+}  // namespace
+
+Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter,
+           bool backward)
+    : source(source),
+      target(target),
+      filter(filter),
+      backward(backward),
+      tiling(filter.size == 3 ? kWinograd : kPointwise),
+      lanes(simd::lanes()),
+      source_strips(ceil_div(source.channels, lanes)),
+      target_strips(ceil_div(target.channels, lanes)),
+      weights(source.channels * target.channels * filter.depth * filter.size * filter.size),
+      grain_(filter.size == 1 && image.planar ? lanes : 1) {
+  const bool winograd = filter.size == 3;
+  const Grid plane{ceil_div(target.height, tiling.side), ceil_div(target.width, tiling.side)};
+  tiles = image.batch * target.planes * plane.rows * plane.columns;
+
+  // A block is long enough to pay for streaming the weights past it. A patch is small enough for
+  // the first-level cache, and smaller where there would be too few for many threads.
+  const Index block = winograd ? Index{48} : Index{96};
+  const Index most = winograd ? (image.planar ? Index{16} : Index{16}) : Index{48};
+  const Index size = std::clamp(tiles * target_strips / kItems, winograd ? Index{4} : 16, most);
+  const Index widest = winograd && !image.planar ? std::min(size, Index{8}) : size;
+  grains_ = {plane.rows, ceil_div(plane.columns, grain_)};
+  cuts_.columns = ceil_div(grains_.columns, std::max(widest / grain_, Index{1}));
+  largest.columns = std::min(ceil_div(grains_.columns, cuts_.columns) * grain_, plane.columns);
+  cuts_.rows = ceil_div(plane.rows, std::max(size / largest.columns, Index{1}));
+  largest.rows = ceil_div(plane.rows, cuts_.rows);
+  patches = image.batch * target.planes * cuts_.rows * cuts_.columns;
+  patches_per_block = std::clamp(block / (largest.rows * largest.columns), Index{1}, patches);
+
+  const Index wanted = std::min(patches, ceil_div(kItems, target_strips));
+  const Index chunk = winograd ? 256 : 1024;  // tiles, which pay for storing a gradient
+  chunks = std::clamp(tiles / chunk, Index{1}, std::min(wanted, 1 + kChunksBytes / (4 * weights)));
+  groups = wanted == patches ? patches : wanted / chunks * chunks;
+}
+
+Patch Pass::patch(Index index) const {
+  const Index column = index % cuts_.columns, row = index / cuts_.columns % cuts_.rows;
+  const Index plane = index / (cuts_.columns * cuts_.rows);
+  const auto edge = [&](Index cut, Index cuts, Index grains, Index grain, Index length) {
+    return std::min(grains * cut / cuts * grain * tiling.side, length);
+  };
+  const Index top = edge(row, cuts_.rows, grains_.rows, 1, target.height);
+  const Index height = edge(row + 1, cuts_.rows, grains_.rows, 1, target.height) - top;
+  const Index left = edge(column, cuts_.columns, grains_.columns, grain_, target.width);
+  const Index width = edge(column + 1, cuts_.columns, grains_.columns, grain_, target.width) - left;
+  return {plane / target.planes,
+          plane % target.planes,
+          top,
+          left,
+          height,
+          width,
+          {ceil_div(height, tiling.side), ceil_div(width, tiling.side)},
+          ((index + 1) * groups - 1) / patches};
+}
+
+Sweep::Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, Index parts)
+    : multiplies(multiplies),
+      correlates(correlates),
+      parts(parts),
+      units(correlates ? pass.chunks : pass.groups),
+      strips(pass.target_strips),
+      source_strips(pass.source_strips) {
+  // More slices mean fewer weights for each thread to transform, but each slice reads the source
+  // again. The square root balances the two.
+  const double balance = std::sqrt(static_cast<double>(pass.target.channels * threads) /
+                                   static_cast<double>(pass.tiles));
+  const Index slices = std::clamp<Index>(std::lround(balance), 1, threads);
+  const Index strip_bytes =
+      4 * pass.lanes * pass.tiling.points * pass.filter.depth * pass.source.channels / parts;
+  const Index room = std::min(Index{kSliceBytes}, fused::kMaxScratchBytes / 4 / threads);
+  slice = std::clamp(room / strip_bytes, Index{1}, ceil_div(strips, slices));
+  const Index panel = kPanelChannels / pass.lanes;
+  if (slice < strips && slice > panel) slice -= slice % panel;
+}
+
+std::vector<Sweep> plan_sweeps(const Pass& pass, int threads, bool multiplies, bool correlates) {
+  const Index items = pass.chunks * pass.target_strips;
+  const bool even = 8 * round_up(items, threads) <= 9 * items;
+  if (!correlates || even) return {Sweep(pass, threads, multiplies, correlates)};
+  const Index parts = std::min(ceil_div(Index{6} * threads, items), pass.source_strips);
+  std::vector<Sweep> sweeps{Sweep(pass, threads, false, true, parts)};
+  if (multiplies) sweeps.emplace_back(pass, threads, true, false);
+  return sweeps;
+}
+
+}  // namespace mkldnn_bn::dense

@@ -1,0 +1,151 @@
+#include "stage.h"
+
+#include <stdexcept>
+
+#include "norm/channels.h"
+#include "sweeper.h"
+
+namespace mkldnn_bn::dense {
+namespace {
+
+using fused::Image;
+
+Index scratch_floats(const Pass& pass, const std::vector<Sweep>& sweeps) {
+  Index floats = 0;
+  for (const Sweep& sweep : sweeps) floats = std::max(floats, Buffers(pass, sweep).end);
+  return floats;
+}
+
+// Adds the other chunks' parts of the weight's gradient to the first's.
+void add_chunks(const Call& call, Worker worker) {
+  constexpr Index kRun = 256;
+  const Index weights = call.pass.weights;
+  const Range runs = worker.share(ceil_div(weights, kRun));
+  for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
+    const Index count = std::min(kRun, weights - first);
+    double totals[kRun];
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) totals[i] = read_as<float>(call.grad_weight, first + i);
+    for (Index chunk = 1; chunk < call.pass.chunks; ++chunk) {
+      const float* part = call.chunk_gradients + (chunk - 1) * weights + first;
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) totals[i] += part[i];
+    }
+    auto* to = static_cast<float*>(call.grad_weight) + first;
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(totals[i]);
+  }
+}
+
+class Dense final : public fused::Stage {
+ public:
+  Dense(const Image& input, const Image& output, Volume from, Volume to, const Filter& f)
+      : Stage(input, output, from.channels * to.channels * f.depth * f.size * f.size),
+        from_(from),
+        to_(to),
+        filter_(f) {}
+
+  void forward(const fused::Forward& operands) const override {
+    const Pass cut = pass(false);
+    fused::ForwardIo io(*this, operands, cut.groups);
+    run(io, {cut, io, operands.weight}, true);
+  }
+
+  void backward(const fused::Backward& operands) const override {
+    const Pass cut = pass(true);
+    fused::BackwardIo io(*this, operands, cut.groups);
+    const Index others = operands.grad_weight ? cut.chunks - 1 : 0;
+    const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
+    const Call call{cut,
+                    io,
+                    operands.weight,
+                    operands.grad_bias ? &io : nullptr,
+                    operands.grad_weight,
+                    static_cast<float*>(parts.get())};
+    run(io, call, io.writes);
+  }
+
+  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override;
+
+ private:
+  [[nodiscard]] Pass pass(bool backward) const {
+    if (!backward) return {input, from_, to_, filter_, false};
+    Filter flipped = filter_;
+    flipped.front = filter_.depth - 1 - filter_.front;
+    flipped.top = filter_.size - 1 - filter_.top;
+    flipped.left = filter_.size - 1 - filter_.left;
+    return {input, to_, from_, flipped, true};
+  }
+
+  static void run(fused::Io& io, const Call& call, bool multiplies) {
+    const bool correlates = call.grad_weight != nullptr;
+    const std::vector<Sweep> sweeps = plan_sweeps(call.pass, io.threads, multiplies, correlates);
+    const auto work = [&](Worker worker, float* scratch) {
+      for (const Sweep& sweep : sweeps) {
+        Sweeper(call, sweep, scratch).run(worker, call.bias_sums && &sweep == &sweeps.back());
+      }
+    };
+    io.run(scratch_floats(call.pass, sweeps), work, [&](Worker worker, float* /*scratch*/) {
+      if (correlates && call.pass.chunks > 1) add_chunks(call, worker);
+    });
+  }
+
+  Volume from_;
+  Volume to_;
+  Filter filter_;
+};
+
+// In products of one tile, one strip of the source and one of the target.
+std::vector<Index> Dense::work_shares(int threads, bool backward) const {
+  const Pass cut = pass(backward);
+  const std::vector<Sweep> sweeps = plan_sweeps(cut, threads, true, backward);
+  const int team = fused::busy_threads(scratch_floats(cut, sweeps), threads);
+  std::vector<Index> shares(threads);
+  for (const Sweep& sweep : sweeps) {
+    const auto first_patch = [&](Index unit) {
+      return cut.first_patch(sweep.correlates ? cut.first_group(unit) : unit);
+    };
+    for (int index = 0; index < team; ++index) {
+      sweep.for_each_task({index, team}, [&](const Task& task) {
+        for (Index i = first_patch(task.units.begin); i < first_patch(task.units.end); ++i) {
+          const Grid grid = cut.patch(i).grid;
+          shares[index] += grid.rows * grid.columns * (task.strips.end - task.strips.begin) *
+                           (task.sources.end - task.sources.begin) *
+                           (sweep.multiplies + sweep.correlates);
+        }
+      });
+    }
+  }
+  return shares;
+}
+
+}  // namespace
+
+std::unique_ptr<fused::Stage> make_stage(const Image& image, Index planes, const Filter& f) {
+  const auto fits = [](Index length, Index size, Index padding) {
+    return length > 0 && padding >= 0 && 2 * padding < size && length + 2 * padding >= size;
+  };
+  if (image.batch < 1 || image.channels < 1 || f.channels < 1 || image.dtype != DType::float32 ||
+      (f.size != 1 && f.size != 3) || (f.depth != 1 && f.depth != f.size) ||
+      !fits(planes, f.depth, f.front) || image.height % planes != 0 ||
+      !fits(image.height / planes, f.size, f.top) || !fits(image.width, f.size, f.left)) {
+    throw std::invalid_argument("the dense kernels cannot run this convolution");
+  }
+  Image input = image;
+  Filter filter = f;
+  if (f.size == 1) {
+    // Positions have no neighbours, so all that follow one another in memory make one row.
+    input.batch = image.planar ? image.batch : 1;
+    input.width = positions(image) / input.batch;
+    input.height = planes = 1;
+    filter.channels_last = true;
+  }
+  const Volume from{input.channels, planes, input.height / planes, input.width};
+  const Volume to{f.channels, planes + 2 * f.front - f.depth + 1,
+                  from.height + 2 * f.top - f.size + 1, from.width + 2 * f.left - f.size + 1};
+  const Image output{input.batch, to.channels,  to.planes * to.height,
+                     to.width,    input.planar, input.dtype};
+  return std::make_unique<Dense>(input, output, from, to, filter);
+}
+
+}  // namespace mkldnn_bn::dense
