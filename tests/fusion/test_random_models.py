@@ -218,5 +218,5 @@ def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch, 
             )
     assert min(seen["activation"], seen["differentiated"]) >= 10
     assert seen["squeeze"] >= 3
-    for stage in ("depthwise",):
+    for stage in ("depthwise", "winograd", "pointwise"):
         assert (seen[stage] >= 10) == (dtype == torch.float32)

@@ -14,6 +14,8 @@ LAYOUTS = ["contiguous", "channels_last"]
 # A typical convolution of each back end, for some number of input channels.
 CONVOLUTIONS = {
     "depthwise": lambda c, **options: nn.Conv2d(c, c, 5, 2, 2, groups=c, **options),
+    "winograd": lambda c, **options: nn.Conv2d(c, c + 5, 3, padding=1, **options),
+    "pointwise": lambda c, **options: nn.Conv2d(c, c + 5, 1, **options),
 }
 
 

@@ -15,7 +15,7 @@ def test_network_converges_alike():
         # This batch makes one depthwise convolution large enough to fuse.
         stock, ours = demo.train_both(train, steps=100, width=8, batch=48)
     assert any(isinstance(layer, mkldnn_bn.BatchNorm2d) for layer in ours.model.modules())
-    assert {record.engine for record in records} == {"simd", "depthwise"}
+    assert {record.engine for record in records} == {"simd", "depthwise", "pointwise"}
     # The runs start out equal, and drift apart as training amplifies rounding.
     torch.testing.assert_close(ours.losses[:2], stock.losses[:2], **ELEMENTWISE["first_losses"])
     accuracies = [demo.accuracy(run.model, held_out) for run in (stock, ours)]
