@@ -5,6 +5,7 @@ global flags.
 """
 
 import copy
+from pathlib import Path
 
 import torch
 from helpers import assert_close, run_python
@@ -99,7 +100,7 @@ def check_samples_under_enable():
 
 def test_samples_pass_under_enable():
     code = "from test_torch_samples import *; print(sum(check_samples_under_enable()))"
-    assert int(run_python(code).stdout) >= 70
+    assert int(run_python(code, cwd=Path(__file__).parent).stdout) >= 70
 
 
 def test_samples_pass_with_gradients():
@@ -107,6 +108,6 @@ def test_samples_pass_with_gradients():
         from test_torch_samples import *
         print(len(list(check_op_samples())), len(list(check_module_samples())))
     """
-    ops, modules = map(int, run_python(code).stdout.split())
+    ops, modules = map(int, run_python(code, cwd=Path(__file__).parent).stdout.split())
     assert ops >= 10
     assert modules >= 30
