@@ -85,7 +85,7 @@ class SyncBatchNorm(Layer):
         return _norm.run(operands, options)
 
     def _run_uncompiled(self, operands: Operands, options: Options) -> Any:
-        return _norm.run(operands, options._replace(group=self._group()))
+        return _norm.run(operands, options._replace(group=self._group(), mode=None))
 
 
 # What `convert` makes of a layer, which stays an instance of its class. Pickles name these.

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     skip_nonfinite: bool = False
     group: Any = None  # the process group to share statistics with
     layer: object = None  # whose call it is, for `explain`
+    mode: str | None = None  # `_compat.mode()`, if the caller knows it
     # Only the kernels' routes take the rest.
     moments: Tensor | None = None  # the input's count, means and biased variances, if known
     prepared: Any = None  # what `_norm.prepare` returned for this call

@@ -17,21 +17,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.activations import NONE
 from .._native.geometry import dense_geometry
 from .._stages import planning
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, BlockedTensor, is_dense_cpu
 from ..modules import Fusable, Layer
 from . import derived, ops, originals, reasons, squeeze
-from .lazy import LazyValue, PendingNorm, PendingStage, force, produce, take
+from .lazy import LAZY_TYPES, LazyValue, PendingNorm, PendingStage, force, take
 from .ordering import Ordering
+from .surroundings import Surroundings
 
 __all__ = ["FusionContext", "force", "operator"]
 
 Function = Callable[..., Any]
 _TENSORS = (*PLAIN_TYPES, BlockedTensor)
-_VALUES = (PendingNorm, PendingStage, LazyValue, *_TENSORS)
+_VALUES = (*LAZY_TYPES, *_TENSORS)
 
 
 def sequential_forward(self, input):  # type: ignore[no-untyped-def]
@@ -44,12 +44,6 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     return input
 
 
-derived.set_lazy_form(
-    sequential_forward,
-    lambda self, input, *, _mkldnn_bn_context: _mkldnn_bn_context.chain(self, input),
-)
-
-
 class FusionContext(Ordering):
     """The pending values of one call of a rewritten method, and of the modules that it enters."""
 
@@ -58,12 +52,12 @@ class FusionContext(Ordering):
 
     # The consumers. Each is handed the only reference to a lazy value.
 
-    def call(self, function: Function, value: object, /, *args: object, **kwargs: object) -> object:
+    def call(self, function: Any, value: object, /, *args: object, **kwargs: object) -> object:
         """`function(value, ...)`"""
         surroundings = self._surroundings or self._look_around()
         if not surroundings.fuses or type(value) not in _VALUES:
             return self._run(function, value, args, kwargs, reasons.WATCHED)
-        if not isinstance(function, nn.Module):
+        if type(function) not in surroundings.roles and not isinstance(function, nn.Module):
             if isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
                 return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_context=self)
             op = ops.of_function(function, args, kwargs)
@@ -73,10 +67,12 @@ class FusionContext(Ordering):
             return self._run(function, value, args, kwargs, reasons.HOOKED)
         elif args or kwargs:
             op = None
+        elif role.produces:
+            return self._produce(function, value, surroundings)
         elif role.is_norm:
-            return self.layer(function, value)  # type: ignore[arg-type]
+            return self.layer(function, value)
         elif role.is_sequential:
-            return self.chain(function, value)  # type: ignore[arg-type]
+            return self.chain(function, value)
         else:
             op = role.describe(function) if role.describe else None
 
@@ -86,9 +82,7 @@ class FusionContext(Ordering):
             return self._run(function, value, args, kwargs, reasons.DROPPED)
         if op.kind == ops.PASS:
             return value
-        if op.kind == ops.ACTIVATION:
-            return self._activate(function, op, value, args, kwargs)
-        return self._produce(function, value)  # type: ignore[arg-type]
+        return self._activate(function, op, value, args, kwargs)
 
     def callee(self, owner: object, name: str) -> object:
         """`owner.name`, for `call`. Dynamo cannot tell the type of a tensor's method."""
@@ -115,7 +109,7 @@ class FusionContext(Ordering):
         surroundings, op = self._surroundings or self._look_around(), None
         if pending and not isinstance(callee, nn.Module):
             op = ops.of_function(callee, args, kwargs)
-        elif pending and (describe := surroundings.role(callee).describe) and not (args or kwargs):  # type: ignore[arg-type]
+        elif pending and (describe := surroundings.role(callee).describe) and not (args or kwargs):
             op = describe(callee)
         if op is not None and op.in_place:
             self.call(callee, value, *args, **kwargs)
@@ -180,7 +174,7 @@ class FusionContext(Ordering):
         if not surroundings.fuses or type(input) not in _TENSORS:
             value = layer._normalize(self.barrier(input))
         elif fused:
-            value = PendingNorm(layer, input, private, moments)
+            value = PendingNorm(layer, input, private, moments, surroundings.mode)
             self._pending += [value]
         else:
             value = LazyValue(layer._normalize(input))
@@ -206,45 +200,36 @@ class FusionContext(Ordering):
         self.flush_ordered(input)
         return LazyValue(function(input, *args, **kwargs))
 
-    def _produce(self, module: nn.Module, value: object) -> object:
-        """A convolution, a pool or a linear layer."""
-        prologue = None
-        if type(value) is PendingNorm and value.value is None:
-            if value.options.activation is NONE:
-                value.goes_on(reasons.goes_to(type(module).__name__))
-            prologue = value
+    def _produce(self, module: nn.Module, value: object, surroundings: Surroundings) -> object:
+        """An op that only makes a new tensor, such as a convolution or a pool."""
+        norm = value if type(value) is PendingNorm else None
+        if surroundings.explains and norm is not None:
+            norm.goes_on(reasons.goes_to(type(module).__name__))
         if type(module) is nn.Conv2d or type(module) is nn.Conv3d:
-            plan = self._plan(module, value, prologue)
-            if not isinstance(plan, str):
+            plan = _plan(module, value, norm, surroundings)
+            if type(plan) is Plan:
                 self.flush_ordered(value)
-                stage = PendingStage(module, plan, value)
-                self._pending = [*(each for each in self._pending if each is not value), stage]
+                if norm is not None and norm.value is None:  # the stage sees to it from now on
+                    self._pending = [each for each in self._pending if each is not norm]
+                self._pending += [stage := PendingStage(module, plan, value)]
                 return stage
-            reasons.note(module, plan)
-        self.flush_ordered(take(value)[0])
-        output = produce(module, value)
+            if surroundings.explains:
+                reasons.note(module, str(plan))
+        input = take(value)[0]
+        self.flush_ordered(input)
+        output = (self.averaging(module) if type(module) is nn.AdaptiveAvgPool2d else module)(input)
+        if norm is not None:
+            norm.was_read(output)
         return LazyValue(output) if type(output) is Tensor else output
-
-    def _plan(self, module: planning.Module, value: object, norm: PendingNorm | None) -> Plan | str:
-        """Computes `value`, unless it can be the stage's prologue."""
-        surroundings = self._surroundings or self._look_around()
-        if not surroundings.runs_stages:
-            return reasons.NO_STAGES
-        if norm is not None and norm.can_be_prologue():
-            input = norm.operands.input
-            strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
-        elif is_dense_cpu(input := take(value)[0]):
-            strides = input.stride()
-        else:
-            return reasons.NOT_DENSE
-        return planning.plan_for(module, input, strides, surroundings.autocast)
 
     # Squeeze-and-excite.
 
     def factor(self, value: object) -> object:
         """Reads a variable that the code will multiply later, and whose mean it may take first."""
         tensor = force(value, reasons.USED_ELSEWHERE)
-        self._factor = weakref.ref(tensor) if squeeze.suits(tensor) else None
+        surroundings = self._surroundings or self._look_around()
+        suits = surroundings.fuses and surroundings.mode == "eager" and squeeze.suits(tensor)
+        self._factor = weakref.ref(tensor) if suits else None
         return tensor
 
     def averaging(self, function: Function) -> Function:
@@ -253,15 +238,11 @@ class FusionContext(Ordering):
         return function if factor is None else partial(self._average, factor, function)
 
     def _average(self, factor: Tensor, function: Function, /, *args: Any, **kwargs: Any) -> object:
-        found = None
-        if (args and args[0] is factor) or getattr(function, "__self__", None) is factor:
-            surroundings = self._look_around()
-            hooked = isinstance(function, nn.Module) and surroundings.role(function).is_hooked
-            self._surroundings = None
-            if surroundings.fuses and not hooked:
-                found = squeeze.mean(factor, function, args, kwargs)
+        surroundings = self._surroundings or self._look_around()
+        eager = surroundings.fuses and surroundings.mode == "eager"
+        found = squeeze.mean(factor, function, args, kwargs) if eager else None
         if found is None:
-            return function(*args, **kwargs)
+            return self.barrier(function)(*args, **kwargs)
         result, self._sum = found
         return result
 
@@ -283,7 +264,9 @@ class FusionContext(Ordering):
     ) -> object:
         if not reason and type(value) is PendingNorm:
             reason = reasons.goes_to_callee(function)
-        return self.averaging(function)(self.barrier(force(value, reason)), *args, **kwargs)
+        if not isinstance(function, nn.Module):
+            function = self.averaging(function)
+        return function(self.barrier(force(value, reason)), *args, **kwargs)
 
     def _run_method(self, value: object, name: str, args: tuple[object, ...]) -> object:
         return getattr(self.barrier(force(value, reasons.goes_to(f"`.{name}`"))), name)(*args)
@@ -291,3 +274,19 @@ class FusionContext(Ordering):
 
 def _is_pending(value: object) -> bool:
     return isinstance(value, LazyValue) and value.value is None
+
+
+def _plan(
+    module: planning.Module, value: object, norm: PendingNorm | None, surroundings: Surroundings
+) -> Plan | str:
+    """Computes `value`, unless it can be the stage's prologue."""
+    if not surroundings.runs_stages:
+        return reasons.NO_STAGES
+    if norm is not None and norm.can_be_prologue():
+        input = norm.operands.input
+        strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
+    elif is_dense_cpu(input := take(value)[0]):
+        strides = input.stride()
+    else:
+        return reasons.NOT_DENSE
+    return planning.plan_for(module, input, strides, surroundings.autocast)

@@ -110,6 +110,14 @@ def forward_of(module: nn.Module) -> Any:
     return cls.forward
 
 
+def unfused_forward(module: nn.Module) -> Any:
+    """The `forward` that it would have without fusion."""
+    cls: Any = type(module)
+    if isinstance(cls, _Transparent) and cls._mkldnn_bn_forward[0] is cls:  # type: ignore[attr-defined]
+        return cls._mkldnn_bn_base.forward  # type: ignore[attr-defined]
+    return cls.forward
+
+
 def set_lazy_form(function: Any, lazy: Callable[..., object]) -> None:
     vars(function)[_LAZY] = (function.__code__, lazy)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _norm
 from .._core.activations import NONE
+from .._core.call import Options
 from .._native.geometry import memory_format_of
-from .._norm import recompute
+from .._norm import eager, recompute
 from .._stages import function, planning
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, is_eager_cpu
@@ -27,8 +28,7 @@ class LazyValue:
     """A value that no code but ours has seen, until `force` hands it out."""
 
     escaped = False
-    moments: Tensor | None = None  # if a stage measured it for the layer that reads it
-    rebuild: recompute.Rebuild | None = None  # writes it again, for `save_memory`
+    can_wait = False  # through any ops that we know, with nothing more to do for them
 
     def __init__(self, value: object) -> None:
         self.value: Any = value  # None while it is pending
@@ -52,27 +52,22 @@ class LazyValue:
         self.compute()
 
 
-def take(value: object) -> tuple[Any, bool]:
+def take(value: Any) -> tuple[Any, bool]:
     """The tensor for a value's one consumer, and whether no other code can reach that tensor."""
-    return (value.compute(), not value.escaped) if isinstance(value, LazyValue) else (value, False)
+    if type(value) not in LAZY_TYPES:
+        return value, False
+    return value.compute() if value.value is None else value.value, not value.escaped
 
 
-def force(value: object, reason: str = "") -> Any:
+def force(value: Any, reason: str = "") -> Any:
     """The tensor, for code that may do anything with it."""
-    if not isinstance(value, LazyValue):
+    if type(value) not in LAZY_TYPES:
         return value
-    value.goes_on(reason)
+    if value.value is None:
+        value.goes_on(reason)
+        value.compute()
     value.escaped = True
-    return value.compute()
-
-
-def produce(module: nn.Module, value: object) -> Any:
-    """Runs torch's convolution, pool or linear layer."""
-    input, private = take(value)
-    output = module(input)
-    if private and isinstance(value, LazyValue) and value.rebuild is not None:
-        recompute.forget(output, input, value.rebuild)
-    return output
+    return value.value
 
 
 class PendingNorm(LazyValue):
@@ -80,20 +75,32 @@ class PendingNorm(LazyValue):
 
     term: object = None
     slope: Tensor | None = None
+    _prepared: eager.PreparedNorm | None = None
+    _rebuild: recompute.Rebuild | None = None  # writes the output again, for `save_memory`
 
     def __init__(
-        self, layer: Fusable, input: object, private: bool, moments: Tensor | None
+        self, layer: Fusable, input: object, private: bool, moments: Tensor | None, mode: str
     ) -> None:
-        self.value, self.layer = None, layer
-        self.private_input = self.private = private  # whether other code cannot reach its tensors
-        self.operands, options = layer._call(input)
-        self.options = options if moments is None else options._replace(moments=moments)
-        self.communicates = layer._communicates()
+        """`mode` holds for as long as the call is neither prepared nor computed."""
+        self.value, self.layer, self._input_moments, self._mode = None, layer, moments, mode
+        self._private_input = self._private = private  # other code cannot reach its tensors
+        self.operands, self._options = layer._call(input)
+        self.activation = self._options.activation
+        self._communicates = layer._communicates()
+
+    def _call(self, branch: eager.PreparedNorm | None = None) -> Options:
+        return self._options._replace(
+            activation=self.activation,
+            mode=self._mode,
+            moments=self._input_moments,
+            prepared=self._prepared,
+            branch=branch,
+        )
 
     def takes_activation(self) -> bool:
-        if self.value is not None or self.options.activation is not NONE:
+        if self.value is not None or self.activation is not NONE:
             return False
-        return self.options.prepared is None or self.options.prepared.has_current_mode()
+        return self._prepared is None or self._prepared.has_current_mode()
 
     def takes_term(self) -> bool:
         return self.term is None and self.takes_activation()
@@ -102,14 +109,16 @@ class PendingNorm(LazyValue):
         """Whether a stage could apply it, and so keep the layer's input in place of its output."""
         if self.value is not None or self.term is not None or self.slope is not None:
             return False
-        if (prepared := self.options.prepared) is not None:
-            return bool(prepared.has_current_mode() and self._may_save_input())
-        return _norm.can_prepare(self.operands, self.options) and self._may_save_input()
+        if self._prepared is not None:
+            return self._prepared.has_current_mode() and self._may_save_input()
+        return (
+            _norm.can_prepare(self.operands, self._options, self._mode) and self._may_save_input()
+        )
 
     def _may_save_input(self) -> bool:
         """False if stock would let later code change it."""
         return (
-            self.private_input
+            self._private_input
             or not torch.is_grad_enabled()
             or torch.compiler.is_compiling()  # whose graph keeps what it needs
             or self.layer._keeps_input(self.operands)
@@ -134,7 +143,7 @@ class PendingNorm(LazyValue):
 
     def add(self, term: object) -> None:
         self.term = term
-        self.private = self.private and isinstance(term, LazyValue) and not term.escaped
+        self._private = self._private and isinstance(term, LazyValue) and not term.escaped
 
     def activate(self, op: OpInfo) -> bool:
         """Returns whether it took the activation. PReLU must take its slope, and keep the dtype."""
@@ -147,23 +156,23 @@ class PendingNorm(LazyValue):
             fits = slope.dim() < 2 and slope.numel() in (1, input.shape[1])
             if not fits or type(input) is not Tensor or input.is_mkldnn or input.dtype != dtype:
                 return False
-        self.options, self.slope = self.options._replace(activation=op.activation), slope
+        self.activation, self.slope, self.can_wait = op.activation, slope, False
         return True
 
     def prepare(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
-        if self.options.prepared is None and _norm.can_prepare(self.operands, self.options):
-            prepared = _norm.prepare(self.operands, self.options)
-            self.options = self.options._replace(prepared=prepared)
-        return self.options.prepared is not None
+        if self._prepared is None and _norm.can_prepare(self.operands, self._options, self._mode):
+            self._prepared = _norm.prepare(self.operands, self._call())
+        return self._prepared is not None
 
     def before_op(self, *operands: object) -> None:
         # A rank with a hook runs the code as it was written. Were the other ranks to run a
         # synchronised layer later, their collectives would pair with the wrong ones.
-        if self.communicates:
+        if self._communicates:
             reasons.note(self.layer, reasons.SYNCHRONISED)
-        waits = self.options.activation is NONE and not self.communicates
-        if not waits or (not self.prepare() and any(map(self._is_statistic, operands))):
+        waits = self.activation is NONE and not self._communicates
+        self.can_wait = waits and self.prepare()
+        if not waits or (not self.can_wait and any(map(self._is_statistic, operands))):
             self.compute()
 
     def _is_statistic(self, tensor: object) -> bool:
@@ -179,7 +188,7 @@ class PendingNorm(LazyValue):
 
     def before_side_effects(self, *, writes: bool) -> None:
         self.before_op()
-        if self.value is None and ((writes and not self.private) or not self.prepare()):
+        if self.value is None and ((writes and not self._private) or not self.prepare()):
             reasons.note(self.layer, reasons.EXPOSED)
             self.compute()
 
@@ -190,47 +199,54 @@ class PendingNorm(LazyValue):
         if self.value is None:
             reasons.note(self.layer, reason)
 
+    def was_read(self, result: object) -> None:
+        """An op that may keep the output for its backward has made `result` from it."""
+        if self._rebuild is not None and not self.escaped:
+            recompute.forget(result, self.value, self._rebuild)
+
     def hand_over(self) -> function.Prologue:
         """Its call, for the op that applies it in passing."""
-        call = self.operands, self.options
+        call = self.operands, self._call()
         self._settle(_FUSED_AWAY)
         return call
 
     def _settle(self, value: object) -> None:
         self.value = value
-        self.operands = self.options = self.term = None  # type: ignore[assignment]
+        self.operands = self._prepared = self._input_moments = self.term = None  # type: ignore[assignment]
 
     def compute(self) -> Any:
         if self.value is not None:
             return self.value
-        unread = self.options.activation.name in _WITHOUT_RESIDUAL
-        residual = None if self.term is None else self._residual(unread)
+        unread = self.activation.name in _WITHOUT_RESIDUAL
+        residual, branch = (None, None) if self.term is None else self._sum(unread)
         operands = self.operands
         if not (unread or self._may_save_input()) and type(operands.input) in PLAIN_TYPES:
             operands = operands._replace(input=operands.input.clone())
         if residual is not None or self.slope is not None:
             operands = operands._replace(residual=residual, slope=self.slope)
-        output = self.layer._run(operands, self.options)
+        output = self.layer._run(operands, self._call(branch))
         if self.layer._fusion and self.layer._fusion.save_memory and self.term is None:
-            self.rebuild = recompute.rebuilder(output, operands)
+            self._rebuild = recompute.rebuilder(output, operands)
         self._settle(output)
         return output
 
-    def _residual(self, unread: bool) -> Tensor | None:
-        """None if the term is another layer's output, which the same pass can work out."""
+    def _sum(self, unread: bool) -> tuple[Tensor | None, eager.PreparedNorm | None]:
+        """The term as a tensor, or as another layer's call, which the same pass can finish."""
         term = self.term
         if isinstance(term, PendingNorm) and term.value is None:
             if unread and term.prepare() and self.prepare():
-                self.options = self.options._replace(branch=term.hand_over()[1].prepared)
-                return None
+                return None, term.hand_over()[1].prepared
             reasons.note(term.layer, reasons.WRITTEN)
         residual, private = take(term)
-        # Backward reads it, and stock lets later code change it.
-        return residual if unread or private or not torch.is_grad_enabled() else residual.clone()  # type: ignore[no-any-return]
+        if not (unread or private) and torch.is_grad_enabled():
+            residual = residual.clone()  # backward reads it, and stock lets later code change it
+        return residual, None
 
 
 class PendingStage(LazyValue):
     """A convolution that a back end can run. It waits to see whether a layer reads its output."""
+
+    moments: Tensor | None = None  # of the output, if that layer wants them
 
     def __init__(self, module: planning.Module, plan: Plan, input: object) -> None:
         """An `input` that is still pending must be able to serve as the prologue."""
@@ -243,7 +259,7 @@ class PendingStage(LazyValue):
         if self.value is not None:
             return self.value
         input, self.input, backend = self.input, None, self.plan.backend
-        norm = input if isinstance(input, PendingNorm) else None
+        norm = input if type(input) is PendingNorm else None
         prologue = norm if norm is not None and norm.value is None else None
         reason = None if prologue or reader or (norm and backend.GAINS_ALONE) else reasons.ALONE
         for layer in (norm and norm.layer, reader):
@@ -251,11 +267,14 @@ class PendingStage(LazyValue):
                 reason = reasons.disabled(backend.NAME)
         if reason is not None:
             reasons.note(self.module, reason)
-            self.value = produce(self.module, input)
-            return self.value
-        source = take(input)[0] if prologue is None else prologue.hand_over()
-        measure = reader is not None and reader._measures()
-        self.value, self.moments = function.run(self.plan, self.module, source, reader, measure)
-        if norm is not None and norm.rebuild is not None and not norm.escaped:
-            recompute.forget(self.value, norm.value, norm.rebuild)
+            self.value = self.module(take(input)[0])
+        else:
+            source = take(input)[0] if prologue is None else prologue.hand_over()
+            measure = reader is not None and reader._measures()
+            self.value, self.moments = function.run(self.plan, self.module, source, reader, measure)
+        if norm is not None:
+            norm.was_read(self.value)
         return self.value
+
+
+LAZY_TYPES = (PendingNorm, PendingStage, LazyValue)

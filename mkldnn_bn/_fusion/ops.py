@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from .._core import activations
@@ -19,7 +21,6 @@ from . import originals
 PASS = "pass"  # returns its input
 ACTIVATION = "activation"
 DROP = "drop"  # passes, except in training
-PRODUCER = "producer"  # a convolution, linear layer or pool: it only makes a new tensor
 
 
 class OpInfo(NamedTuple):
@@ -32,7 +33,10 @@ class OpInfo(NamedTuple):
 
 
 Describe = Callable[[Any], OpInfo | None]
-_PASSES, _PRODUCES = OpInfo(PASS), OpInfo(PRODUCER)
+
+
+def produces(_: nn.Module) -> None:
+    """Stands for a class that only makes a new tensor, whatever its attributes."""
 
 
 class _Entry(NamedTuple):
@@ -76,10 +80,25 @@ _CALLED = {
 }
 
 
+def _module_reader(name: str) -> Describe:
+    """Works out the op of one of torch's activation modules once for each set of attributes."""
+    kind = KINDS[name]
+    keys = ("__class__", *kind.arguments, *kind.fixed)
+    values_of = operator.attrgetter(*keys)
+    decide = lru_cache(64)(lambda values: _activation(name, dict(zip(keys, values, strict=True))))
+
+    def read(module: nn.Module) -> OpInfo | None:
+        if kind.learned or is_dynamo_compiling():
+            return _activation(name, _attributes(module, name))
+        return decide(values_of(module))
+
+    return read
+
+
 def _know_activation(name: str) -> None:
     kind = KINDS[name]
     relies_on = originals.of(kind.module, "forward") + _CALLED[name]
-    _CLASSES[kind.module] = _Entry(lambda m: _activation(name, _attributes(m, name)), relies_on)
+    _CLASSES[kind.module] = _Entry(_module_reader(name), relies_on)
     methods = originals.of(Tensor, *kind.functions)
     for _, called, function in _CALLED[name] + methods:
         if function is not None and called in kind.functions:
@@ -106,11 +125,14 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
 def _know_torch() -> None:
     for name in (*activations.NAMES, activations.PRELU.name):
         _know_activation(name)
-    _know(nn.Identity, lambda _: _PASSES)
+    _know(nn.Identity, lambda _: OpInfo(PASS))
     for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
         _know_dropout(suffix, ranks)
     _FUNCTIONS.pop(None, None)
-    _know(nn.Linear, lambda _: _PRODUCES, "linear")
+    _know(nn.Linear, produces, "linear")
+    _know(nn.AdaptiveAvgPool2d, produces, "adaptive_avg_pool2d")
+    sigmoid = originals.of(nn.Sigmoid, "forward") + originals.of(torch, "sigmoid")
+    _CLASSES[nn.Sigmoid] = _Entry(produces, sigmoid)
     for rank in ("1d", "2d", "3d"):
         for cls, called in (
             ("Conv", "conv"),
@@ -118,7 +140,7 @@ def _know_torch() -> None:
             ("AvgPool", "avg_pool"),
             ("MaxPool", "max_pool"),
         ):
-            _know(getattr(nn, cls + rank), lambda _: _PRODUCES, called + rank)
+            _know(getattr(nn, cls + rank), produces, called + rank)
 
 
 _know_torch()

@@ -33,7 +33,12 @@ class Ordering:
         """An op that we know runs next, on these operands. They alone are left as they are."""
         waiting: list[LazyValue] = []
         for value in self._pending:
-            if value.value is None and value is not operand and value is not other:
+            if (
+                value.value is None
+                and not value.can_wait
+                and value is not operand
+                and value is not other
+            ):
                 value.before_op(operand, other)
             waiting += [value] * (value.value is None)
         self._pending = waiting
@@ -59,8 +64,12 @@ class Ordering:
 
     def owner(self, value: T, name: str) -> T:
         """The attribute `name` of `value` is looked up next."""
-        if self._pending and type(value) not in _INERT and not _has_plain_attribute(value, name):
-            self.barrier()
+        if self._pending and type(value) not in _INERT:
+            known = (self._surroundings or self._look_around()).plain_attributes
+            if (type(value), name) in known or _has_plain_attribute(value, name):
+                known[type(value), name] = None
+            else:
+                self.barrier()
         return value
 
     def attribute(self, value: object, name: str, *default: object) -> Any:

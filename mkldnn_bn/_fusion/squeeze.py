@@ -7,6 +7,7 @@ On the CPU, torch's mean is a sum and a division, so writing it that way changes
 from __future__ import annotations
 
 import weakref
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _compat
-from ..layout import is_eager_cpu
+from ..layout import is_dense_cpu
 from . import originals
 
 NAMES = ("mean", "adaptive_avg_pool2d")
@@ -29,13 +30,7 @@ _RELIED_ON = (
 def suits(input: Any) -> bool:
     """In 16 bits, torch rounds a sum but not a mean's."""
     return (
-        type(input) is Tensor
-        and not _compat.ops_are_watched()
-        and is_eager_cpu(input)
-        and input.requires_grad
-        and torch.is_grad_enabled()
-        and input.layout == torch.strided
-        and not input.is_nested
+        is_dense_cpu(input)
         and input.dtype in (torch.float32, torch.float64)
         and input.dim() == 4
         and input.numel() > 0
@@ -75,12 +70,13 @@ class Sum:
 def mean(
     input: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Tensor, Sum] | None:
-    """`function(*args, **kwargs)` if that is a mean of `input`, and otherwise None."""
+    """`function(*args, **kwargs)` if that is a mean of `input`, which suits, and otherwise None."""
     if type(function) is BuiltinMethodType and function.__self__ is input:
         function, args = function.__name__ == "mean" and torch.mean, (input, *args)
     elif type(function) is nn.AdaptiveAvgPool2d:
         function, args = F.adaptive_avg_pool2d, (*args, function.output_size)
-    if not (args and args[0] is input and suits(input) and originals.intact(_RELIED_ON)):
+    differentiated = input.requires_grad and torch.is_grad_enabled()
+    if not (args and args[0] is input and differentiated and originals.intact(_RELIED_ON)):
         return None
     if function is torch.mean and kwargs.keys() <= {"dim", "keepdim"}:
         return _divided_sum(*args, **kwargs)
@@ -89,9 +85,14 @@ def mean(
     if repr(kwargs.get("output_size") if kwargs else args[1]) not in ("1", "(1, 1)", "[1, 1]"):
         return None
     (result, total), channels = _divided_sum(input, (2, 3), keepdim=True), input.shape[1]
-    if _compat.suggest_memory_format(input) == torch.channels_last:
+    if _suggested_format(input.shape, input.stride()) == torch.channels_last:
         result.as_strided_(result.shape, (channels, 1, channels, channels))
     return result, total
+
+
+@lru_cache(maxsize=1024)
+def _suggested_format(shape: torch.Size, strides: tuple[int, ...]) -> torch.memory_format:
+    return _compat.suggest_memory_format(torch.empty_strided(shape, strides, device="meta"))
 
 
 def _divided_sum(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Sum]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
 from .._compat import checkpointing
@@ -21,7 +22,8 @@ _SEQUENTIAL = originals.of(nn.Sequential, "forward")
 class Role(NamedTuple):
     """What calling a module of some class does. At most one field is set."""
 
-    describe: ops.Describe | None = None  # it is an op that we know
+    describe: ops.Describe | None = None  # reads its op, which we know, from the module
+    produces: bool = False  # it only makes a new tensor, as a convolution or a pool does
     rewritten: Callable[..., object] | None = None  # its `forward`, sharing the caller's context
     is_norm: bool = False
     is_sequential: bool = False
@@ -37,13 +39,15 @@ def role_of(module: nn.Module) -> Role:
     ):
         return HOOKED
     if describe := ops.describer(type(module)):
-        return Role(describe=describe)
+        return Role(produces=True) if describe is ops.produces else Role(describe=describe)
     if isinstance(module, Fusable):
         return Role(is_norm=module._has_own_forward())
-    forward = derived.forward_of(module)
-    if forward is nn.Sequential.forward and isinstance(module, nn.Sequential):
+    if (
+        isinstance(module, nn.Sequential)
+        and derived.unfused_forward(module) is nn.Sequential.forward
+    ):
         return Role(is_sequential=originals.intact(_SEQUENTIAL))
-    return Role(rewritten=derived.lazy_form(forward))
+    return Role(rewritten=derived.lazy_form(derived.forward_of(module)))
 
 
 class Surroundings:
@@ -53,10 +57,13 @@ class Surroundings:
         self._decisions = checkpointing.decisions()
         watched = _compat.ops_are_watched() or _compat.has_global_hooks()
         self.fuses = self._decide(None, not watched and originals.intact(_MODULE))
-        self.runs_stages = _compat.mode() == "eager" and settings.current.engine != "onednn"
+        self.mode = _compat.mode()
+        self.runs_stages = self.mode == "eager" and settings.current.engine != "onednn"
         cast = self.runs_stages and torch.is_autocast_enabled("cpu")
         self.autocast = torch.get_autocast_dtype("cpu") if cast else None
-        self._roles: dict[type, Role] = {}
+        self.explains = not is_dynamo_compiling() and settings.current.obstacles is not None
+        self.plain_attributes: dict[tuple[type, str], None] = {}  # looking one up runs no code
+        self.roles: dict[type, Role] = {}
 
     def _decide(self, subject: object, verdict: bool) -> bool:
         """A checkpoint's second run must fuse as its first did, whichever hooks have gone since."""
@@ -68,6 +75,6 @@ class Surroundings:
         hooked = _compat.has_hooks(module)
         if hooked if self._decisions is None else self._decide(module, hooked):
             return HOOKED
-        if type(module) not in self._roles:
-            self._roles[type(module)] = role_of(module)
-        return self._roles[type(module)]
+        if type(module) not in self.roles:
+            self.roles[type(module)] = role_of(module)
+        return self.roles[type(module)]

@@ -9,7 +9,9 @@ import torch
 from .geometry import Geometry, dtype_name, spec, vector_spec
 from .library import _C
 
-Kernels, NativePlan, Closer = _C.Stage, _C.StagePlan, _C.Closer
+Kernels = _C.Stage
+NativePlan = _C.StagePlan
+Closer = _C.Closer
 
 
 def depthwise_kernels(input: Geometry, size: int, stride: int, padding: tuple[int, ...]) -> Kernels:

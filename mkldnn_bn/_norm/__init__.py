@@ -18,13 +18,12 @@ from ..layout import PLAIN_TYPES, BlockedTensor, as_dense, check_kind, like
 from . import eager, empty, ops, reference, shared, standard, subclass
 
 
-def choose(operands: Operands, options: Options) -> Any:
+def choose(operands: Operands, options: Options, mode: str) -> Any:
     """The one place that picks a route. It asks nothing of operands that may still be invalid."""
     data = operands.input
     if type(data) not in PLAIN_TYPES:
         check_kind(data, "input")
         data = data.data if isinstance(data, BlockedTensor) else data
-    mode = _compat.mode()
     if mode == "exporting" or not data.is_cpu:
         return standard
     if mode == "eager" and type(data) not in PLAIN_TYPES and data is operands.input:
@@ -54,11 +53,11 @@ def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands
     return operands, options
 
 
-def can_prepare(operands: Operands, options: Options) -> bool:
+def can_prepare(operands: Operands, options: Options, mode: str) -> bool:
     """Whether the call can run in two halves, which takes our own kernels and a dense tensor."""
-    input, route = operands.input, choose(operands, options)
+    input, route = operands.input, choose(operands, options, mode)
     return (
-        (route is eager or (route is shared and _compat.mode() == "eager" and input.numel() > 0))
+        (route is eager or (route is shared and mode == "eager" and input.numel() > 0))
         and type(input) is Tensor
         and input.layout == torch.strided
         and settings.current.engine != "onednn"
@@ -79,7 +78,7 @@ def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
     if options.prepared is not None:
         return eager.finish(operands, options)
-    route = choose(operands, options)
+    route = choose(operands, options, options.mode or _compat.mode())
     if route is eager and (output := eager.run_again(operands, options)) is not None:
         return output
 

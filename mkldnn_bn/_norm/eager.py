@@ -66,7 +66,7 @@ def is_differentiated(operands: Operands) -> bool:
             operands.residual,
             operands.slope,
         ):
-            if getattr(tensor, "requires_grad", False):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 
@@ -255,7 +255,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
                 forward = higher_order.Forward(plan, state, saved, weight, bias, slope)
                 return (*higher_order.backward(forward, grad_output, needs), None)
-            if not (_compat.profiler._is_profiler_enabled or plans.is_opaque(input)):
+            if not _compat.profiler._is_profiler_enabled and (input is None or not input.is_mkldnn):
                 gradients = state.backward(saved, grad_output, needs, None)
         if gradients is None:
             arguments = (plan, state.backward, saved, grad_output, needs)

@@ -76,6 +76,7 @@ def _forward_with_norm(
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
     operands, options = prologue
     result = ranks = None
+    leaves: tuple[Tensor | None, ...]
     if norm_plan := eager.plan_to_prepare_again(operands, options):
         call = (norm_plan.native, operands, options, None)
         result = plan.native.forward(operands.input, weight, bias, measure, call)
@@ -83,8 +84,8 @@ def _forward_with_norm(
         prepared = options.prepared or _norm.prepare(operands, options)
         operands, ranks = prepared.operands, prepared.ranks
         norm_plan = plans.with_activation(prepared.plan, options.activation)
-        call = (norm_plan.native, operands, options, prepared.state)
-        result = _forward(plan, operands.input, weight, bias, measure, call)
+        finished = (norm_plan.native, operands, options, prepared.state)
+        result = _forward(plan, operands.input, weight, bias, measure, finished)
     output, moments, state = result
     assert state is not None
     if ranks is not None:

@@ -26,7 +26,7 @@ def unsupported(c: Convolution) -> str | None:
 
 
 def is_profitable(c: Convolution) -> bool:
-    return min(c.weight.shape[:2]) >= 16
+    return min(c.weight.shape[:2]) >= 16 and c.input.shape[2] * c.input.shape[3] > 1
 
 
 def kernels(c: Convolution) -> stages.Kernels:

@@ -99,6 +99,9 @@ class _Seer:
         role = surroundings.Surroundings().role(module)
         if role.is_hooked:
             return self.force(self.enter(module, self._unknown_code(values), kwargs, args))
+        if role.produces:
+            self.force(values)
+            return {_Unseen()}
         if role.describe is None or args or kwargs:
             return self.enter(module, values, kwargs, args)
         return self._apply(role.describe(module), values)
@@ -108,7 +111,7 @@ class _Seer:
             return self._unknown_code(values)
         if op.kind in (ops.PASS, ops.DROP):
             return values | (self.force(values) if op.may_drop else set())
-        self.force(values, op.activation.name if op.kind == ops.ACTIVATION else None)
+        self.force(values, op.activation.name)
         self._barriers += op.in_place and not all(isinstance(v, _Unseen) for v in values)
         return {_Unseen()}
 

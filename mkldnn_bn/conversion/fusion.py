@@ -58,7 +58,7 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
         ops.learn(cls)
 
     @cache
-    def of_class(cls: type[nn.Module]) -> str | None:
+    def of_class(cls: Any) -> str | None:
         if cls.__name__ in compared:
             return "the model may test its exact type; use isinstance"
         return classes.obstacle(cls)
