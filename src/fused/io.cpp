@@ -187,13 +187,10 @@ void reset(Lookahead& ahead) {
 
 void pace(Lookahead& ahead, Index steps) {
   Index lines = 0;
-  Index runs = 0;
   for (int i = 0; i < ahead.count; ++i) {
     lines += ceil_div(ahead.regions[i].run_bytes, kLine) * ahead.regions[i].runs;
-    runs += ahead.regions[i].runs;
   }
-  // A step ends where a run does.
-  ahead.lines = ceil_div(lines, std::max({steps - runs / 2, steps / 2, Index{1}}));
+  ahead.lines = ceil_div(lines, std::max(steps, Index{1}));
 }
 
 ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)

@@ -25,15 +25,19 @@ MKLDNN_BN_INLINE void put(const Place& place, float* to, V value) {
 }
 
 MKLDNN_BN_INLINE void fetch(Lookahead& ahead) {
-  if (ahead.current == ahead.count) return;
-  Region& region = ahead.regions[ahead.current];
-  const Index end = lesser(ahead.done + ahead.lines * kLine, region.run_bytes);
-  for (Index byte = ahead.done; byte < end; byte += kLine) prefetch(nullptr, region.run + byte);
-  ahead.done = end;
-  if (end < region.run_bytes) return;
-  ahead.done = 0;
-  region.run += region.stride;
-  if (--region.runs == 0) ++ahead.current;
+  for (Index left = ahead.lines; left > 0 && ahead.current < ahead.count;) {
+    Region& region = ahead.regions[ahead.current];
+    Index byte = ahead.done;
+    for (; left > 0 && byte < region.run_bytes; byte += kLine, --left) {
+      prefetch(nullptr, region.run + byte);
+    }
+    ahead.done = byte;
+    if (byte < region.run_bytes) return;
+    prefetch(nullptr, region.run + region.run_bytes - 1);  // a run need not start on a line
+    ahead.done = 0;
+    region.run += region.stride;
+    if (--region.runs == 0) ++ahead.current;
+  }
 }
 
 }  // namespace
