@@ -34,10 +34,11 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
 
   // A block is long enough to pay for streaming the weights past it. A patch is small enough for
   // the first-level cache, and smaller where there would be too few for many threads.
-  const Index block = winograd ? Index{48} : Index{96};
-  const Index most = winograd ? (image.planar ? Index{16} : Index{16}) : Index{48};
-  const Index size = std::clamp(tiles * target_strips / kItems, winograd ? Index{4} : 16, most);
-  const Index widest = winograd && !image.planar ? std::min(size, Index{8}) : size;
+  // In NCHW, a long patch also reads each channel in long runs.
+  const Index block = winograd ? 32 : image.planar ? 192 : 96;
+  const Index size =
+      std::clamp<Index>(tiles * target_strips / kItems, winograd ? 2 : 16, winograd ? 16 : block);
+  const Index widest = winograd && !image.planar ? std::min<Index>(size, 8) : size;
   grains_ = {plane.rows, ceil_div(plane.columns, grain_)};
   cuts_.columns = ceil_div(grains_.columns, std::max(widest / grain_, Index{1}));
   largest.columns = std::min(ceil_div(grains_.columns, cuts_.columns) * grain_, plane.columns);
@@ -46,10 +47,16 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
   patches = image.batch * target.planes * cuts_.rows * cuts_.columns;
   patches_per_block = std::clamp(block / (largest.rows * largest.columns), Index{1}, patches);
 
+  // A chunk should have enough tiles to pay for storing a gradient. It gets fewer where the strips
+  // alone would give many threads too little to share.
   const Index wanted = std::min(patches, ceil_div(kItems, target_strips));
-  const Index chunk = winograd ? 256 : 1024;  // tiles, which pay for storing a gradient
-  chunks = std::clamp(tiles / chunk, Index{1}, std::min(wanted, 1 + kChunksBytes / (4 * weights)));
-  groups = wanted == patches ? patches : wanted / chunks * chunks;
+  const Index scale = winograd ? 1 : 4;
+  const Index needed =
+      std::min(ceil_div(kItems, target_strips * source_strips), tiles / (8 * scale));
+  chunks = std::clamp(std::max(tiles / (256 * scale), needed), Index{1},
+                      std::min(wanted, 1 + kChunksBytes / (4 * weights)));
+  // Groups of one or two patches would be too unlike.
+  groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
 }
 
 Patch Pass::patch(Index index) const {
@@ -86,7 +93,7 @@ Sweep::Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, In
   const Index slices = std::clamp<Index>(std::lround(balance), 1, threads);
   const Index strip_bytes =
       4 * pass.lanes * pass.tiling.points * pass.filter.depth * pass.source.channels / parts;
-  const Index room = std::min(Index{kSliceBytes}, fused::kMaxScratchBytes / 4 / threads);
+  const Index room = std::min(kSliceBytes, fused::kMaxScratchBytes / 4 / threads);
   slice = std::clamp(room / strip_bytes, Index{1}, ceil_div(strips, slices));
   const Index panel = kPanelChannels / pass.lanes;
   if (slice < strips && slice > panel) slice -= slice % panel;
@@ -96,7 +103,8 @@ std::vector<Sweep> plan_sweeps(const Pass& pass, int threads, bool multiplies, b
   const Index items = pass.chunks * pass.target_strips;
   const bool even = 8 * round_up(items, threads) <= 9 * items;
   if (!correlates || even) return {Sweep(pass, threads, multiplies, correlates)};
-  const Index parts = std::min(ceil_div(Index{6} * threads, items), pass.source_strips);
+  const Index part = std::max(pass.source_strips / ceil_div(Index{6} * threads, items), Index{1});
+  const Index parts = ceil_div(pass.source_strips, part);
   std::vector<Sweep> sweeps{Sweep(pass, threads, false, true, parts)};
   if (multiplies) sweeps.emplace_back(pass, threads, true, false);
   return sweeps;
