@@ -26,7 +26,9 @@ def unsupported(c: Convolution) -> str | None:
 
 
 def is_profitable(c: Convolution) -> bool:
-    return min(c.weight.shape[:2]) >= 16 and c.input.shape[2] * c.input.shape[3] > 1
+    """A narrow input leaves most of a vector empty, and a large weight needs enough positions."""
+    batch, inputs, height, width = c.input.shape
+    return inputs >= 16 and height * width > 1 and batch * height * width >= 64
 
 
 def kernels(c: Convolution) -> stages.Kernels:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .._native import stages
@@ -9,6 +11,7 @@ from .interface import Convolution
 
 NAME = "winograd"
 GAINS_ALONE = True
+_TILE = 4  # the side of the square of outputs that one transform makes
 
 
 def claims(c: Convolution) -> bool:
@@ -28,7 +31,16 @@ def unsupported(c: Convolution) -> str | None:
 
 
 def is_profitable(c: Convolution) -> bool:
-    return min(c.weight.shape[:2]) >= 16
+    """Narrow inputs leave too few products to pay for the transforms. So do tiles that lie mostly
+    outside the image, and, for a large weight, few tiles."""
+    *others, height, width = (c.output.shape[0], *c.output.shape[2:])
+    tiles = -(-height // _TILE) * -(-width // _TILE)
+    outputs, inputs = c.weight.shape[:2]
+    return (
+        inputs >= 16
+        and 2 * height * width >= tiles * _TILE**2
+        and (tiles * math.prod(others) >= 16 or inputs * outputs <= 64 * 128)
+    )
 
 
 def kernels(c: Convolution) -> stages.Kernels:
