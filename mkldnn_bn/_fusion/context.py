@@ -105,7 +105,7 @@ class FusionContext(Ordering):
         if isinstance(function, str) and not pending:
             self._run_method(value, function, args)
             return
-        callee: Function = getattr(Tensor, function) if isinstance(function, str) else function
+        callee: Any = getattr(Tensor, function) if isinstance(function, str) else function
         surroundings, op = self._surroundings or self._look_around(), None
         if pending and not isinstance(callee, nn.Module):
             op = ops.of_function(callee, args, kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -57,16 +56,15 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
     for cls in kinds:
         ops.learn(cls)
 
-    @cache
-    def of_class(cls: Any) -> str | None:
-        if cls.__name__ in compared:
-            return "the model may test its exact type; use isinstance"
-        return classes.obstacle(cls)
-
+    exact = "the model may test its exact type; use isinstance"
+    callers = [m for m in _callers(model) if type(m).forward is not nn.Module.forward]
+    of_class = {
+        cls: exact if cls.__name__ in compared else classes.obstacle(cls)
+        for cls in set(map(derived.base_class, callers))
+    }
+    patched = "its forward is patched"
     return {
-        m: "its forward is patched" if "forward" in vars(m) else of_class(derived.base_class(m))
-        for m in _callers(model)
-        if type(m).forward is not nn.Module.forward  # a container, which nobody calls
+        m: patched if "forward" in vars(m) else of_class[derived.base_class(m)] for m in callers
     }
 
 
