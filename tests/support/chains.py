@@ -33,7 +33,7 @@ def chain(stage, channels, bias=False, **options):
 def step(model, x, call=None):
     x = x.detach().requires_grad_()
     output = (call or model)(x)
-    weights = torch.arange(output.numel()).view(output.shape).mul(0.77).sin().to(output.dtype)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
     leaves = {"input": x, **{n: p for n, p in model.named_parameters() if p.requires_grad}}
     gradients = torch.autograd.grad(output, list(leaves.values()), weights)
     return {

@@ -1,0 +1,123 @@
+"""What the contract leaves to the Winograd back end: its shapes, its tiles, and its split."""
+
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+from chains import LAYOUTS, around, check, pair, shares, step
+from torch import nn
+
+import mkldnn_bn
+
+pytestmark = pytest.mark.usefixtures("any_size")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(3))
+def test_any_channels_size_and_padding(isa, layout, seed):
+    draw = random.Random(seed)
+    for _ in range(8):
+        channels = [draw.choice([2, 3, 8, 17, 33, 70, 130]) for _ in range(2)]
+        padding = draw.choice(["same", "valid", 1, (0, 1), (1, 0)])
+        sides = [draw.choice([4, 5, 7, 13, 16, 38]) for _ in range(2)]
+        model = around(nn.Conv2d(*channels, 3, padding=padding), after=False)
+        check(*pair(model, (draw.randint(1, 4), channels[0], *sides), layout), "winograd")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("channels", "sides"), [((1, 20), (9, 9)), ((20, 1), (9, 9)), ((8, 8), (1, 1))]
+)
+def test_axes_of_length_one(layout, channels, sides):
+    model = around(nn.Conv2d(*channels, 3, padding=1, bias=False))
+    check(*pair(model, (16, channels[0], *sides), layout), "winograd")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("size", "padding"),
+    [(3, 1), (3, "same"), (3, 0), (3, (0, 1, 0)), (3, (1, 0, 1)), ((1, 3, 3), (0, 1, 1))],
+)
+def test_volumes(isa, layout, size, padding):
+    for bias in (False, True):
+        model = around(nn.Conv3d(19, 22, size, padding=padding, bias=bias), after=not bias)
+        check(*pair(model, (2, 19, 5, 9, 14), layout), "winograd")
+
+
+def test_input_in_channels_last_with_an_nchw_weight():
+    ours, stock, x = pair(around(nn.Conv2d(20, 24, 3, bias=False)), (2, 20, 9, 9), LAYOUTS[0])
+    check(ours, stock, x.contiguous(memory_format=torch.channels_last), "winograd")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(3, 512, 7, 7), (12, 16, 160, 200)])
+def test_many_channels_or_positions_have_the_same_bits_on_any_thread_count(layout, shape):
+    model = around(nn.Conv2d(shape[1], shape[1], 3, padding=1, bias=False))
+    ours, stock, x = pair(model, shape, layout)
+    torch.set_num_threads(29)
+    crowded = step(copy.deepcopy(ours), x)
+    torch.set_num_threads(2)
+    for name, value in check(ours, stock, x, "winograd").items():
+        assert torch.equal(value, crowded[name]), name
+
+
+@pytest.mark.parametrize(
+    ("shape", "taken"),
+    [
+        ((32, 64, 56, 56), True),
+        ((1, 64, 7, 7), True),
+        ((32, 3, 56, 56), False),
+        ((64, 128, 2, 2), False),
+        ((1, 512, 7, 7), False),
+    ],
+)
+def test_kinds_of_shape_on_which_it_is_slower_stay_torchs(shape, taken, monkeypatch):
+    monkeypatch.undo()
+    ours, _, x = pair(around(nn.Conv2d(shape[1], shape[1], 3, padding=1)), shape)
+    assert (mkldnn_bn.explain(ours, x).convolutions[0].engine == "winograd") == taken
+
+
+def test_nan_spreads_no_further_than_the_tiles_that_read_it():
+    model = around(nn.Conv2d(8, 8, 3, padding=1)).eval()
+    ours, _, x = pair(model, (1, 8, 20, 20))
+    for place in range(20):
+        spoilt = x.clone()
+        spoilt[0, 0, place, place] = float("nan")
+        reached = ours(spoilt)[0, 0].isnan().nonzero()
+        assert 1 <= (reached - place).abs().max() <= 4
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"stride": 2}, "strided"),
+        ({"dilation": 2}, "dilated"),
+        ({"padding": 2}, "padding"),
+        ({"padding": 1, "padding_mode": "circular"}, "circular"),
+        ({"groups": 2}, "grouped"),
+        ({"kernel_size": (3, 1)}, "3 x 1"),
+    ],
+)
+def test_other_convolutions_stay_torchs(options, reason):
+    conv = nn.Conv2d(8, 8, **{"kernel_size": 3, "bias": False, **options})
+    ours, stock, x = pair(around(conv), (3, 8, 9, 9))
+    check(ours, stock, x)
+    assert reason in mkldnn_bn.explain(ours, x).convolutions[0].reason
+
+
+def test_it_can_be_turned_off_for_good():
+    ours, stock, x = pair(around(nn.Conv2d(8, 8, 3, bias=False)), (3, 8, 9, 9), winograd=False)
+    check(copy.deepcopy(ours), stock, x)
+    assert "winograd=False" in str(mkldnn_bn.explain(ours, x))
+
+
+@pytest.mark.parametrize("threads", [8, 56, 128])
+@pytest.mark.parametrize("batch", [1, 32])
+def test_no_thread_gets_much_more_than_its_share(isa, batch, threads):
+    sizes = [(32, 256), (64, 56), (128, 28), (256, 14), (512, 7 if batch > 1 else 28)]
+    for (channels, side), layout, backward in itertools.product(sizes, LAYOUTS, [False, True]):
+        conv = nn.Conv2d(channels, channels, 3, padding=1)
+        work = shares(conv, (batch, channels, side, side), layout, threads, backward)
+        assert max(work) <= 1.35 * sum(work) / threads, (channels, side, layout, backward)
