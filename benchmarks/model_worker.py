@@ -6,11 +6,20 @@ from pathlib import Path
 
 import torch
 import torchvision
+from unet import UNet
 
-BATCH = 32
+
+def task(name: str) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    """The model, a batch of images, and their labels."""
+    if name == "unet":
+        return UNet(classes=2), torch.randn(8, 3, 128, 128), torch.randint(2, (8, 128, 128))
+    model = torchvision.models.get_model(name)
+    return model, torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
 
 
 def main(name: str, layout: str, contender: str) -> None:
+    if contender.endswith("_nchw"):
+        layout, contender = "nchw", contender.removesuffix("_nchw")
     if contender not in ("default", "tuned"):  # a baseline never loads the package
         import mkldnn_bn
 
@@ -18,13 +27,10 @@ def main(name: str, layout: str, contender: str) -> None:
             mkldnn_bn._native.arena.serve_torch(True, keep_idle=False)
         else:
             mkldnn_bn.enable()
-    if contender == "convert_nchw":
-        layout, contender = "nchw", "convert"
     torch.manual_seed(0)
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
-    model = torchvision.models.get_model(name).to(memory_format=memory_format)
-    images = torch.randn(BATCH, 3, 224, 224).contiguous(memory_format=memory_format)
-    labels = torch.randint(1000, (BATCH,))
+    model, images, labels = task(name)
+    model, images = model.to(memory_format=memory_format), images.to(memory_format=memory_format)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     if contender in ("convert", "unfused", "save_memory"):
         mkldnn_bn.convert(

@@ -1,4 +1,4 @@
-"""Whole training steps of torchvision's models: time and peak memory. Needs torchvision.
+"""Whole training steps of torchvision's models and a UNet: time and peak memory. Needs torchvision.
 
 Each contender has a process of its own, and those of a race take turns step by step.
 """
@@ -18,15 +18,15 @@ import torchvision
 from mkldnn_bn.bench.harness import environment
 from mkldnn_bn.bench.timing import interleave, progress
 
-MODELS = ("mobilenet_v2", "efficientnet_b0", "resnet50", "densenet121")
-# The contenders on each layout. The first is the baseline.
+MODELS = ("resnet18", "unet", "mobilenet_v2", "efficientnet_b0", "resnet50", "densenet121")
+# The contenders on each layout. The baseline is the first, or `tuned_nchw` if that is faster.
 RACES = {
     "nchw": ("default", "arena", "enable", "convert"),
-    "channels_last": ("tuned", "convert", "save_memory", "convert_nchw"),
+    "channels_last": ("tuned", "tuned_nchw", "convert", "save_memory", "convert_nchw"),
     "mkldnn": ("default", "tuned", "unfused", "convert"),
 }
 # Four such processes would leave 24 GB so little room that their arenas gave memory back.
-LEFT_OUT = {"densenet121": ("enable", "convert_nchw")}
+LEFT_OUT = {"densenet121": ("enable", "convert_nchw", "tuned_nchw")}
 WARM_UP = 2  # the optimiser has its state from the second step on
 
 WORKER = Path(__file__).with_name("model_worker.py")
@@ -52,7 +52,7 @@ def race(model: str, layout: str, rounds: int) -> dict[str, Any]:
         steps = {}
         for name in reports:
             command = [sys.executable, str(WORKER), model, layout, name]
-            variables, pipe = baselines.environment(tuned=name == "tuned"), subprocess.PIPE
+            variables, pipe = baselines.environment(tuned=name.startswith("tuned")), subprocess.PIPE
             worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
             steps[name] = stepper(stack.enter_context(worker), reports[name])
         for step in list(steps.values()) * WARM_UP:
@@ -71,7 +71,7 @@ def race(model: str, layout: str, rounds: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--models", nargs="+", choices=torchvision.models.list_models(), metavar="M"
+        "--models", nargs="+", choices=["unet", *torchvision.models.list_models()], metavar="M"
     )
     parser.add_argument("--layouts", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--rounds", type=int, default=5)
