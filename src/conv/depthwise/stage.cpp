@@ -3,8 +3,8 @@
 #include <array>
 #include <stdexcept>
 
-#include "bands.h"
 #include "base/dispatch.h"
+#include "fused/bands.h"
 #include "fused/io.h"
 #include "norm/channels.h"
 #include "norm/pipeline.h"
@@ -12,8 +12,11 @@
 namespace mkldnn_bn::depthwise {
 namespace {
 
+using fused::Bands;
 using fused::Image;
+using fused::Next;
 using fused::Origin;
+using fused::Tile;
 
 // The positions that go through the kernels together: enough to spread the cost of a call and to
 // fill the squares of a transposition, and few enough for the first-level cache.

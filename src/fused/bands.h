@@ -1,4 +1,4 @@
-// How a depthwise call is cut into work.
+// How a stage that treats each channel on its own is cut into work.
 //
 // A band is some rows of one image, and a chunk is some bands, whose sums are kept together. Both
 // follow from the shape alone, so the results have the same bits on any number of threads. Threads
@@ -8,9 +8,9 @@
 #include <algorithm>
 
 #include "base/threading.h"
-#include "fused/stage.h"
+#include "stage.h"
 
-namespace mkldnn_bn::depthwise {
+namespace mkldnn_bn::fused {
 
 // One strip of one band.
 struct Tile {
@@ -88,4 +88,4 @@ class Bands {
   Index chunks_;
 };
 
-}  // namespace mkldnn_bn::depthwise
+}  // namespace mkldnn_bn::fused

@@ -1,6 +1,6 @@
 #include "bands.h"
 
-namespace mkldnn_bn::depthwise {
+namespace mkldnn_bn::fused {
 namespace {
 
 constexpr Index kItems = 768;  // six for each of 128 threads
@@ -24,4 +24,4 @@ Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows)
   chunks_ = ceil_div(bands_, bands_per_chunk);
 }
 
-}  // namespace mkldnn_bn::depthwise
+}  // namespace mkldnn_bn::fused
