@@ -24,4 +24,28 @@ Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows)
   chunks_ = ceil_div(bands_, bands_per_chunk);
 }
 
+std::vector<Index> Bands::work_shares(int threads) const {
+  std::vector<Index> shares(threads);
+  for (int index = 0; index < threads; ++index) {
+    for_each_tile({index, threads}, [&](const Tile& tile, Index /*chunk*/, const Next&) {
+      shares[index] += tile.rows.end - tile.rows.begin;
+    });
+  }
+  return shares;
+}
+
+void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read) {
+  reset(ahead);
+  if (next.tile.image >= io.source().batch) return;
+  const auto part_of = [&](Range rows, const Image& image) {
+    const Range part = next.part.share((rows.end - rows.begin) * image.width);
+    const Origin origin{next.tile.image, next.tile.strip, rows.begin, part.begin};
+    return std::pair(origin, Rows{0, part.end > part.begin ? 1 : 0, part.end - part.begin});
+  };
+  const auto [from, reads] = part_of(read, io.source());
+  const auto [to, writes] = part_of(next.tile.rows, io.target());
+  io.will_read(ahead, from, reads, next.strips);
+  io.will_write(ahead, to, writes, next.strips);
+}
+
 }  // namespace mkldnn_bn::fused

@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "base/threading.h"
-#include "stage.h"
+#include "io.h"
 
 namespace mkldnn_bn::fused {
 
@@ -33,6 +33,8 @@ class Bands {
   Bands(const fused::Image& input, Index size, Index lanes, Index rows);
 
   [[nodiscard]] Index chunks() const { return chunks_; }
+  // In rows of one strip.
+  [[nodiscard]] std::vector<Index> work_shares(int threads) const;
 
   // A range that holds all the strips of a worker's items.
   [[nodiscard]] Range strips_of(Worker worker) const {
@@ -87,5 +89,8 @@ class Bands {
   Index bands_;
   Index chunks_;
 };
+
+// Fetches a tile's part of what the next band needs. `read` are the rows that it reads.
+void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read);
 
 }  // namespace mkldnn_bn::fused

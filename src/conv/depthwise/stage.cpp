@@ -6,6 +6,7 @@
 #include "base/dispatch.h"
 #include "fused/bands.h"
 #include "fused/io.h"
+#include "fused/rings.h"
 #include "norm/channels.h"
 #include "norm/pipeline.h"
 
@@ -16,45 +17,24 @@ using fused::Bands;
 using fused::Image;
 using fused::Next;
 using fused::Origin;
+using fused::RingSize;
+using fused::rows_per_slice;
 using fused::Tile;
 
-// The positions that go through the kernels together: enough to spread the cost of a call and to
-// fill the squares of a transposition, and few enough for the first-level cache.
-constexpr Index kSlicePositions = 112;
-
-Index rows_per_slice(Index width, Index height) {
-  return std::clamp(kSlicePositions / width, Index{1}, height);
-}
-
-// The columns [0, width) and at least `rows` rows that a ring must have.
-struct RingSize {
-  Index rows;
-  Index width;
-};
-
-// A thread's scratch memory: the taps of every strip, and its rings.
+// A thread's scratch memory: its rings, and the taps of every strip.
 template <std::size_t Count>
 class Workspace {
  public:
   Workspace(const std::array<RingSize, Count>& sizes, Index channels, Index taps, Index lanes)
-      : channels_(channels), taps_(taps), lanes_(lanes) {
-    for (std::size_t i = 0; i < Count; ++i) {
-      Index rows = 1;
-      while (rows < sizes[i].rows) rows *= 2;
-      rings_[i] = {nullptr, sizes[i].width * lanes, rows - 1};
-      starts_[i + 1] = starts_[i] + round_up(rows * rings_[i].pitch, fused::kLine);
-    }
-  }
+      : channels_(channels), taps_(taps), lanes_(lanes), rings_(sizes, lanes) {}
 
   [[nodiscard]] Index floats() const {
-    return starts_[Count] + round_up(channels_, lanes_) * taps_;
+    return rings_.floats() + round_up(channels_, lanes_) * taps_;
   }
 
-  // The rings start as zeros, which their padding stays.
   void open(float* scratch, const void* weight, Range strips) {
-    for (std::size_t i = 0; i < Count; ++i) rings_[i].data = scratch + starts_[i];
-    all_taps_ = scratch + starts_[Count];
-    std::fill(scratch, all_taps_, 0.F);
+    rings_.open(scratch);
+    all_taps_ = scratch + rings_.floats();
     for (Index c = strips.begin * lanes_; c < strips.end * lanes_; ++c) {
       float* lane = taps(c / lanes_) + c % lanes_;
       for (Index tap = 0; tap < taps_; ++tap) {
@@ -65,17 +45,15 @@ class Workspace {
   }
 
   [[nodiscard]] float* taps(Index strip) const { return all_taps_ + strip * taps_ * lanes_; }
-  // Without its first columns.
   [[nodiscard]] Ring ring(std::size_t which, Index column = 0) const {
-    return {rings_[which].data + column * lanes_, rings_[which].pitch, rings_[which].mask};
+    return rings_.ring(which, column);
   }
 
  private:
   Index channels_;
   Index taps_;
   Index lanes_;
-  std::array<Ring, Count> rings_{};
-  std::array<Index, Count + 1> starts_{};
+  fused::Rings<Count> rings_;
   float* all_taps_ = nullptr;
 };
 
@@ -86,7 +64,9 @@ class Depthwise final : public fused::Stage {
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
-  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override;
+  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override {
+    return bands(backward).work_shares(threads);
+  }
 
  private:
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
@@ -94,26 +74,8 @@ class Depthwise final : public fused::Stage {
     return {input, filter_.size, simd::lanes(), backward ? input.height : output.height};
   }
 
-  // Fetches a tile's part of what the next band needs. `read` are the rows that it reads.
-  void look_ahead(Lookahead& ahead, const fused::Io& io, const Next& next, Range read) const;
-
   Filter filter_;
 };
-
-void Depthwise::look_ahead(Lookahead& ahead, const fused::Io& io, const Next& next,
-                           Range read) const {
-  reset(ahead);
-  if (next.tile.image >= input.batch) return;
-  const auto part_of = [&](Range rows, const Image& image) {
-    const Range part = next.part.share((rows.end - rows.begin) * image.width);
-    const Origin origin{next.tile.image, next.tile.strip, rows.begin, part.begin};
-    return std::pair(origin, Rows{0, part.end > part.begin ? 1 : 0, part.end - part.begin});
-  };
-  const auto [from, reads] = part_of(read, io.source());
-  const auto [to, writes] = part_of(next.tile.rows, io.target());
-  io.will_read(ahead, from, reads, next.strips);
-  io.will_write(ahead, to, writes, next.strips);
-}
 
 void Depthwise::forward(const fused::Forward& call) const {
   const Filter f = filter_;
@@ -241,17 +203,6 @@ void Depthwise::backward(const fused::Backward& call) const {
       }
     });
   });
-}
-
-std::vector<Index> Depthwise::work_shares(int threads, bool backward) const {
-  const Bands cut = bands(backward);
-  std::vector<Index> shares(threads);
-  for (int index = 0; index < threads; ++index) {
-    cut.for_each_tile({index, threads}, [&](const Tile& tile, Index /*chunk*/, const Next&) {
-      shares[index] += tile.rows.end - tile.rows.begin;
-    });
-  }
-  return shares;
 }
 
 }  // namespace
