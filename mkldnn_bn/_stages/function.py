@@ -20,7 +20,7 @@ from .._native.memory import conform, conform_vector
 from .._native.stages import Closer
 from .._norm import eager, higher_order, reference, shared
 from ..layout import is_eager_cpu
-from .interface import Convolution, Plan
+from .interface import Plan, StageOp
 from .planning import Module
 
 # The call of the norm before a stage, which has no residual or slope, and can be prepared.
@@ -62,11 +62,11 @@ def run(
 def _forward(
     plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None, measure: bool, norm: Any
 ) -> tuple[Tensor, Tensor | None, Any]:
-    name, c = f"mkldnn_bn::{plan.backend.NAME}", plan.convolution
+    name, op = f"mkldnn_bn::{plan.backend.NAME}", plan.op
     result = _compat.profiled(name, plan.native.forward, input, weight, bias, measure, norm)
     if result is None:  # a tensor does not lie as planned
-        bias = conform_vector(bias, c.output.shape[1], torch.float32)
-        fitting = (conform(input, c.input), conform(weight, c.weight), bias)
+        bias = conform_vector(bias, op.output.shape[1], torch.float32)
+        fitting = (conform(input, op.input), conform(weight, op.weight), bias)
         result = _compat.profiled(name, plan.native.forward, *fitting, measure, norm)
     return result  # type: ignore[no-any-return]
 
@@ -100,7 +100,7 @@ def _record(direction: str, plan: Plan, norm: _Norm | None, modules: tuple[objec
     """`modules` are the layer before, the convolution and the layer after."""
     if norm is not None:
         norm.plan.record(direction, norm.state, False, modules[0])
-    input, records = plan.convolution.input, settings.current.records
+    input, records = plan.op.input, settings.current.records
     assert records is not None
     place = (plan.backend.NAME, input.layout, input.shape)
     records.append(settings.Record(direction, *place, None, False, modules))
@@ -133,16 +133,16 @@ class MkldnnBnStage(torch.autograd.Function):
         plan, norm, needs = ctx.plan, ctx.norm, ctx.needs_input_grad[:6]
         saved, incoming = ctx.saved_tensors, (grad_output, grad_moments)
         if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
-            return (*_differentiable(plan.convolution, norm, saved, *incoming, needs), None)
-        name, c = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.convolution
+            return (*_differentiable(plan.op, norm, saved, *incoming, needs), None)
+        name, op = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.op
         rest = (None, Closer.stage, needs) if norm is None else (norm.state, norm.closer, needs)
         gradients = _compat.profiled(name, plan.native.backward, saved[:4], incoming, *rest)
         if gradients is None:  # a tensor does not lie as planned
             input, weight, output, moments, _ = saved
-            output = None if grad_moments is None else conform(output, c.output)
-            moments = conform_vector(moments, 1 + 2 * c.output.shape[1], torch.float64)
-            fitting = (conform(input, c.input), conform(weight, c.weight), output, moments)
-            incoming = (conform(grad_output, c.output), grad_moments)
+            output = None if grad_moments is None else conform(output, op.output)
+            moments = conform_vector(moments, 1 + 2 * op.output.shape[1], torch.float64)
+            fitting = (conform(input, op.input), conform(weight, op.weight), output, moments)
+            incoming = (conform(grad_output, op.output), grad_moments)
             gradients = _compat.profiled(name, plan.native.backward, fitting, incoming, *rest)
         if settings.current.records is not None:
             _record("backward", plan, norm, (None, None, None))
@@ -150,7 +150,7 @@ class MkldnnBnStage(torch.autograd.Function):
 
 
 def _differentiable(
-    c: Convolution,
+    op: StageOp,
     norm: _Norm | None,
     saved: tuple[Any, ...],
     grad_output: Tensor,
@@ -161,7 +161,7 @@ def _differentiable(
     input, weight, output, moments, norm_weight = saved
     dy, activated = grad_output.float(), input
     if grad_moments is not None:
-        per_channel = (2, -1, *[1] * len(c.size))
+        per_channel = (2, -1, *[1] * len(op.size))
         (mean, _), (by_mean, by_var) = (m[1:].view(per_channel) for m in (moments, grad_moments))
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / moments[0]).float()
     if norm is not None:
@@ -170,9 +170,9 @@ def _differentiable(
         forward = higher_order.Forward(norm.plan, norm.state, Saved(input), norm_weight, norm.bias)
         activated = reference.forward(*higher_order.call_of(forward, input))[0]
     wanted = (any(needs[:4]), *needs[4:])
-    geometry = (c.stride, c.padding, c.dilation, False, [0] * len(c.size), c.groups)
+    geometry = (op.stride, op.padding, op.dilation, False, [0] * len(op.size), op.groups)
     gradients = torch.ops.aten.convolution_backward(
-        dy, activated.float(), weight, c.output.shape[1:2], *geometry, wanted
+        dy, activated.float(), weight, op.output.shape[1:2], *geometry, wanted
     )
     dx, dw, db = (each if need else None for each, need in zip(gradients, wanted, strict=True))
     if norm is None or dx is None:

@@ -12,7 +12,7 @@ from .._native.stages import Kernels, NativePlan
 
 
 @dataclass(frozen=True)
-class Convolution:
+class StageOp:
     """A call that torch would accept, with zero padding. Each tuple has an entry per axis."""
 
     input: Geometry
@@ -40,16 +40,16 @@ class Backend(Protocol):
     NAME: str  # as `explain` shows it
     GAINS_ALONE: bool  # whether it beats torch's op even where it saves no pass of a norm
 
-    def claims(self, convolution: Convolution) -> bool:
+    def claims(self, op: StageOp) -> bool:
         """Whether the convolution is of its kind. No two back ends claim the same one."""
 
-    def unsupported(self, convolution: Convolution) -> str | None:
+    def unsupported(self, op: StageOp) -> str | None:
         """Why its kernels cannot run a convolution that it claims, or None if they can."""
 
-    def is_profitable(self, convolution: Convolution) -> bool:
+    def is_profitable(self, op: StageOp) -> bool:
         """Whether they are faster than torch's op and the passes that they save."""
 
-    def kernels(self, convolution: Convolution) -> Kernels:
+    def kernels(self, op: StageOp) -> Kernels:
         """Forward and backward."""
 
 
@@ -58,6 +58,6 @@ class Plan:
     """The decision that a back end runs a convolution on inputs of one shape."""
 
     backend: Backend
-    convolution: Convolution
+    op: StageOp
     native: NativePlan
     like_output: Tensor  # has the output's shape and dtype, and one value

@@ -14,7 +14,7 @@ from .._native import stages
 from .._native.geometry import CHANNELS_LAST, Geometry
 from ..layout import PLAIN_TYPES
 from . import BACKENDS
-from .interface import Convolution, Plan
+from .interface import Plan, StageOp
 
 Module = nn.Conv2d | nn.Conv3d
 Sizes = tuple[int, ...]
@@ -62,24 +62,24 @@ def plan_for(
 @lru_cache(maxsize=4096)
 def decide(*fields: object) -> Plan | str:
     with _compat.outside_transforms():
-        convolution = _describe(_Call._make(fields))
-        if isinstance(convolution, str):
-            return convolution
-        backend = next((each for each in BACKENDS if each.claims(convolution)), None)
+        op = _describe(_Call._make(fields))
+        if isinstance(op, str):
+            return op
+        backend = next((each for each in BACKENDS if each.claims(op)), None)
         if backend is None:
-            size = " x ".join(map(str, convolution.size))
-            return "it is grouped" if convolution.groups > 1 else f"its filter is {size}"
-        if reason := backend.unsupported(convolution):
+            size = " x ".join(map(str, op.size))
+            return "it is grouped" if op.groups > 1 else f"its filter is {size}"
+        if reason := backend.unsupported(op):
             return reason
-        if not backend.is_profitable(convolution):
+        if not backend.is_profitable(op):
             return "torch's own is at least as fast on this shape"
-        input, output, weight = convolution.input, convolution.output, convolution.weight
-        native = stages.native_plan(backend.kernels(convolution), input, output, weight)
+        input, output, weight = op.input, op.output, op.weight
+        native = stages.native_plan(backend.kernels(op), input, output, weight)
         like_output = torch.empty((), dtype=output.dtype, device="cpu").expand(output.shape)
-    return Plan(backend, convolution, native, like_output)
+    return Plan(backend, op, native, like_output)
 
 
-def _describe(call: _Call) -> Convolution | str:
+def _describe(call: _Call) -> StageOp | str:
     if call.padding_mode != "zeros":
         return f"its padding_mode is {call.padding_mode!r}"
     if call.autocast not in (None, call.dtype):
@@ -105,7 +105,7 @@ def _describe(call: _Call) -> Convolution | str:
         (call.shape[0], call.weight_shape[0], *sides), call.dtype, 0, memory_format
     )
     weight = _weight_geometry(call.weight_shape, call.weight_strides)
-    return Convolution(input, output, weight, call.stride, padding, call.dilation, call.groups)
+    return StageOp(input, output, weight, call.stride, padding, call.dilation, call.groups)
 
 
 def _is_valid(call: _Call, padding: Sizes) -> bool:

@@ -76,4 +76,4 @@ def shares(module, shape, layout, threads, backward):
     x = torch.empty(shape, device="meta")
     x = x if layout == "contiguous" else x.movedim(1, -1).contiguous().movedim(-1, 1)
     plan = planning.plan_for(module, x, x.stride(), None)
-    return plan.backend.kernels(plan.convolution).work_shares(threads, backward)
+    return plan.backend.kernels(plan.op).work_shares(threads, backward)
