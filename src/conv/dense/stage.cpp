@@ -16,6 +16,12 @@ Index scratch_floats(const Pass& pass, const std::vector<Sweep>& sweeps) {
   return floats;
 }
 
+// Cut for as many of the threads as the scratch memory has room for.
+std::vector<Sweep> sweeps_for(const Pass& pass, int threads, bool multiplies, bool correlates) {
+  const Index floats = scratch_floats(pass, plan_sweeps(pass, threads, multiplies, correlates));
+  return plan_sweeps(pass, fused::busy_threads(floats, threads), multiplies, correlates);
+}
+
 // Adds the other chunks' parts of the weight's gradient to the first's.
 void add_chunks(const Call& call, Worker worker) {
   constexpr Index kRun = 256;
@@ -79,7 +85,7 @@ class Dense final : public fused::Stage {
 
   static void run(fused::Io& io, const Call& call, bool multiplies) {
     const bool correlates = call.grad_weight != nullptr;
-    const std::vector<Sweep> sweeps = plan_sweeps(call.pass, io.threads, multiplies, correlates);
+    const std::vector<Sweep> sweeps = sweeps_for(call.pass, io.threads, multiplies, correlates);
     const auto work = [&](Worker worker, float* scratch) {
       for (const Sweep& sweep : sweeps) {
         Sweeper(call, sweep, scratch).run(worker, call.bias_sums && &sweep == &sweeps.back());
@@ -98,7 +104,7 @@ class Dense final : public fused::Stage {
 // In products of one tile, one strip of the source and one of the target.
 std::vector<Index> Dense::work_shares(int threads, bool backward) const {
   const Pass cut = pass(backward);
-  const std::vector<Sweep> sweeps = plan_sweeps(cut, threads, true, backward);
+  const std::vector<Sweep> sweeps = sweeps_for(cut, threads, true, backward);
   const int team = fused::busy_threads(scratch_floats(cut, sweeps), threads);
   std::vector<Index> shares(threads);
   for (const Sweep& sweep : sweeps) {
