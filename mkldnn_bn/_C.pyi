@@ -108,6 +108,17 @@ def dense_stage(
     channels_last_weight: bool,
     /,
 ) -> Stage: ...
+def pool_stage(
+    shape: Sequence[int],
+    planar: bool,
+    outputs: Sequence[int],
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    maximum: bool,
+    counts_padding: bool,
+    /,
+) -> Stage: ...
 
 class Closer(Enum):
     stage = 0
@@ -129,7 +140,7 @@ class StagePlan:
     def forward(
         self,
         input: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         measure: bool,
         norm: tuple[Plan, Operands, Options, NormState | None] | None,

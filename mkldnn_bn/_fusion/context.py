@@ -80,6 +80,8 @@ class FusionContext(Ordering):
             return self._run(function, value, args, kwargs)
         if op.kind == ops.DROP:
             return self._run(function, value, args, kwargs, reasons.DROPPED)
+        if op.module is not None:
+            return self._produce(op.module, value, surroundings)
         if op.kind == ops.PASS:
             return value
         return self._activate(function, op, value, args, kwargs)
@@ -205,7 +207,7 @@ class FusionContext(Ordering):
         norm = value if type(value) is PendingNorm else None
         if surroundings.explains and norm is not None:
             norm.goes_on(reasons.goes_to(type(module).__name__))
-        if type(module) is nn.Conv2d or type(module) is nn.Conv3d:
+        if type(module) in planning.READERS and not self._squeezes(module):
             plan = _plan(module, value, norm, surroundings)
             if type(plan) is Plan:
                 self.flush_ordered(value)
@@ -231,6 +233,9 @@ class FusionContext(Ordering):
         suits = surroundings.fuses and surroundings.mode == "eager" and squeeze.suits(tensor)
         self._factor = weakref.ref(tensor) if suits else None
         return tensor
+
+    def _squeezes(self, module: nn.Module) -> bool:
+        return self._factor is not None and type(module) is nn.AdaptiveAvgPool2d
 
     def averaging(self, function: Function) -> Function:
         """`function`, which may be about to take that mean."""
@@ -277,7 +282,7 @@ def _is_pending(value: object) -> bool:
 
 
 def _plan(
-    module: planning.Module, value: object, norm: PendingNorm | None, surroundings: Surroundings
+    module: nn.Module, value: object, norm: PendingNorm | None, surroundings: Surroundings
 ) -> Plan | str:
     """Computes `value`, unless it can be the stage's prologue."""
     if not surroundings.runs_stages:

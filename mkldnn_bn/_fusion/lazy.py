@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _norm
 from .._core.activations import NONE
 from .._core.call import Options
 from .._native.geometry import memory_format_of
 from .._norm import eager, recompute
-from .._stages import function, planning
+from .._stages import function
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, is_eager_cpu
 from ..modules import Fusable
@@ -244,11 +244,11 @@ class PendingNorm(LazyValue):
 
 
 class PendingStage(LazyValue):
-    """A convolution that a back end can run. It waits to see whether a layer reads its output."""
+    """An op that a back end can run. It waits to see whether a layer reads its output."""
 
     moments: Tensor | None = None  # of the output, if that layer wants them
 
-    def __init__(self, module: planning.Module, plan: Plan, input: object) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, input: object) -> None:
         """An `input` that is still pending must be able to serve as the prologue."""
         self.value, self.module, self.plan, self.input = None, module, plan, input
 

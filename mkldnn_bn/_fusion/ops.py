@@ -21,6 +21,7 @@ from . import originals
 PASS = "pass"  # returns its input
 ACTIVATION = "activation"
 DROP = "drop"  # passes, except in training
+POOL = "pool"  # a function that does what `module` does
 
 
 class OpInfo(NamedTuple):
@@ -30,6 +31,7 @@ class OpInfo(NamedTuple):
     in_place: bool = False
     may_drop: bool = False  # in training
     ranks: tuple[int, ...] = ()  # of the inputs that it takes, if not all
+    module: nn.Module | None = None
 
 
 Describe = Callable[[Any], OpInfo | None]
@@ -122,13 +124,28 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
         _FUNCTIONS[function] = _Entry(lambda a: _drop(a["p"], a["training"], ranks), (), arguments)
 
 
+@lru_cache(maxsize=256, typed=True)
+def _pool(cls: type[nn.Module], **arguments: object) -> OpInfo:
+    return OpInfo(POOL, module=cls(**arguments))
+
+
+def _know_pool(cls: type[nn.Module], name: str, **defaults: object) -> None:
+    def read(arguments: dict[str, Any]) -> OpInfo | None:
+        if is_dynamo_compiling() or next(iter(arguments.values())) is None:
+            return None
+        simple = all(type(each) in (int, bool, tuple, type(None)) for each in arguments.values())
+        return _pool(cls, **arguments) if simple else None
+
+    for _, _, function in originals.of(F, name):
+        _FUNCTIONS[function] = _Entry(read, _CLASSES[cls].relies_on, defaults)
+
+
 def _know_torch() -> None:
     for name in (*activations.NAMES, activations.PRELU.name):
         _know_activation(name)
     _know(nn.Identity, lambda _: OpInfo(PASS))
     for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
         _know_dropout(suffix, ranks)
-    _FUNCTIONS.pop(None, None)
     _know(nn.Linear, produces, "linear")
     _know(nn.AdaptiveAvgPool2d, produces, "adaptive_avg_pool2d")
     sigmoid = originals.of(nn.Sigmoid, "forward") + originals.of(torch, "sigmoid")
@@ -141,12 +158,18 @@ def _know_torch() -> None:
             ("MaxPool", "max_pool"),
         ):
             _know(getattr(nn, cls + rank), produces, called + rank)
+    window = {"kernel_size": None, "stride": None, "padding": 0}
+    _know_pool(nn.MaxPool2d, "max_pool2d", **window, dilation=1, ceil_mode=False)
+    _know_pool(nn.AvgPool2d, "avg_pool2d", **window, ceil_mode=False, count_include_pad=True)
+    _know_pool(nn.AdaptiveAvgPool2d, "adaptive_avg_pool2d", output_size=None)
+    _FUNCTIONS.pop(None, None)
 
 
 _know_torch()
 FUNCTION_NAMES = frozenset(
     {name for kind in KINDS.values() for name in kind.functions}
     | {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+    | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
 )
 # The ways to write a sum, and whether each works in place.
 ADDS = {operator.add: False, operator.iadd: True} | {

@@ -12,6 +12,7 @@ from .library import _C
 Kernels = _C.Stage
 NativePlan = _C.StagePlan
 Closer = _C.Closer
+pool_kernels = _C.pool_stage
 
 
 def depthwise_kernels(input: Geometry, size: int, stride: int, padding: tuple[int, ...]) -> Kernels:
@@ -39,13 +40,13 @@ def moments_spec(channels: int) -> _C.TensorSpec:
 
 
 def native_plan(
-    kernels: Kernels, input: Geometry, output: Geometry, weight: Geometry
+    kernels: Kernels, input: Geometry, output: Geometry, weight: Geometry | None
 ) -> NativePlan:
     return NativePlan(
         kernels,
         input=input.spec,
         output=output.spec,
-        weight=weight.spec,
+        weight=weight.spec if weight else vector_spec(0, torch.float32),
         bias=vector_spec(output.shape[1], torch.float32),
         input_moments=moments_spec(input.shape[1]),
         moments=moments_spec(output.shape[1]),

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 
 from .._native import stages
-from .interface import StageOp
+from .convolution import Convolution
 
 NAME = "depthwise"
+KIND = Convolution
 GAINS_ALONE = False
 _MAX_WIDTH = 2048  # each thread keeps several whole rows
 
 
-def claims(op: StageOp) -> bool:
+def claims(op: Convolution) -> bool:
     return op.groups == op.input.shape[1] == op.output.shape[1] > 1
 
 
-def unsupported(op: StageOp) -> str | None:
+def unsupported(op: Convolution) -> str | None:
     if op.size not in ((3, 3), (5, 5), (7, 7)):
         return "its filter is not 3 x 3, 5 x 5 or 7 x 7"
     if op.stride not in ((1, 1), (2, 2)):
@@ -32,7 +33,7 @@ def unsupported(op: StageOp) -> str | None:
     return None
 
 
-def is_profitable(op: StageOp) -> bool:
+def is_profitable(op: Convolution) -> bool:
     """torch is at its best on 3 x 3 filters in channels-last."""
     values, (_, channels, _, width) = math.prod(op.input.shape), op.input.shape
     if op.planar or op.size[0] > 3:
@@ -40,5 +41,5 @@ def is_profitable(op: StageOp) -> bool:
     return values >= 1 << 19 and channels >= 16 and width <= 256
 
 
-def kernels(op: StageOp) -> stages.Kernels:
+def kernels(op: Convolution) -> stages.Kernels:
     return stages.depthwise_kernels(op.input, op.size[0], op.stride[0], op.padding)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _compat, _norm
 from .._core import settings
@@ -21,7 +21,6 @@ from .._native.stages import Closer
 from .._norm import eager, higher_order, reference, shared
 from ..layout import is_eager_cpu
 from .interface import Plan, StageOp
-from .planning import Module
 
 # The call of the norm before a stage, which has no residual or slope, and can be prepared.
 Prologue = tuple[Operands, Options]
@@ -37,11 +36,11 @@ class _Norm(NamedTuple):
 
 
 def run(
-    plan: Plan, module: Module, source: Tensor | Prologue, reader: object, measure: bool
+    plan: Plan, module: nn.Module, source: Tensor | Prologue, reader: object, measure: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, with `measure`, its moments. Then only the layer `reader` may see either."""
-    weight, bias = _compat.weight_and_bias(module)
-    if weight.dtype != torch.float32:
+    weight, bias = _compat.weight_and_bias(module) if plan.op.weight else (None, None)
+    if weight is not None and weight.dtype != torch.float32:
         weight, bias = weight.float(), None if bias is None else bias.float()
     leaves: tuple[Tensor | None, ...]
     if isinstance(source, Tensor):
@@ -60,19 +59,19 @@ def run(
 
 
 def _forward(
-    plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None, measure: bool, norm: Any
+    plan: Plan, input: Tensor, weight: Any, bias: Tensor | None, measure: bool, norm: Any
 ) -> tuple[Tensor, Tensor | None, Any]:
     name, op = f"mkldnn_bn::{plan.backend.NAME}", plan.op
     result = _compat.profiled(name, plan.native.forward, input, weight, bias, measure, norm)
     if result is None:  # a tensor does not lie as planned
         bias = conform_vector(bias, op.output.shape[1], torch.float32)
-        fitting = (conform(input, op.input), conform(weight, op.weight), bias)
+        fitting = (conform(input, op.input), op.weight and conform(weight, op.weight), bias)
         result = _compat.profiled(name, plan.native.forward, *fitting, measure, norm)
     return result  # type: ignore[no-any-return]
 
 
 def _forward_with_norm(
-    plan: Plan, prologue: Prologue, weight: Tensor, bias: Tensor | None, measure: bool
+    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, measure: bool
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
     operands, options = prologue
     result = ranks = None
@@ -97,7 +96,7 @@ def _forward_with_norm(
 
 
 def _record(direction: str, plan: Plan, norm: _Norm | None, modules: tuple[object, ...]) -> None:
-    """`modules` are the layer before, the convolution and the layer after."""
+    """`modules` are the layer before, the stage's own and the layer after."""
     if norm is not None:
         norm.plan.record(direction, norm.state, False, modules[0])
     input, records = plan.op.input, settings.current.records
@@ -114,7 +113,7 @@ class MkldnnBnStage(torch.autograd.Function):
         input_moments: Tensor | None,
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         ran: tuple[Plan, _Norm | None, Tensor, Tensor | None],
     ) -> tuple[Tensor, Tensor | None]:
@@ -141,7 +140,12 @@ class MkldnnBnStage(torch.autograd.Function):
             input, weight, output, moments, _ = saved
             output = None if grad_moments is None else conform(output, op.output)
             moments = conform_vector(moments, 1 + 2 * op.output.shape[1], torch.float64)
-            fitting = (conform(input, op.input), conform(weight, op.weight), output, moments)
+            fitting = (
+                conform(input, op.input),
+                op.weight and conform(weight, op.weight),
+                output,
+                moments,
+            )
             incoming = (conform(grad_output, op.output), grad_moments)
             gradients = _compat.profiled(name, plan.native.backward, fitting, incoming, *rest)
         if settings.current.records is not None:
@@ -170,10 +174,7 @@ def _differentiable(
         forward = higher_order.Forward(norm.plan, norm.state, Saved(input), norm_weight, norm.bias)
         activated = reference.forward(*higher_order.call_of(forward, input))[0]
     wanted = (any(needs[:4]), *needs[4:])
-    geometry = (op.stride, op.padding, op.dilation, False, [0] * len(op.size), op.groups)
-    gradients = torch.ops.aten.convolution_backward(
-        dy, activated.float(), weight, op.output.shape[1:2], *geometry, wanted
-    )
+    gradients = op.torch_backward(dy, activated.float(), weight, wanted)
     dx, dw, db = (each if need else None for each, need in zip(gradients, wanted, strict=True))
     if norm is None or dx is None:
         return dx, None, None, None, dw, db

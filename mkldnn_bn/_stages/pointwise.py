@@ -5,17 +5,18 @@ from __future__ import annotations
 import torch
 
 from .._native import stages
-from .interface import StageOp
+from .convolution import Convolution
 
 NAME = "pointwise"
+KIND = Convolution
 GAINS_ALONE = False
 
 
-def claims(op: StageOp) -> bool:
+def claims(op: Convolution) -> bool:
     return op.groups == 1 and op.size == (1, 1)
 
 
-def unsupported(op: StageOp) -> str | None:
+def unsupported(op: Convolution) -> str | None:
     if max(op.stride) > 1:
         return "it is strided"
     if max(op.padding) > 0:
@@ -25,11 +26,11 @@ def unsupported(op: StageOp) -> str | None:
     return None
 
 
-def is_profitable(op: StageOp) -> bool:
+def is_profitable(op: Convolution) -> bool:
     """A narrow input leaves most of a vector empty, and a large weight needs enough positions."""
     batch, inputs, height, width = op.input.shape
     return inputs >= 16 and height * width > 1 and batch * height * width >= 64
 
 
-def kernels(op: StageOp) -> stages.Kernels:
+def kernels(op: Convolution) -> stages.Kernels:
     return stages.dense_kernels(op.input, op.weight, op.padding)

@@ -7,18 +7,19 @@ import math
 import torch
 
 from .._native import stages
-from .interface import StageOp
+from .convolution import Convolution
 
 NAME = "winograd"
+KIND = Convolution
 GAINS_ALONE = True
 _TILE = 4  # the side of the square of outputs that one transform makes
 
 
-def claims(op: StageOp) -> bool:
+def claims(op: Convolution) -> bool:
     return op.groups == 1 and op.size in ((3, 3), (3, 3, 3), (1, 3, 3))
 
 
-def unsupported(op: StageOp) -> str | None:
+def unsupported(op: Convolution) -> str | None:
     if max(op.stride) > 1:
         return "it is strided"
     if max(op.dilation) > 1:
@@ -30,7 +31,7 @@ def unsupported(op: StageOp) -> str | None:
     return None
 
 
-def is_profitable(op: StageOp) -> bool:
+def is_profitable(op: Convolution) -> bool:
     """Narrow inputs leave too few products to pay for the transforms. So do tiles that lie mostly
     outside the image, and, for a large weight, few tiles."""
     *others, height, width = (op.output.shape[0], *op.output.shape[2:])
@@ -43,5 +44,5 @@ def is_profitable(op: StageOp) -> bool:
     )
 
 
-def kernels(op: StageOp) -> stages.Kernels:
+def kernels(op: Convolution) -> stages.Kernels:
     return stages.dense_kernels(op.input, op.weight, op.padding)

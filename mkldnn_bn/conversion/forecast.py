@@ -111,7 +111,7 @@ class _Seer:
             return self._unknown_code(values)
         if op.kind in (ops.PASS, ops.DROP):
             return values | (self.force(values) if op.may_drop else set())
-        self.force(values, op.activation.name)
+        self.force(values, op.activation.name if op.kind == ops.ACTIVATION else None)
         self._barriers += op.in_place and not all(isinstance(v, _Unseen) for v in values)
         return {_Unseen()}
 

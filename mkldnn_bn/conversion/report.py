@@ -26,7 +26,7 @@ class _Fields(NamedTuple):
 class Row(_Fields):
     """Its other attributes stand outside the tuple, which programs unpack."""
 
-    stage_before: str | None = None  # the kind of fused convolution that makes its input
+    stage_before: str | None = None  # the back end of the fused op that makes its input
     stage_after: str | None = None  # and of the one that applies it while reading
 
     @property

@@ -13,12 +13,13 @@ struct Build {
   fused::KernelFactory* fused;
   dense::KernelFactory* dense;
   depthwise::KernelFactory* depthwise;
+  pool::KernelFactory* pool;
 };
 
 #define MKLDNN_BN_BUILD(isa, lanes)                                         \
   Build {                                                                   \
     #isa, lanes, isa##_kernels, fused::isa##_kernels, dense::isa##_kernels, \
-        depthwise::isa##_kernels                                            \
+        depthwise::isa##_kernels, pool::isa##_kernels                       \
   }
 
 const std::vector<Build>& builds() {
@@ -80,5 +81,7 @@ dense::Kernels select_kernels(const dense::Choice& choice) {
 depthwise::Kernels select_kernels(const depthwise::Choice& choice) {
   return current().load()->depthwise(choice);
 }
+
+pool::Kernels select_kernels(const pool::Choice& choice) { return current().load()->pool(choice); }
 
 }  // namespace mkldnn_bn::simd

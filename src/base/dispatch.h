@@ -7,6 +7,7 @@
 #include "conv/dense/kernels.h"
 #include "conv/depthwise/kernels.h"
 #include "norm/kernels.h"
+#include "pool/kernels.h"
 
 namespace mkldnn_bn::simd {
 
@@ -22,5 +23,6 @@ Kernels select_kernels(DType dtype, Activation activation, bool masked);
 fused::Kernels select_kernels(const fused::Choice& choice);
 dense::Kernels select_kernels(const dense::Choice& choice);
 depthwise::Kernels select_kernels(const depthwise::Choice& choice);
+pool::Kernels select_kernels(const pool::Choice& choice);
 
 }  // namespace mkldnn_bn::simd

@@ -12,6 +12,7 @@
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "plan.h"
+#include "pool/stage.h"
 
 namespace mkldnn_bn::python {
 namespace {
@@ -56,6 +57,10 @@ struct StagePlan {
     }
   }
 
+  [[nodiscard]] bool lacks_weight(const fused::Operands& call) const {
+    return stage->weights > 0 && !call.weight;
+  }
+
   void lend(NormState& state, fused::Operands& call) const {
     if (state.channels() != stage->input.channels) {
       throw py::value_error("the state has other channels");
@@ -74,7 +79,7 @@ struct StagePlan {
     call.input = find(input, x);
     call.weight = find(weight, w);
     call.bias = find(bias, b);
-    if (!find.found || !call.input || !call.weight) return py::none();
+    if (!find.found || !call.input || lacks_weight(call)) return py::none();
     const NewTensor result = output.make();
     const NewTensor row = measure ? moments.make() : NewTensor{};
     call.output = result.data;
@@ -112,7 +117,7 @@ struct StagePlan {
       call.grad_moments = static_cast<double*>(moments.require(incoming[1]));
       if (!call.output) return py::none();
     }
-    if (!find.found || !call.input || !call.weight || !call.grad_output) return py::none();
+    if (!find.found || !call.input || lacks_weight(call) || !call.grad_output) return py::none();
 
     const TensorSpec* vector = state ? &state->plan().vector : nullptr;
     const std::array<const TensorSpec*, 6> specs{
@@ -195,6 +200,15 @@ void bind_stages(py::module_& module) {
                                padding[1], padding[2], channels_last};
     const fused::Image input = image_of(shape, planar, "float32");
     return Shared(dense::make_stage(input, shape.size() == 5 ? shape[2] : 1, filter));
+  });
+  using Pair = std::array<Index, 2>;
+  module.def("pool_stage", [](Sizes shape, bool planar, Pair outputs, Pair size, Pair stride,
+                              Pair padding, bool maximum, bool counts_padding) {
+    const fused::Image input = image_of(shape, planar, "float32");
+    const auto axis = [&](int i, Index inputs) {
+      return pool::Axis{size[i], stride[i], padding[i], inputs, outputs[i], counts_padding};
+    };
+    return Shared(pool::make_stage(input, axis(0, input.height), axis(1, input.width), maximum));
   });
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)

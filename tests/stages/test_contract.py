@@ -1,11 +1,11 @@
-"""What every stage must do. A new back end joins by an entry in `CONVOLUTIONS`."""
+"""What every stage must do. A new back end joins by an entry in `STAGES`."""
 
 import copy
 import itertools
 
 import pytest
 import torch
-from chains import CONVOLUTIONS, LAYOUTS, around, chain, check, pair, stages_in, step
+from chains import LAYOUTS, STAGES, around, chain, check, pair, penalty, stages_in, step
 from helpers import assert_close, error
 from torch import nn
 from torch.nn import functional as F
@@ -15,6 +15,7 @@ import mkldnn_bn
 from mkldnn_bn._core.activations import KINDS, NAMES
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._stages import BACKENDS
+from mkldnn_bn._stages.convolution import Convolution
 
 pytestmark = pytest.mark.usefixtures("any_size")
 SHAPES = [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (5, 80, 17, 8)]
@@ -22,6 +23,11 @@ SHAPES = [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (5, 80, 17, 8)]
 
 @pytest.fixture(params=[backend.NAME for backend in BACKENDS])
 def stage(request):
+    return request.param
+
+
+@pytest.fixture(params=[backend.NAME for backend in BACKENDS if backend.KIND is Convolution])
+def convolution(request):
     return request.param
 
 
@@ -50,7 +56,7 @@ def test_either_layer_in_every_mode(stage, before, after, mode, layout):
     report = mkldnn_bn.explain(ours, x)
     expected = [(None, stage)] * before + [(stage, None)] * after
     assert [(row.stage_before, row.stage_after) for row in report] == expected
-    assert [row[1:] for row in report.convolutions] == [(stage, "")]
+    assert [row[1:] for row in report.convolutions] == [(stage, "")] * (stage != "pooling")
 
 
 @pytest.mark.parametrize("name", ["none", *NAMES])
@@ -62,11 +68,11 @@ def test_every_activation(isa, stage, name):
 
 def two_stages(first, second, channels=18):
     """The layer between them has no pass of its own, in either direction."""
-    conv = CONVOLUTIONS[first](channels, bias=False)
+    conv = STAGES[first](channels, bias=False)
     return nn.Sequential(*around(conv, after=False), *chain(second, conv.out_channels))
 
 
-@pytest.mark.parametrize("second", CONVOLUTIONS)
+@pytest.mark.parametrize("second", STAGES)
 def test_any_two_stages_compose(stage, second, layout):
     ours, stock, x = pair(two_stages(stage, second), (3, 18, 21, 18), layout)
     for _ in range(2):  # later calls take a shorter way
@@ -94,11 +100,12 @@ def test_large_mean_that_reaches_the_convolution(stage, layout):
 
 
 def test_only_the_gradients_that_are_asked_for(stage):
-    for wanted in itertools.product([False, True], repeat=4):
+    count = 2 + len(list(STAGES[stage](8, bias=True).parameters()))
+    for wanted in itertools.product([False, True], repeat=count):
         ours, stock, x = pair(chain(stage, 8, True, after=False), (2, 8, 6, 6))
         outputs = []
         for model, input in ((ours, x), (stock, x.double())):
-            owners = (input, model[0], model[2].weight, model[2].bias)
+            owners = (input, model[0], *model[2].parameters())
             for owner, needed in zip(owners, wanted, strict=True):
                 owner.requires_grad_(needed)
             leaves = [t for t in (input, *model.parameters()) if t.requires_grad]
@@ -108,13 +115,9 @@ def test_only_the_gradients_that_are_asked_for(stage):
             assert_close(actual, expected, "simd")
 
 
-def penalty(model, x):
-    return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
-
-
 def twice(model, x):
     y = model(x)
-    torch.autograd.grad(y.sum(), model[2].weight, retain_graph=True)
+    torch.autograd.grad(y.sum(), model[0].weight, retain_graph=True)
     return y
 
 
@@ -164,10 +167,10 @@ def test_output_may_be_changed_in_place(stage):
         assert_close(actual[name], expected, "simd", name)
 
 
-@pytest.mark.parametrize("changed", ["input", "0.weight", "2.weight"])
-def test_change_in_place_before_backward_raises_as_in_stock(stage, changed):
+def test_change_in_place_before_backward_raises_as_in_stock(stage):
     ours, stock, x = pair(chain(stage, 8), (2, 8, 6, 6))
-    for model, input in ((ours, x.clone()), (stock, x.double())):
+    names = ["input", *(name for name, _ in ours.named_parameters() if name.endswith("weight"))]
+    for changed, (model, input) in itertools.product(names, [(ours, x), (stock, x.double())]):
         loss = model(input).sum()
         with torch.no_grad():
             {"input": input, **dict(model.named_parameters())}[changed].add_(1)
@@ -175,15 +178,15 @@ def test_change_in_place_before_backward_raises_as_in_stock(stage, changed):
             loss.backward()
 
 
-def test_weight_changed_through_data_is_seen(stage):
-    ours, stock, x = pair(chain(stage, 8), (2, 8, 6, 6))
-    check(ours, stock, x, stage)
+def test_weight_changed_through_data_is_seen(convolution):
+    ours, stock, x = pair(chain(convolution, 8), (2, 8, 6, 6))
+    check(ours, stock, x, convolution)
     for model in (ours, stock):
         model[2].weight.data[0].neg_()
-    check(ours, stock, x, stage)
+    check(ours, stock, x, convolution)
     for model in (ours, stock):  # and one that lies in no usual way
         model[2].weight.data = model[2].weight.data.repeat(1, 1, 1, 2)[..., ::2]
-    check(ours, stock, x, stage)
+    check(ours, stock, x, convolution)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e30])
@@ -194,8 +197,8 @@ def test_one_sample_never_reaches_another_in_eval_mode(isa, stage, layout, value
 
 
 @pytest.mark.parametrize("change", ["hook", "parametrisation", "patch", "format", "subclass"])
-def test_changed_convolution_runs_as_written(stage, change, monkeypatch):
-    ours, stock, x = pair(chain(stage, 8), (3, 8, 9, 9))
+def test_changed_convolution_runs_as_written(convolution, change, monkeypatch):
+    ours, stock, x = pair(chain(convolution, 8), (3, 8, 9, 9))
     for model in (ours, stock):
         if change == "hook":
             model[2].register_forward_hook(lambda _, __, y: y.flip(3))
@@ -223,34 +226,34 @@ def test_hook_beside_a_stage_sees_stocks_values(stage, hooked, layout):
         assert actual.stride() == expected.stride()
 
 
-def test_convolution_that_touches_no_norm_stays_torchs(stage):
-    model = nn.Sequential(nn.BatchNorm2d(8), nn.Tanh(), CONVOLUTIONS[stage](8))
+def test_convolution_that_touches_no_norm_stays_torchs(convolution):
+    model = nn.Sequential(nn.BatchNorm2d(8), nn.Tanh(), STAGES[convolution](8))
     ours, stock, x = pair(model, (3, 8, 9, 9))
     check(ours, stock, x)
     assert "norm layer on either side" in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
-def test_small_input_stays_with_torch(stage, monkeypatch):
+def test_small_input_stays_with_torch(convolution, monkeypatch):
     monkeypatch.undo()
-    ours, stock, x = pair(chain(stage, 2), (2, 2, 4, 4))
+    ours, stock, x = pair(chain(convolution, 2), (2, 2, 4, 4))
     check(ours, stock, x)
     assert "as fast" in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
-def test_wrong_input_raises_what_stock_raises(stage):
-    ours, _, x = pair(chain(stage, 8, before=False), (3, 8, 9, 9))
+def test_wrong_input_raises_what_stock_raises(convolution):
+    ours, _, x = pair(chain(convolution, 8, before=False), (3, 8, 9, 9))
     for bad in (x[:, :5], x[..., :0], x.double(), x.bfloat16(), x[0, 0]):
         with pytest.raises(RuntimeError):
             ours(bad)
     assert ours[1].num_batches_tracked == 0
 
 
-def test_autocast_is_no_further_from_float64_than_stock(isa, stage, layout):
-    ours, wide, x = pair(chain(stage, 27), (4, 27, 19, 21), layout)
+def test_autocast_is_no_further_from_float64_than_stock(isa, convolution, layout):
+    ours, wide, x = pair(chain(convolution, 27), (4, 27, 19, 21), layout)
     stock, x = copy.deepcopy(wide).float(), x.bfloat16()
     with recording() as records:
         actual, theirs = (step(m, x, torch.autocast("cpu")(m)) for m in (ours, stock))
-    assert bool(stages_in(records)) == (stage == "depthwise")
+    assert bool(stages_in(records)) == (convolution == "depthwise")
     assert actual["output"].dtype == torch.bfloat16
     expected = step(wide, x.double())
     errors = [sum(error(results[n], expected[n]) for n in expected) for results in (actual, theirs)]

@@ -1,4 +1,4 @@
-"""A convolution between norm layers, and its comparison with float64."""
+"""A stage between norm layers, and its comparison with float64."""
 
 import copy
 
@@ -11,12 +11,18 @@ from mkldnn_bn._core.settings import recording
 from mkldnn_bn._stages import planning
 
 LAYOUTS = ["contiguous", "channels_last"]
-# A typical convolution of each back end, for some number of input channels.
-CONVOLUTIONS = {
+# A typical module of each back end, for some number of input channels.
+STAGES = {
     "depthwise": lambda c, **options: nn.Conv2d(c, c, 5, 2, 2, groups=c, **options),
     "winograd": lambda c, **options: nn.Conv2d(c, c + 5, 3, padding=1, **options),
     "pointwise": lambda c, **options: nn.Conv2d(c, c + 5, 1, **options),
+    "pooling": lambda c, **_: with_channels(nn.AvgPool2d(3, 2, 1), c),
 }
+
+
+def with_channels(pool, channels):
+    pool.in_channels = pool.out_channels = channels
+    return pool
 
 
 def around(conv, before=True, after=True, activation=nn.SiLU):
@@ -27,7 +33,7 @@ def around(conv, before=True, after=True, activation=nn.SiLU):
 
 
 def chain(stage, channels, bias=False, **options):
-    return around(CONVOLUTIONS[stage](channels, bias=bias), **options)
+    return around(STAGES[stage](channels, bias=bias), **options)
 
 
 def step(model, x, call=None):
@@ -41,6 +47,10 @@ def step(model, x, call=None):
         **dict(zip(leaves, gradients, strict=True)),
         **dict(model.named_buffers()),
     }
+
+
+def penalty(model, x):
+    return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
 
 
 def pair(model, shape, layout="channels_last", mean=0.5, **options):

@@ -1,0 +1,89 @@
+// The build compiles this file once per instruction set, and names each copy's entry point
+// MKLDNN_BN_KERNELS.
+#include "kernels.h"
+
+#include "fused/strips.h"
+
+namespace mkldnn_bn::pool {
+namespace {
+
+using namespace fused;
+
+// Calls `visit(output, its columns)` for each window of the row.
+template <class Visit>
+MKLDNN_BN_INLINE void for_each_window(const Crossing& c, Lookahead& ahead, Visit visit) {
+  for (Index output = 0; output < c.columns.outputs; ++output) {
+    if (output % 8 == 0) fetch(ahead);
+    visit(output, extent(c.columns, output));
+  }
+}
+
+// The number of the row's first place in a window.
+MKLDNN_BN_INLINE V first_place(const Crossing& c) {
+  return splat<V>(static_cast<double>((c.row - c.rows.first) * c.columns.size));
+}
+
+MKLDNN_BN_INLINE V share(const Crossing& c, Extent columns) {
+  return splat<V>(1.F / static_cast<float>(c.rows.count * columns.count));
+}
+
+// As in torch, the first of equal values wins, and the last NaN.
+void reduce_maximum(const Crossing& shared, Lookahead& ahead) {
+  const Crossing c = shared;
+  const bool starts = c.row == c.rows.first;
+  const V first = first_place(c);
+  for_each_window(c, ahead, [&](Index output, Extent columns) {
+    V best = starts ? splat<V>(-__builtin_inf()) : at(c.outputs, output);
+    V winner = starts || !c.winners ? V{} : at(c.winners, output);
+    V place = first;
+    for (Index x = columns.first; x < columns.end; ++x, place += 1) {
+      const V value = at(c.inputs, x);
+      const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression)
+      best = wins ? value : best;
+      if (c.winners) winner = wins ? place : winner;
+    }
+    store(c.outputs + output * kLanes, best);
+    if (c.winners) store(c.winners + output * kLanes, winner);
+  });
+}
+
+void spread_maximum(const Crossing& shared, Lookahead& ahead) {
+  const Crossing c = shared;
+  const V first = first_place(c);
+  for_each_window(c, ahead, [&](Index output, Extent columns) {
+    const V gradient = at(c.outputs, output), winner = at(c.winners, output);
+    V place = first;
+    for (Index x = columns.first; x < columns.end; ++x, place += 1) {
+      store(c.inputs + x * kLanes, at(c.inputs, x) + (winner == place ? gradient : V{}));
+    }
+  });
+}
+
+void reduce_average(const Crossing& shared, Lookahead& ahead) {
+  const Crossing c = shared;
+  for_each_window(c, ahead, [&](Index output, Extent columns) {
+    V sum{};
+    for (Index x = columns.first; x < columns.end; ++x) sum += at(c.inputs, x);
+    if (c.row > c.rows.first) sum += at(c.outputs, output);
+    store(c.outputs + output * kLanes, c.row + 1 < c.rows.end ? sum : sum * share(c, columns));
+  });
+}
+
+void spread_average(const Crossing& shared, Lookahead& ahead) {
+  const Crossing c = shared;
+  for_each_window(c, ahead, [&](Index output, Extent columns) {
+    const V gradient = at(c.outputs, output) * share(c, columns);
+    for (Index x = columns.first; x < columns.end; ++x) {
+      store(c.inputs + x * kLanes, at(c.inputs, x) + gradient);
+    }
+  });
+}
+
+}  // namespace
+
+Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
+  if (choice.maximum) return {reduce_maximum, spread_maximum};
+  return {reduce_average, spread_average};
+}
+
+}  // namespace mkldnn_bn::pool

@@ -1,0 +1,15 @@
+// Max or average pooling over the rows and columns of each channel.
+#pragma once
+
+#include <memory>
+
+#include "fused/stage.h"
+#include "kernels.h"
+
+namespace mkldnn_bn::pool {
+
+// Throws std::invalid_argument unless every window covers some of the input.
+std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, const Axis& rows,
+                                         const Axis& columns, bool maximum);
+
+}  // namespace mkldnn_bn::pool
