@@ -3,18 +3,16 @@
 #include <omp.h>
 #include <pthread.h>
 
-#include <atomic>
-
 namespace mkldnn_bn {
 namespace {
 
 constexpr Index kSerialBytes = Index{96} << 10;
 
 // A forked child inherits libgomp's record of its parent's threads but not the threads, and would
-// wait for them for ever.
-std::atomic<bool> lost_threads{false};
+// wait for them for ever. That record belongs to the thread that forked; a new one has its own.
+thread_local bool lost_threads = false;
 
-std::atomic<bool> forked{false};
+thread_local bool forked = false;
 [[maybe_unused]] const int kWatching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 void watch_for_fork() {
