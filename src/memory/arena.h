@@ -13,6 +13,8 @@ constexpr std::size_t kMinBytes = std::size_t{128} << 10U;
 
 // A block that starts on a page. Null if there is no memory even after the idle part is returned.
 void* acquire(std::size_t size) noexcept;
+// A tensor was made elsewhere. A long run of those shows that the idle memory is no longer needed.
+void note_small_tensor() noexcept;
 // Whether `data` is the start of a block that has not been released.
 bool owns(const void* data) noexcept;
 // Takes a block back. False, having done nothing, for any other pointer.

@@ -38,6 +38,12 @@ Span SpanSet::first_within(Span span) const {
   return {std::max(span.begin, found->second), std::min(span.end, found->first)};
 }
 
+Span SpanSet::run_with(std::uintptr_t address) const {
+  const auto found = by_end_.upper_bound(address);
+  return found == by_end_.end() || found->second > address ? Span{}
+                                                           : Span{found->second, found->first};
+}
+
 Span SpanSet::last() const {
   return by_end_.empty() ? Span{} : Span{by_end_.rbegin()->second, by_end_.rbegin()->first};
 }

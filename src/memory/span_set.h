@@ -30,9 +30,11 @@ class SpanSet {
   [[nodiscard]] Span best_fit(std::size_t size) const;
   // The lowest run of members within `span`.
   [[nodiscard]] Span first_within(Span span) const;
+  [[nodiscard]] Span run_with(std::uintptr_t address) const;
   [[nodiscard]] Span last() const;
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] std::size_t runs() const { return by_end_.size(); }
 
   template <class Visit>
   void for_each(Visit visit) const {

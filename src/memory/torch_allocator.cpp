@@ -53,6 +53,7 @@ struct ArenaAllocator final : c10::Allocator {
         return block;
       }
     }
+    arena::note_small_tensor();
     try {
       return previous->allocate(size);
     } catch (...) {

@@ -126,8 +126,8 @@ void bind_arena(py::module_& module) {
   module.def("set_arena_limit", arena::set_limit);
   module.def("empty_arena", arena::empty);
   module.def("drain_arena", arena::drain);
-  module.def("headroom", [](const std::string& root) {
-    const Headroom headroom = read_headroom(root);
+  module.def("headroom", [](const std::string& root, std::uint64_t offered) {
+    const Headroom headroom = read_headroom(offered, root);
     return std::pair(headroom.total, headroom.available);
   });
   module.def("install_allocator", torch_allocator::install);

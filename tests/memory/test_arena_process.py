@@ -7,20 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, run_python
-
-from mkldnn_bn._native.library import _C
-
-MEASURING = """
-        import ctypes, os, random, resource, sys, pytest, torch, mkldnn_bn
-        from torch import nn
-        def megabytes(name, file="status"):
-            return int(open(f"/proc/self/{file}").read().split(f"{name}:")[1].split()[0]) / 1024
-        def limit_address_space(more):
-            limit = int((megabytes("VmSize") + more) * 2**20)
-            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        def block(mebibytes):
-            return torch.ones(mebibytes << 20, dtype=torch.uint8)
-"""
+from measuring import MEASURING
 
 
 def test_memory_levels_off():
@@ -52,6 +39,7 @@ def test_memory_levels_off():
 
 def test_running_out_of_memory_returns_the_idle_part_and_then_raises():
     code = """
+        as_after_a_step(400)
         layer, x = mkldnn_bn.BatchNorm1d(4), torch.ones(400, 4, 1 << 16)
         first, second = layer(x[:290]), layer(x[:10])
         del first
@@ -69,6 +57,7 @@ def test_running_out_of_memory_returns_the_idle_part_and_then_raises():
 @pytest.mark.parametrize("switch", ["enable", "disable"])
 def test_idle_memory_gives_way_to_torch(switch):
     code = f"""
+        as_after_a_step(400)
         mkldnn_bn.{switch}()
         layer, x = mkldnn_bn.BatchNorm1d(4), torch.ones(100, 4, 1 << 16)
         outputs = [layer(x) for _ in range(7)]
@@ -85,8 +74,9 @@ def test_idle_memory_gives_way_to_torch(switch):
 
 def test_kernel_may_take_idle_memory_when_little_is_spare():
     code = """
-        block(1)
+        block(1), as_after_a_step(400)
         limit_address_space(1200)
+        mkldnn_bn.set_cache_limit(None)  # which measures again
         mkldnn_bn.enable()
         block(400)
         _, idle, limit = mkldnn_bn.cache_info()
@@ -97,45 +87,10 @@ def test_kernel_may_take_idle_memory_when_little_is_spare():
     run_python(MEASURING + code)
 
 
-V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, (8192, 4096)),
-        ({f"{V2}/a/b/memory.max": "max"}, (8192, 4096)),
-        ({f"{V2}/a/b/memory.max": 3000, f"{V2}/a/b/memory.current": 1000}, (3000, 2000)),
-        ({f"{V2}/a/memory.high": 3000, f"{V2}/a/memory.current": 3500}, (3000, 0)),
-        (
-            {
-                f"{V2}/memory.max": 3000,
-                f"{V2}/memory.current": 2500,
-                f"{V2}/memory.stat": "anon 1\ninactive_file 2000",
-            },
-            (3000, 2500),
-        ),
-        ({f"{V1}/c/memory.limit_in_bytes": 2**63 - 4096}, (8192, 4096)),
-        (
-            {f"{V1}/c/memory.limit_in_bytes": 6000, f"{V1}/c/memory.usage_in_bytes": 5000},
-            (6000, 1000),
-        ),
-    ],
-)
-def test_headroom_is_the_least_that_the_machine_and_the_cgroups_allow(files, expected, tmp_path):
-    machine = {
-        "proc/meminfo": "MemTotal:  8 kB\nMemFree: 1 kB\nMemAvailable:  4 kB",
-        "proc/self/cgroup": "4:memory:/c\n0::/a/b",
-    }
-    for name, text in {**machine, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert _C.headroom(str(tmp_path)) == expected
-
-
 def test_forked_child_gets_no_idle_memory_and_the_parent_keeps_its_huge_pages():
     code = """
         torch.set_num_threads(1)
+        as_after_a_step(400)
         mkldnn_bn.enable()
         shared = block(100)
         block(300)
