@@ -1,14 +1,18 @@
 """The command line: `python -m mkldnn_bn`, with the commands `info`, `bench` and `run`."""
 
-from __future__ import annotations
-
-import argparse
 import sys
 
-from ._cli import bench, info, run
+from ._cli import run
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:  # before any import that the program should make for itself
+        return run.run(sys.argv[2:])
+
+    import argparse
+
+    from ._cli import bench, info
+
     parser = argparse.ArgumentParser(prog="python -m mkldnn_bn")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, CPU, instruction set, threads and OpenMP")
@@ -16,9 +20,7 @@ def main() -> None:
         "bench", help="time our layer, or a whole model, beside stock PyTorch"
     )
     bench.add_arguments(timer)
-    runner = commands.add_parser("run", usage=run.USAGE, help="start a program with enable() on")
-    if sys.argv[1:2] == ["run"]:  # argparse must not read the program's own arguments
-        return run.run(runner, sys.argv[2:])
+    commands.add_parser("run", help=run.SUMMARY)
     arguments = parser.parse_args()
     if arguments.command == "info":
         print(info.report())

@@ -1,48 +1,60 @@
-"""`python -m mkldnn_bn run`: `enable()`, and then a program as `python` would start it."""
+"""`python -m mkldnn_bn run`: a program as `python` would start it, with `enable()` once it imports
+torch. Nothing here may import torch, or the rest of the package."""
 
-from __future__ import annotations
-
-import argparse
 import builtins
-import multiprocessing
 import os
-import pkgutil
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
 
-from .. import process
+from .startup import sitecustomize
 
-USAGE = "python -m mkldnn_bn run (SCRIPT | -m MODULE) [ARGS ...]"
-
-
-class _EnableInWorkers:
-    """A spawned worker unpickles its parent's settings before it runs anything."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _enable, ()
+USAGE = "python -m mkldnn_bn run [--verbose] (SCRIPT | -m MODULE) [ARGS ...]"
+SUMMARY = "start a program with enable() on"
 
 
-def _enable() -> _EnableInWorkers:
-    process.enable()
-    return _EnableInWorkers()
+def _refuse(arguments: list[str], message: str) -> None:
+    import argparse
+
+    parser = argparse.ArgumentParser("python -m mkldnn_bn run", USAGE, SUMMARY)
+    parser.add_argument("--verbose", action="store_true", help="say what was enabled, and what ran")
+    parser.parse_args(arguments)  # which answers --help
+    parser.error(message)
 
 
-def run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+def _watch_for_torch(verbose: bool) -> None:
+    """In this process, and in every Python that it starts."""
+    os.environ[sitecustomize.VARIABLE] = f"{'verbose' if verbose else 'quiet'}:{sys.prefix}"
+    folders = [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if "torch" in sys.modules:  # `main` was called by a program of the user's
+        from . import enabling
+
+        return enabling.start(verbose)
+    # The package has not been set up, so the program's own import must start afresh.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "mkldnn_bn"]:
+        del sys.modules[name]
+    sys.meta_path[:] = [each for each in sys.meta_path if type(each).__module__ != "sitecustomize"]
+    sitecustomize.watch()
+
+
+def run(arguments: list[str]) -> None:
+    verbose = arguments[:1] == ["--verbose"]
+    arguments = arguments[verbose:]
     as_module = arguments[:1] == ["-m"]
     target, *rest = arguments[as_module:] or [""]
     if not target or target.startswith("-"):
-        parser.parse_args(arguments[:1])  # which answers --help
-        parser.error("give a script, or -m and a module")
+        _refuse(arguments[:1], "give a script, or -m and a module")
     if not as_module and not os.access(target, os.R_OK):
-        parser.error(f"cannot open {target!r}")
+        _refuse([], f"cannot open {target!r}")
 
-    multiprocessing.current_process()._config["mkldnn_bn"] = _enable()  # type: ignore[attr-defined]
+    _watch_for_torch(verbose)
     # Not `runpy.run_path`, which takes the program's `__main__` away again before its threads and
     # exit handlers have run.
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=builtins)
     sys.argv = [target, *rest]
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
@@ -51,7 +63,7 @@ def run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         return
     path = os.path.abspath(target)
     has_start = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    if pkgutil.get_importer(path) is not None:  # a folder or an archive
+    if os.path.isdir(path) or PathFinder.find_spec("__main__", [path]):  # a folder or an archive
         sys.path[:has_start] = [path]
         run_as_main("__main__", alter_argv=False)
         return

@@ -34,10 +34,11 @@ class Record(NamedTuple):
 
 
 class _Settings(threading.local):
+    records: list[Record] | None = None
+
     def __init__(self) -> None:
         self.engine = "auto"
         self.update_statistics = True
-        self.records: list[Record] | None = None
         self.obstacles: dict[object, str] | None = None  # to fusion, by module
         self.previous: list[Any] = []
 
@@ -99,6 +100,10 @@ def recording() -> Iterator[list[Record]]:
     records: list[Record] = []
     with _Override("records", records):
         yield records
+
+
+def record_everywhere(records: list[Record]) -> None:
+    _Settings.records = records
 
 
 @contextmanager

@@ -29,6 +29,10 @@ _library: torch.library.Library | None = None
 _serving = False
 
 
+def is_serving() -> bool:
+    return _serving
+
+
 def serve(on: bool) -> None:
     """The caller holds a lock."""
     global _library, _serving

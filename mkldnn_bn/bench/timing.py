@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,8 @@ class Timing(NamedTuple):
 
     @staticmethod
     def of(samples: Sequence[float]) -> Timing:
+        import statistics  # not with the package, since a program may have a module of that name
+
         low, median, high = statistics.quantiles(samples, method="inclusive")
         return Timing(median, (high - low) / median, len(samples))
 

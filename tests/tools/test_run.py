@@ -1,5 +1,8 @@
 """`python -m mkldnn_bn run` starts a program as `python` does."""
 
+import os
+import textwrap
+
 import pytest
 from helpers import run_python, torchrun
 
@@ -18,6 +21,7 @@ def facts():
 class Result:
     pass
 
+import torch
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply(is_enabled), is_enabled())
@@ -51,7 +55,7 @@ def test_program_sees_what_it_sees_under_python(folder, target):
 
 def test_under_torchrun(tmp_path):
     (script := tmp_path / "rank.py").write_text(
-        PROGRAM.partition("def facts")[0] + "print(is_enabled())"
+        PROGRAM.partition("def facts")[0] + "import torch; print(is_enabled())"
     )
     assert torchrun(2, "-m", "mkldnn_bn", "run", script).count("True") == 2
 
@@ -61,3 +65,76 @@ def test_bad_target_ends_with_a_message(command, capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         command("run", *arguments)
     assert "python -m mkldnn_bn run: error" in capsys.readouterr().err
+
+
+def run_script(folder, code, *options, cwd=None):
+    (folder / "train.py").write_text(PROGRAM.partition("def facts")[0] + textwrap.dedent(code))
+    return run_python(None, "-m", "mkldnn_bn", "run", *options, folder / "train.py", cwd=cwd)
+
+
+def test_script_sets_its_threads_and_forks(tmp_path):
+    code = """
+        import os, signal
+        assert "torch" not in sys.modules and "mkldnn_bn" not in sys.modules
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+        import torch
+        torch.ones(1 << 20).sin()
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(int(torch.ones(1 << 20).cos().sum() < 0))
+        print(os.wait()[1], torch.get_num_threads(), is_enabled())
+    """
+    assert run_script(tmp_path, code).stdout == "0 1 True\n"
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_modules_beside_the_script_are_the_scripts(tmp_path, inside):
+    (tmp_path / "statistics.py").write_text("OWN = True")
+    code = "import torch, statistics; print(statistics.OWN, is_enabled())"
+    assert run_script(tmp_path, code, cwd=tmp_path if inside else None).stdout == "True True\n"
+
+
+def test_package_imports_nothing_that_torch_has_not():
+    code = """
+        import sys, torch
+        before = {name.partition(".")[0] for name in sys.modules}
+        import mkldnn_bn._cli.enabling
+        mkldnn_bn.enable()
+        print(*{name.partition(".")[0] for name in sys.modules} - before)
+    """
+    assert run_python(code).stdout == "mkldnn_bn\n"
+
+
+@pytest.mark.parametrize("first", ["torch.nn", "mkldnn_bn"])
+def test_ranks_that_the_script_starts_are_enabled_and_see_the_same_path(tmp_path, first):
+    code = f"""
+        import importlib.util, subprocess
+        assert importlib.util.find_spec("torch") and not is_enabled()
+        import {first}
+        print(is_enabled(), sys.path[:3], flush=True)
+        if len(sys.argv) < 2:
+            subprocess.run([sys.executable, FILE, "rank"], check=True)
+    """
+    result = run_script(tmp_path, code)
+    parent, child = result.stdout.splitlines()
+    assert (parent, result.stderr) == (child, "")
+    assert child.startswith("True")
+
+
+def test_ranks_keep_the_users_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('own')")
+    (tmp_path / "train.py").write_text("import os, sys; os.system(sys.executable + ' -c pass')")
+    arguments = ["-m", "mkldnn_bn", "run", tmp_path / "train.py"]
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert run_python(None, *arguments, PYTHONPATH=path).stdout == "own\nown\n"
+
+
+def test_verbose_says_what_was_enabled_and_what_ran(tmp_path):
+    code = """
+        import torch
+        for _ in range(3):
+            torch.nn.BatchNorm1d(3)(torch.randn(4, 3)).sum().backward()
+    """
+    first, last = run_script(tmp_path, code, "--verbose").stderr.splitlines()
+    assert "enabled the arena and the" in first
+    assert last.endswith("ran 3 x simd backward, 3 x simd forward")

@@ -1,0 +1,1 @@
+"""`run` puts this folder on PYTHONPATH, so it holds one module only."""
