@@ -16,12 +16,20 @@ _LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its c
 _BASE = "_mkldnn_bn_base"
 
 
+# What cloudpickle assigns again when it loads a class that the process already has.
+_OWN = ("__module__", "__doc__", "__reduce_ex__", "__setstate__", "__abstractmethods__")
+
+
 class _Transparent(type):
     """What is assigned to a derived class, as by a class method, lands on the user's own."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
         base = vars(cls).get(_BASE)
-        super().__setattr__(name, value) if base is None else setattr(base, name, value)
+        own = name in _OWN or name.startswith("_mkldnn_bn_") or isinstance(value, InPlaceOf)
+        if base is None or (own and name not in vars(cls)):
+            super().__setattr__(name, value)
+        elif not own:
+            setattr(base, name, value)
 
     def __delattr__(cls, name: str) -> None:
         base = vars(cls).get(_BASE)
@@ -35,18 +43,28 @@ class _AbstractTransparent(_Transparent, ABCMeta):
 class InPlaceOf:
     """A method of a derived class, for as long as the method that it was made from is unchanged.
 
-    IPython's `%autoreload` swaps a function's code, and patches replace the function.
+    IPython's `%autoreload` swaps a function's code, and patches replace the function. cloudpickle
+    replaces it with a copy, from which `rewrite` makes ours again.
     """
 
-    def __init__(self, base: type, name: str, function: Any) -> None:
-        self._base, self._name, self._function = base, name, function
-        self._original = getattr(base, name)
-        self._code = self._original.__code__
+    def __init__(self, base: type, name: str, rewrite: Callable[[Any], Any]) -> None:
+        self._base, self._name, self._rewrite = base, name, rewrite
+        self._follow(getattr(base, name))
+
+    def _follow(self, method: Any) -> None:
+        self._function = self._rewrite(method)
+        self._original, self._code = method, method.__code__
 
     def method(self) -> Any:
         method = getattr(self._base, self._name)
-        unchanged = method is self._original and method.__code__ is self._code
-        return self._function if unchanged else method
+        if method is self._original and method.__code__ is self._code:
+            return self._function
+        if torch.compiler.is_dynamo_compiling() or type(method) is not FunctionType:
+            return method
+        if method.__code__ != self._code:
+            return method
+        self._follow(method)
+        return self._function
 
     def __get__(self, module: Any, cls: type | None = None) -> Any:
         method = self.method()

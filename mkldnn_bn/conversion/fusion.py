@@ -98,7 +98,9 @@ def _loading_class(base: type[nn.Module]) -> type[nn.Module]:
     def __setstate__(self: nn.Module, state: Any) -> None:
         self.__class__ = base
         self.__setstate__(state)
-        if not classes.obstacle(base):
+        if why := classes.obstacle(base):
+            warnings.warn(f"This copy of {base.__name__} runs unfused: {why}.", stacklevel=2)
+        else:
             _install(self)
 
     cls = _classes.get(id(base))

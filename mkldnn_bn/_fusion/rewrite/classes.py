@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -81,16 +81,20 @@ def obstacle(cls: type[nn.Module]) -> str | None:
     return None
 
 
+def _fused_method(code: CodeType, lazy: CodeType | None, function: FunctionType) -> FunctionType:
+    method = with_code(function, code, context)
+    if lazy is not None:
+        derived.set_lazy_form(method, with_code(function, lazy, context))
+    return method
+
+
 def members(cls: type[nn.Module]) -> dict[str, Any]:
     """What the fused class has in place of the methods of `cls`."""
     if cls.forward is nn.Sequential.forward:
-        return {"forward": derived.InPlaceOf(cls, "forward", context.sequential_forward)}
+        return {"forward": derived.InPlaceOf(cls, "forward", lambda _: context.sequential_forward)}
     result: dict[str, Any] = {}
-    for name, function, source in methods(cls):
-        if (code := _rewritten(source, False)) is None:
-            continue
-        method = with_code(function, code, context)
-        if flow_of(source).input_name and (lazy := _rewritten(source, True)):
-            derived.set_lazy_form(method, with_code(function, lazy, context))
-        result[name] = derived.InPlaceOf(cls, name, method)
+    for name, _, source in methods(cls):
+        if code := _rewritten(source, False):
+            lazy = _rewritten(source, True) if flow_of(source).input_name else None
+            result[name] = derived.InPlaceOf(cls, name, partial(_fused_method, code, lazy))
     return result
