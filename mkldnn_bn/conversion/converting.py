@@ -51,6 +51,11 @@ def convert(
     with layers.transaction(model):
         fusion.unfuse(model)
         for name, module in model.named_modules():
+            if sync and "forward" in vars(module) and _is_stock(module):
+                raise TypeError(
+                    f"Layer {name!r} has a forward of its own, as accelerate's hooks give it, "
+                    "which would not share its statistics. Convert it before that is attached."
+                )
             known = layers.adopt(module, sync, process_group) or frozen.adopt(module)
             if not known and sync and _is_foreign(module):
                 warnings.warn(
@@ -62,6 +67,10 @@ def convert(
             disabled = () if winograd else ("winograd",)
             fusion.fuse(model, FusionSettings(None, bool(save_memory), disabled))
     return model
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return layers.is_convertible(module) and not isinstance(module, Layer)
 
 
 def _is_foreign(module: nn.Module) -> bool:
