@@ -3,28 +3,61 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from .. import _compat
 from .private import private
 
 _top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
-_decisions: WeakKeyDictionary[Any, dict[int, bool]] = WeakKeyDictionary()
+
+
+@dataclass
+class _Memory:
+    """What the runs of one checkpoint share."""
+
+    decisions: dict[int, bool] = field(default_factory=dict)
+    modes: set[str] = field(default_factory=set)  # of the first run
+
+
+_memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
 
 
 def may_have_hooks() -> bool:
     return not _top_hooks or _top_hooks(True) is not None
 
 
-def decisions() -> dict[int, bool] | None:
-    """Inside a checkpoint without re-entry, a dict that all its runs share."""
+def _current() -> tuple[_Memory, bool] | None:
+    """Inside a checkpoint without re-entry, its memory, and whether this run is its first."""
     if torch.compiler.is_compiling() or not _top_hooks or (hooks := _top_hooks(True)) is None:
         return None
     pack = inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
-    variables = inspect.getclosurevars(pack).nonlocals
+    cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
+    variables = {name: cell.cell_contents for name, cell in cells}
     frame = variables.get("frame") or variables.get("target_frame_ref", lambda: None)()
-    return None if frame is None else _decisions.setdefault(frame, {})
+    return frame and (_memories.setdefault(frame, _Memory()), "frame" in variables)
+
+
+def decisions() -> dict[int, bool] | None:
+    """Inside such a checkpoint, a dict that all its runs share."""
+    current = _current()
+    return current and current[0].decisions
+
+
+def mode() -> str:
+    """`_compat.mode()`, or in a checkpoint's later run the mode of its first.
+
+    The routes save different tensors, and a dispatch mode may be active for only one of the runs.
+    """
+    actual = _compat.mode()
+    if actual not in ("eager", "intercepted") or (current := _current()) is None:
+        return actual
+    memory, is_first = current
+    if is_first:
+        memory.modes.add(actual)
+    return next(iter(memory.modes)) if len(memory.modes) == 1 else actual

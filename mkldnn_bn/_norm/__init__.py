@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._compat import checkpointing
 from .._core import activations, checks, settings
 from .._core.call import Operands, Options
 from .._native.geometry import geometry_of
@@ -78,7 +79,7 @@ def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
     if options.prepared is not None:
         return eager.finish(operands, options)
-    route = choose(operands, options, options.mode or _compat.mode())
+    route = choose(operands, options, options.mode or checkpointing.mode())
     if route is eager and (output := eager.run_again(operands, options)) is not None:
         return output
 

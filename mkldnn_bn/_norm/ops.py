@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._compat import checkpointing
 from .._core import activations, checks, settings
 from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
@@ -54,12 +55,20 @@ def run(operands: Operands, options: Options) -> Tensor:
     given = (None, None) if options.training else (operands.running_mean, operands.running_var)
     name, parameter = activations.public_name(options.activation), options.activation.parameter
     raw = _Options(options.training, options.eps, name, parameter, settings.current.engine)
-    output, statistics = _forward_op(
-        operands.input, operands.weight, operands.bias, operands.residual, *given, *raw
-    )
-    for buffer, value in running.updates(operands, options, statistics):
+    leaves = (operands.input, operands.weight, operands.bias, operands.residual)
+    # A checkpoint's second run ends as its last tensor is saved, and stock has updated by then.
+    joins_last = checkpointing.decisions() is not None and torch.is_grad_enabled()
+    if joins_last:
+        with torch.no_grad():
+            results = _forward_op(*leaves, *given, *raw)
+    else:
+        results = _forward_op(*leaves, *given, *raw)
+    for buffer, value in running.updates(operands, options, results[1]):
         buffer.copy_(value)
-    return output  # type: ignore[no-any-return]
+    if joins_last:
+        call = _Call(operands, options, raw, _parameter_dtype(operands), results=results)
+        results = MkldnnBnBatchNormOp.apply(*leaves, call)
+    return results[0]  # type: ignore[no-any-return]
 
 
 class _Call(NamedTuple):
@@ -72,6 +81,7 @@ class _Call(NamedTuple):
     grad_output: Any = None
     statistics: Any = None
     needs: Any = None
+    results: Any = None  # of forward, if it has run already
 
 
 def _checked(operands: Operands, raw: _Options) -> _Call:
@@ -194,7 +204,7 @@ class MkldnnBnBatchNormOp(torch.autograd.Function):
         input, weight, bias, residual, call = args
         given = (call.operands.running_mean, call.operands.running_var)
         with _compat.below_autograd():
-            output, statistics = _forward_op(input, weight, bias, residual, *given, *call.raw)
+            output, statistics = call.results or _forward_op(*args[:4], *given, *call.raw)
         kept = None if call.raw.activation is None else residual
         ctx.save_for_backward(input, weight, bias, kept, statistics)
         ctx.raw = call.raw
