@@ -40,6 +40,15 @@ class LazyValue:
         """Something with its shape, dtype and device."""
         return self.value
 
+    def __getattr__(self, name: str) -> Any:
+        """For a debugger that looks at a frame from below, or after an error."""
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(force(self), name)
+
+    def __repr__(self) -> str:
+        return repr(force(self))
+
     def goes_on(self, reason: str) -> None:
         """Tells `explain` why what happens to it next is not fused."""
 

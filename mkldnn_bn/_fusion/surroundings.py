@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,14 +51,24 @@ def role_of(module: nn.Module) -> Role:
     return Role(rewritten=derived.lazy_form(derived.forward_of(module)))
 
 
+def _is_debugged() -> bool:
+    """Whether someone may be stepping through the model's code, and looking at its variables."""
+    if is_dynamo_compiling():
+        return False
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+        return True
+    tracer = sys.gettrace()
+    return tracer is not None and not str(getattr(tracer, "__module__", "")).startswith("coverage")
+
+
 class Surroundings:
     """torch's modes, and the roles of the classes met so far."""
 
     def __init__(self) -> None:
         self._decisions = checkpointing.decisions()
-        watched = _compat.ops_are_watched() or _compat.has_global_hooks()
+        watched = _compat.ops_are_watched() or _compat.has_global_hooks() or _is_debugged()
         self.fuses = self._decide(None, not watched and originals.intact(_MODULE))
-        self.mode = _compat.mode()
+        self.mode = _compat.mode() if self._decisions is None else checkpointing.mode()
         self.runs_stages = self.mode == "eager" and settings.current.engine != "onednn"
         cast = self.runs_stages and torch.is_autocast_enabled("cpu")
         self.autocast = torch.get_autocast_dtype("cpu") if cast else None

@@ -17,6 +17,7 @@ from typing import Any
 RUNTIME = "_mkldnn_bn_runtime"  # the free variable through which rewritten code reaches us
 # These can read a local variable without naming it.
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
+_INTROSPECTION |= {"breakpoint", "set_trace", "embed"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -108,6 +109,8 @@ def source_of(function: Any) -> Source | None:
     code = function.__code__
     if code.co_flags & _RESUMABLE or _INTROSPECTION & set(code.co_names) or not code.co_argcount:
         return None
+    if not linecache.getlines(code.co_filename, function.__globals__):  # cloudpickle renames it
+        code = code.replace(co_filename=str(function.__globals__.get("__file__", "")))
     if (code, code.co_filename) not in _sources:
         linecache.checkcache(code.co_filename)  # the module may have been reloaded
         text = "".join(linecache.getlines(code.co_filename, function.__globals__))
