@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ else:
     (BatchNormBase,) = nn.BatchNorm2d.__bases__
 (InstanceNormBase,) = nn.InstanceNorm2d.__bases__
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 MKLDNN: torch.layout = private("torch._mkldnn")
 pytree = private("torch.utils._pytree")
 suggest_memory_format: Callable[[Tensor], torch.memory_format]
@@ -42,6 +43,7 @@ _function_modes = private("torch._C._len_torch_function_stack")
 _function_mode_at = private("torch._C._get_function_stack_at")
 _disable_modes = private("torch.utils._python_dispatch._disable_current_modes")
 _disable_functorch = private("torch._C._DisableFuncTorch")
+_frames = private("torch._C._dynamo.eval_frame")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
 # Without any of these we cannot tell when the kernels may run, so torch's own ops do the work.
@@ -148,6 +150,15 @@ def below_autograd() -> AbstractContextManager[None]:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python prelude, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps Dynamo out of a function that torch calls back, as `backward()` does from compiled
+    code. Unlike `torch.compiler.disable`, this neither imports Dynamo nor costs a call."""
+    if _frames:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -80,6 +80,7 @@ def _fits(plan: Plan, *vectors: Tensor | None) -> bool:
     )
 
 
+@_compat.never_compiled
 def _forward(
     input: Tensor,
     weight: Tensor | None,
@@ -148,6 +149,7 @@ def _resume(plan: Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> pla
     return state
 
 
+@_compat.never_compiled
 def _backward(
     grad_output: Tensor,
     input: Tensor,

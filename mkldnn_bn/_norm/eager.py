@@ -242,6 +242,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         return output
 
     @staticmethod
+    @_compat.never_compiled
     def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
         plan, state, ranks, bias, slope, added = ctx.call
         input, residual, relu_bits, weight = ctx.saved_tensors

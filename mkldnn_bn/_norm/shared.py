@@ -147,6 +147,7 @@ class MkldnnBnSharedNorm(torch.autograd.Function):
         return input.detach(), stages.moments_spec(input.shape[1]).make()
 
     @staticmethod
+    @_compat.never_compiled
     def backward(ctx: Any, gradient: Tensor | None, row: Tensor | None) -> Gradients:
         """Takes the gradient behind the activation, and this rank's two sums over it."""
         (plan, state, ranks), (input,), needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad

@@ -126,6 +126,7 @@ class MkldnnBnStage(torch.autograd.Function):
         return output, moments
 
     @staticmethod
+    @_compat.never_compiled
     def backward(ctx: Any, grad_output: Tensor | None, grad_moments: Tensor | None) -> Gradients:
         if grad_output is None:
             return (None,) * 7
