@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _compat
 from . import layers
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 def check_initialised(model: nn.Module) -> None:
@@ -57,14 +61,35 @@ def undone(model: nn.Module) -> Iterator[None]:
         for parameter in model.parameters():  # Embedding(max_norm=...) changes its own
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = parameter.data.clone()
+        copies: dict[int, Any] = {}
         for module in model.modules():
+            own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
+            vars(module).update({name: _copied(value, copies) for name, value in own.items()})
             for members in _compat.members(module):
                 stack.callback(_refill, members, dict(members.items()))
             buffers = _compat.buffers(module)
             for name, buffer in list(buffers.items()):
                 if buffer is not None:
-                    buffers[name] = buffer.detach().clone()
+                    buffers[name] = _copied(buffer, copies)
         yield
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """A copy of a tensor, an array or a container of those. What was shared stays shared."""
+    if id(value) in copies or isinstance(value, nn.Parameter):
+        return copies.get(id(value), value)
+    if isinstance(value, Tensor):
+        copies[id(value)] = value.detach().clone()
+    elif isinstance(value, (list, dict, deque)):
+        result = copies[id(value)] = copy.copy(value)
+        for key in value if isinstance(value, dict) else range(len(value)):
+            if (item := _copied(value[key], copies)) is not value[key]:
+                result[key] = item
+    elif type(value) is tuple:
+        copies[id(value)] = tuple(_copied(item, copies) for item in value)
+    elif isinstance(value, set) or type(value).__name__ == "ndarray":
+        copies[id(value)] = value.copy()
+    return copies.get(id(value), value)
 
 
 def _refill(members: dict[str, Any], before: dict[str, Any]) -> None:
