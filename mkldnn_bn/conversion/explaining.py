@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +16,7 @@ from .._core import settings
 from .._core.settings import Record
 from .._fusion import derived, ops, reasons
 from ..modules import Fusable
-from . import frozen, fusion, layers, trial
+from . import frozen, fusion, hazards, layers, trial
 from .report import ConvolutionRow, Report, Row
 
 _Obstacles = dict[nn.Module, str]
@@ -171,9 +172,14 @@ def _layout(x: Tensor) -> str:
 def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     if not process.is_enabled():
         yield "Call mkldnn_bn.enable(), so that convolutions too stop faulting in fresh memory."
-    if rows and not any(isinstance(module, Fusable) for module in model.modules()):
+    stock = [module for module in model.modules() if not isinstance(module, Fusable)]
+    if any(map(layers.is_convertible, stock)):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
-    planar_ranks = {len(row.shape or ()) for row in rows if row.layout == "contiguous"}
+    if hazards.channels_last_hazard(model):
+        return
+    # With one channel or one position, the two layouts are the same.
+    shapes = [row.shape for row in rows if row.shape and row.layout == "contiguous"]
+    planar_ranks = {len(shape) for shape in shapes if min(*shape[1:2], math.prod(shape[2:])) > 1}
     for rank, convolution, name in (
         (4, nn.Conv2d, "channels_last"),
         (5, nn.Conv3d, "channels_last_3d"),

@@ -96,7 +96,7 @@ class Report:
             table.append((name, shape, first.layout or "-", first.engine or "-", first.describe()))
         count = sum(row.activation is not None for row in self.rows)
         summary = (
-            f"{len(self.rows)} batch-norm layers, {count} with a fused activation. "
+            f"{len(self.rows)} norm layers, {count} with a fused activation. "
             f"{self.fused_share:.0%} of their values have a fused activation or add."
         )
         return "\n".join(
