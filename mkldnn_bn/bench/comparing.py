@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,8 @@ from torch import nn
 
 from .. import process
 from .._core import checks
-from ..conversion import explaining, trial
-from . import harness, timing
+from ..conversion import explaining, hazards, trial
+from . import harness, probe, timing
 from .comparison import Comparison, Row
 from .variants import CHANNELS_LAST, Recipe, Results, Variant, tensors_in
 
@@ -23,6 +23,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 # A variant disagrees if it differs by this much, and by more than rounding can account for.
 _AGREEMENT = 1e-3
 _ROUNDINGS = 30
+_PROBE_SECONDS = 120
 
 
 def compare(
@@ -75,6 +76,7 @@ class _Race:
         self.rows: list[Row] = []
         self._running: dict[str, Variant] = {}
         self._expected: Results | None = None
+        self._exact: Results | None = None
         self._limits = [_AGREEMENT] * 2
 
     def _variant(self, recipe: Recipe) -> Variant:
@@ -100,7 +102,10 @@ class _Race:
             rearranged = recipe._replace(
                 name="+ channels-last", memory_format=CHANNELS_LAST[max(ranks)]
             )
-            recipe = rearranged if self._enter(rearranged) else recipe
+            if hazard := hazards.channels_last_hazard(self._model):
+                self.rows.append(Row(rearranged.name, problem=f"it was not tried: {hazard}"))
+            elif self._enter(rearranged):
+                recipe = rearranged
         self._enter(recipe._replace(name="+ save_memory", save_memory=True))
 
     def _enter(self, recipe: Recipe) -> bool:
@@ -109,6 +114,9 @@ class _Race:
         self.rows.append(row := Row(recipe.name, recipe.lines()))
         with _blamed(row), trial.same_random_state():
             variant = self._variant(recipe)
+            if crash := probe.crash_of(variant.step, _PROBE_SECONDS):
+                row.problem = f"it crashed with {crash}, in a process of its own; do not use it"
+                return False
             results = variant.results()
             if any(parameter.grad is not None for parameter in self._model.parameters()):
                 raise ValueError("a copy of the model calls the original, through a closure")
@@ -120,13 +128,25 @@ class _Race:
                 differences = min(differences, results.differences(stock.results()))
             row.output_difference, row.gradient_difference = differences
             if not self._agree(differences):
-                row.problem = (
-                    "it disagrees with stock by more than rounding explains; do not use it"
-                )
+                self._settle(row, results)
             process.switch(recipe.enabled, keep_idle=True)
             row.peak_bytes = variant.peak_bytes()
             self._running[row.name] = variant
         return not row.problem
+
+    def _settle(self, row: Row, results: Results) -> None:
+        """Stock may be the one that is wrong."""
+        row.problem = "it disagrees with stock by more than rounding explains; do not use it"
+        assert self._expected is not None
+        with suppress(Exception), torch.autocast("cpu", enabled=False):  # the model may refuse
+            self._exact = self._exact or self._variant(Recipe("float64", exact=True)).results()
+            ours, theirs = (each.differences(self._exact) for each in (results, self._expected))
+            if self._agree(ours):
+                row.problem = ""
+                row.note = (
+                    f"it differs from stock, but is within {max(ours):.0e} of float64, where stock "
+                    f"is off by {max(theirs):.0e}"
+                )
 
     def _agree(self, differences: tuple[float, float]) -> bool:
         return all(each <= limit for each, limit in zip(differences, self._limits, strict=True))

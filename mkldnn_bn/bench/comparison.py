@@ -24,6 +24,7 @@ class Row:
     output_difference: float = 0.0
     gradient_difference: float = 0.0
     problem: str = ""  # why it failed, or that it disagrees with stock
+    note: str = ""  # that float64 sides with it against stock
 
 
 def _beats(row: Row, other: Row) -> bool:
@@ -63,7 +64,7 @@ class Comparison:
         notes = (
             []
             if self.layers
-            else ["This model has no batch norm, and so nothing to gain from our kernels."]
+            else ["This model has no norm layer, and so nothing to gain from our kernels."]
         )
         if best is stock:
             return " ".join([*notes, "No variant is faster than stock by more than the noise."])
@@ -98,7 +99,7 @@ class Comparison:
             "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
             f"stock.\nStock ran on this allocator: {facts.get('allocator')}. {facts['CPU']}."
         )
-        problems = [f"{row.name}: {row.problem}" for row in self.rows if row.problem]
+        problems = [f"{r.name}: {r.problem or r.note}" for r in self.rows if r.problem or r.note]
         return "\n\n".join([format_table(table), *problems, legend, self.verdict])
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -131,4 +132,5 @@ def _row(entry: stored.Fields) -> Row:
         output_difference=output,
         gradient_difference=gradient,
         problem=entry.get("problem", str),
+        note=entry.get("note", str) if "note" in entry.names() else "",
     )

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     converted: bool = False
     memory_format: torch.memory_format | None = None
     save_memory: bool = False
+    exact: bool = False  # in float64, and in the layout that torch gets right most often
 
     def lines(self) -> list[str]:
         """What a user writes to have it."""
@@ -61,6 +62,13 @@ def _independent_copy(model: nn.Module) -> nn.Module:
         if not parameter.is_leaf:  # TorchScript's copies lead back to the originals
             parameter.detach_().requires_grad_()
     return result
+
+
+def _exact(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    wide = x.detach().to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    return wide.requires_grad_(x.requires_grad)
 
 
 class Results(NamedTuple):
@@ -104,6 +112,10 @@ class Variant:
                 )
 
             self._inputs = _compat.pytree.tree_map_only(Tensor, rearranged, inputs)
+        if recipe.exact:
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                tensor.data = _exact(tensor)
+            self._inputs = _compat.pytree.tree_map_only(Tensor, _exact, inputs)
         if recipe.converted:
             convert(self.model, save_memory=recipe.save_memory)
         trial.isolate(self.model)

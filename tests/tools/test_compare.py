@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import random
 
 import pytest
@@ -167,3 +168,41 @@ def test_unusual_model_is_compared_or_refused_and_left_alone(name):
     assert problem or 0 < others[0].gradient_difference < 1e-4
     assert_state_is(model, state)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_variant_that_crashes_is_a_row_with_its_reason():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            if not x.is_contiguous():
+                os.abort()
+            return super().forward(x)
+
+    report = mkldnn_bn.compare(Model(small_net()), torch.randn(4, 3, 8, 8), seconds=0)
+    assert [bool(row.timing) for row in report] == [True, True, True, False, True]
+    assert "+ channels-last: it crashed with SIGABRT" in str(report)
+
+
+def test_neither_tool_advises_a_layout_in_which_torch_crashes():
+    model = nn.Sequential(nn.Conv2d(3, 48, 1, 2), nn.BatchNorm2d(48))
+    x = torch.randn(8, 3, 64, 64)
+    report = mkldnn_bn.compare(model, x, seconds=0)
+    assert "not tried: torch can crash" in report.rows[3].problem
+    assert "memory_format" not in "".join(line for row in report for line in row.lines)
+    assert "memory_format" not in str(mkldnn_bn.explain(model, x))
+
+
+def test_float64_settles_a_disagreement(tmp_path):
+    """Stock's float32 variance overflows."""
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1))
+    report = mkldnn_bn.compare(model, torch.randn(4, 3, 8, 8) * 1e19, seconds=0)
+    assert [row.problem for row in report] == [""] * 5
+    assert all("where stock is off by" in row.note for row in report.rows[1:])
+    report.save(tmp_path / "report.json")
+    assert str(Comparison.load(tmp_path / "report.json")) == str(report)
+
+
+def test_instance_norm_of_one_image_in_channels_last_is_not_warned_against():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8), nn.Conv2d(8, 8, 3))
+    x = torch.randn(1, 3, 16, 16).contiguous(memory_format=torch.channels_last)
+    report = mkldnn_bn.compare(model.to(memory_format=torch.channels_last), x, seconds=0)
+    assert [row.problem for row in report] == [""] * 5
