@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from chains import STAGES, chain
 from helpers import (
     DTYPES,
     LAYOUTS,
@@ -29,6 +30,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._stages import BACKENDS
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -209,29 +211,34 @@ def other_code():
         [parallel(x).sum().backward() for _ in range(1 + RANK)]
 
 
-def depthwise():
-    conv = nn.Conv2d(16, 16, 3, padding=1, groups=16, bias=False)
-    stock = randomised(
-        nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), conv, nn.BatchNorm2d(16), nn.SiLU())
-    )
-    ours = mkldnn_bn.convert(copy.deepcopy(stock).float(), sync=True)
-    if RANK == 0:
-        ours[2].register_forward_hook(lambda *_: None)
-    parallel, x = (
-        DistributedDataParallel(ours, bucket_cap_mb=1e-6),
-        torch.randn(RANKS * 4, 16, 64, 64),
-    )
-    for _ in range(2):
-        mine, whole = x.chunk(RANKS)[RANK].requires_grad_(), x.double().requires_grad_()
-        with recording() as records:
-            (parallel(mine) * mine.detach()).mean().backward()
-        (stock(whole) * x).mean().backward()
-    assert any(record.engine == "depthwise" for record in records) == (RANK > 0)
-    assert_close(mine.grad / RANKS, whole.grad.chunk(RANKS)[RANK], "simd")
-    for model_tensors in (lambda m: [p.grad for p in m.parameters()], lambda m: m.buffers()):
-        assert_close(
-            *(torch.cat([t.flatten() for t in model_tensors(m)]) for m in (ours, stock)), "simd"
-        )
+def stages():
+    for backend in BACKENDS:
+        backend.is_profitable = lambda _: True
+    for stage, save_memory in itertools.product(STAGES, [False, True]):
+        model = chain(stage, 16)
+        stock = randomised(model.append(nn.Conv2d(model[2].out_channels, 4, 2)))
+        ours = mkldnn_bn.convert(copy.deepcopy(stock).float(), sync=True, save_memory=save_memory)
+        if RANK == 0:
+            ours[2].register_forward_hook(lambda *_: None)
+        parallel = DistributedDataParallel(ours, bucket_cap_mb=1e-6)
+        # In the last step, one rank has an empty batch.
+        for sizes in ([4] * RANKS, [4] * RANKS, [4] * (RANKS - 1) + [0]):
+            x = torch.randn(sum(sizes), 16, 14, 14)
+            mine, whole = x.split(sizes)[RANK].requires_grad_(), x.double().requires_grad_()
+            ours.zero_grad(), stock.zero_grad()
+            with recording() as records:
+                parallel(mine).sin().sum().backward()
+            stock(whole).sin().sum().backward()
+            assert any(r.engine == stage for r in records) == (RANK > 0 and sizes[RANK] > 0)
+            if sizes[RANK]:
+                assert_close(mine.grad, whole.grad.split(sizes)[RANK], "simd")
+            gradients = [
+                torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, stock)
+            ]
+            assert_close(gradients[0] * RANKS, gradients[1], "simd")
+            assert_close(
+                *(torch.cat([t.flatten() for t in m.buffers()]) for m in (ours, stock)), "simd"
+            )
 
 
 def lost_rank():

@@ -15,7 +15,7 @@ CHECKS = [
     "refusals",
     "mismatches",
     "other_code",
-    "depthwise",
+    "stages",
     "lost_rank",
 ]
 

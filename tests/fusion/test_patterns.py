@@ -15,7 +15,7 @@ from helpers import (
     step_results,
     tolerance_for,
 )
-from models import Fixed, asserted
+from models import Block, Fixed, asserted
 from torch import nn
 from torch.nn import functional as F
 
@@ -355,3 +355,9 @@ def test_explain_names_the_obstacle_and_groups_rows_that_are_alike():
     assert report.fused_share == pytest.approx(0.2)
     assert "0.0.used and 5 alike" in str(report)
     assert "20% of their values" in str(report)
+
+
+def test_projection_shortcut_without_running_statistics_is_joined():
+    ours, stock = both(torch.func.replace_all_batch_norm_modules_(Block(3, 4)))
+    assert [row.residual for row in mkldnn_bn.explain(ours, images())] == [False, True, True]
+    assert_same_step(ours, stock, images())

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import step_results
+from helpers import assert_close, both, step_results
 from models import Block
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -93,3 +93,12 @@ def test_outputs_are_not_kept():
 def test_it_needs_fusion():
     with pytest.raises(ValueError, match="needs fuse=True"):
         mkldnn_bn.convert(network(), fuse=False, save_memory=True)
+
+
+def test_pool_that_returns_its_indices():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2, return_indices=True))
+    ours, stock = both(model, save_memory=True)
+    x = torch.randn(4, 3, 6, 6).double()
+    results = [step_results(m, x, lambda x, m=m: m(x)[0]) for m in (ours, stock)]
+    for each in zip(*results, strict=True):
+        assert_close(*each, "model")
