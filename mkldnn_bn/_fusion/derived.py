@@ -16,16 +16,14 @@ _LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its c
 _BASE = "_mkldnn_bn_base"
 
 
-# What cloudpickle assigns again when it loads a class that the process already has.
-_OWN = ("__module__", "__doc__", "__reduce_ex__", "__setstate__", "__abstractmethods__")
-
-
 class _Transparent(type):
     """What is assigned to a derived class, as by a class method, lands on the user's own."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
         base = vars(cls).get(_BASE)
-        own = name in _OWN or name.startswith("_mkldnn_bn_") or isinstance(value, InPlaceOf)
+        # cloudpickle assigns every member again when it loads a class that the process has.
+        plain = name in vars(cls) and not isinstance(vars(cls)[name], InPlaceOf)
+        own = plain or name.startswith("_mkldnn_bn_") or isinstance(value, InPlaceOf)
         if base is None or (own and name not in vars(cls)):
             super().__setattr__(name, value)
         elif not own:
