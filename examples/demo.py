@@ -64,10 +64,8 @@ class Run:
         self.losses.append(loss.item())
 
 
-def train_both(digits: Digits, steps: int, width: int = 32, batch: int = 64) -> tuple[Run, Run]:
+def train_both(digits: Digits, steps: int, model: nn.Module, batch: int = 64) -> tuple[Run, Run]:
     """From the same weights and on the same batches. Stock goes first, and without `enable()`."""
-    torch.manual_seed(0)
-    model = network(width)
     stock = Run("stock PyTorch", copy.deepcopy(model), steps)
     ours = Run("mkldnn_bn", mkldnn_bn.convert(model), steps)
     images, labels = digits
@@ -105,7 +103,8 @@ def main() -> None:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
 
     train, held_out = load_digits()
-    runs = train_both(train, arguments.steps)
+    torch.manual_seed(0)
+    runs = train_both(train, arguments.steps, network(width=32))
     times = [statistics.median(run.seconds) for run in runs]
     for run, seconds in zip(runs, times, strict=True):
         score = accuracy(run.model, held_out)
