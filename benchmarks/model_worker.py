@@ -3,13 +3,14 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import torchvision
 from unet import UNet
 
 
-def task(name: str) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+def task(name: str) -> tuple[Any, torch.Tensor, torch.Tensor]:
     """The model, a batch of images, and their labels."""
     if name == "unet":
         return UNet(classes=2), torch.randn(8, 3, 128, 128), torch.randint(2, (8, 128, 128))

@@ -30,4 +30,5 @@ class UNet(nn.Module):
         x = self.down[-1](x)
         for block in self.up:
             x = block(torch.cat([F.interpolate(x, scale_factor=2.0), skips.pop()], 1))
-        return self.head(x)
+        logits: Tensor = self.head(x)
+        return logits

@@ -125,11 +125,11 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _pool(cls: type[nn.Module], **arguments: object) -> OpInfo:
+def _pool(cls: Any, **arguments: object) -> OpInfo:
     return OpInfo(POOL, module=cls(**arguments))
 
 
-def _know_pool(cls: type[nn.Module], name: str, **defaults: object) -> None:
+def _know_pool(cls: Any, name: str, **defaults: object) -> None:
     def read(arguments: dict[str, Any]) -> OpInfo | None:
         if is_dynamo_compiling() or next(iter(arguments.values())) is None:
             return None

@@ -8,6 +8,10 @@ import os
 import sys
 
 VARIABLE = "MKLDNN_BN_RUN"  # "quiet" or "verbose", a colon, and the interpreter's prefix
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -18,24 +22,24 @@ class Watcher:
         self._verbose = verbose
         self._importing = 0  # mkldnn_bn imports torch, and must have finished too
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+    def find_spec(self, name: str, path: "Any" = None, target: object = None) -> "Any":
         if name not in ("torch", "mkldnn_bn"):
             return None
         if name == "mkldnn_bn":  # which may have been found through a path that has since gone
             path = [os.path.normpath(os.path.join(FOLDER, "../../.."))]
         others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
-        spec = next(filter(None, (each.find_spec(name, path) for each in others)), None)  # type: ignore[arg-type]
+        spec = next(filter(None, (each.find_spec(name, path) for each in others)), None)
         if spec is not None and spec.loader is not None:
             self._follow(spec.loader)
         return spec
 
-    def _follow(self, loader: object) -> None:
+    def _follow(self, loader: "Any") -> None:
         def exec_module(module: object) -> None:
-            del loader.exec_module  # type: ignore[attr-defined]
+            del loader.exec_module
             self._importing += 1
             try:
-                loader.exec_module(module)  # type: ignore[attr-defined]
-                if self._importing == 1 and self in sys.meta_path:  # type: ignore[comparison-overlap]
+                loader.exec_module(module)
+                if self._importing == 1 and self in sys.meta_path:
                     __import__("mkldnn_bn._cli.enabling", fromlist=["start"]).start(self._verbose)
                     sys.meta_path.remove(self)
             finally:
@@ -47,7 +51,7 @@ class Watcher:
 def watch() -> None:
     level, _, prefix = os.environ.get(VARIABLE, "").partition(":")
     if prefix == sys.prefix:  # another environment may have another torch
-        sys.meta_path.insert(0, Watcher(level == "verbose"))  # type: ignore[arg-type]
+        sys.meta_path.insert(0, Watcher(level == "verbose"))
 
 
 if __name__ == "sitecustomize":
