@@ -23,7 +23,6 @@ class Shape:
     def __init__(
         self, *, batch: int, channels: int, spatial: int, layout: str, block: int, dtype: str
     ) -> None: ...
-    def relu_bits_bytes(self) -> int: ...
     def chunks(self) -> int: ...
     def work_shares(self, threads: int, with_sums: bool, /) -> list[int]: ...
 
@@ -37,7 +36,9 @@ class Problem:
         parameter: float,
         source: str,
         eps: float,
+        reduction: tuple[int, int, bool, bool],
     ) -> None: ...
+    def relu_bits_bytes(self) -> int: ...
 
 class Plan:
     def __init__(
@@ -76,6 +77,9 @@ class NormState:
     def engine(self) -> str: ...
     @property
     def count(self) -> float: ...
+    @property
+    def channels(self) -> int: ...
+    def restrict_to(self, mask: Tensor | None, /) -> None: ...
     def measure(self, input: Tensor, /) -> None: ...
     def merge(self, rows: Tensor, parts: int, stride: int, /) -> None: ...
     def saved(self) -> tuple[Tensor, Tensor]: ...
@@ -92,7 +96,7 @@ class Stage:
 
 def depthwise_stage(
     shape: Sequence[int],
-    planar: bool,
+    planar: Sequence[bool],
     dtype: str,
     size: int,
     stride: int,
@@ -101,7 +105,7 @@ def depthwise_stage(
 ) -> Stage: ...
 def dense_stage(
     shape: Sequence[int],
-    planar: bool,
+    planar: Sequence[bool],
     channels: int,
     depth_and_side: Sequence[int],
     padding: Sequence[int],
@@ -110,7 +114,7 @@ def dense_stage(
 ) -> Stage: ...
 def pool_stage(
     shape: Sequence[int],
-    planar: bool,
+    planar: Sequence[bool],
     outputs: Sequence[int],
     size: Sequence[int],
     stride: Sequence[int],
@@ -134,15 +138,16 @@ class StagePlan:
         output: TensorSpec,
         weight: TensorSpec,
         bias: TensorSpec,
-        input_moments: TensorSpec,
-        moments: TensorSpec,
+        input_moments: tuple[TensorSpec, TensorSpec],
+        moments: tuple[TensorSpec, TensorSpec],
+        samples: int,
     ) -> None: ...
     def forward(
         self,
         input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        measure: bool,
+        measure: int,
         norm: tuple[Plan, Operands, Options, NormState | None] | None,
         /,
     ) -> tuple[Tensor, Tensor | None, NormState | None] | None: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -61,7 +61,10 @@ def call(operands: Operands, options: Options) -> tuple[Operands, Options]:
     count, channels = values_per_channel(shape), shape[1] if len(shape) > 1 else 0
     options = _options(options)
     if options.training and not shared:
-        batch_size(count, shape)
+        samples, pooled, _ = options.reduction
+        batch_size(values_per_channel((samples, *shape[1:])) * pooled if samples else count, shape)
+    if operands.mask is not None:
+        _mask(operands.mask, operands.input, options)
     for name, vector in vectors.items():
         tensor(name, vector)
     if (count == 0 or channels == 0) and not shared:
@@ -90,6 +93,43 @@ def _types(vectors: dict[str, Tensor], input: Any) -> None:
                 f"statistics share the input's dtype ({input.dtype}), or are all float32 for a "
                 "half-precision input."
             )
+
+
+def _mask(mask: Tensor, input: Any, options: Options) -> None:
+    tensor("mask", mask)
+    if mask.dtype != torch.bool or mask.layout != torch.strided:
+        raise TypeError(f"mask must be a dense boolean tensor, got {mask.dtype}, {mask.layout}.")
+    shape = (input.shape[0], *input.shape[2:])
+    if mask.shape != shape or mask.device != input.device:
+        raise ValueError(
+            f"mask must have the input's shape without its channels, {list(shape)}, and be on "
+            f"{input.device}, got {list(mask.shape)} on {mask.device}."
+        )
+    if options.reduction.samples:
+        raise cannot_combine("mask", "ghost_batch_size")
+
+
+def cannot_combine(first: str, second: str) -> ValueError:
+    return ValueError(f"{first} cannot be combined with {second}. Leave one of them out.")
+
+
+def ghost_batch_size(value: Any) -> int | None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"ghost_batch_size must be an int or None, got {value!r}.")
+    if value is not None and value < 1:
+        raise ValueError(f"ghost_batch_size must be at least 1, got {value}.")
+    return None if value is None else int(value)
+
+
+def renorm(value: Any) -> tuple[float, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"renorm must be a pair (r_max, d_max) or None, got {value!r}.")
+    r_max, d_max = number("r_max", value[0]), number("d_max", value[1])
+    if not (r_max >= 1 and d_max >= 0):
+        raise ValueError(f"renorm needs r_max >= 1 and d_max >= 0, got {value!r}.")
+    return r_max, d_max
 
 
 def _slope(slope: Tensor, input: Any) -> None:

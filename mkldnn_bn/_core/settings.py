@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .activations import public_name
-from .call import Operands, Options
+from .call import Operands, Options, Reduction
 
 ENGINES = ("auto", "simd", "onednn")
 
@@ -27,6 +27,7 @@ class Record(NamedTuple):
     activation: str | None
     residual: bool
     layer: object  # for a stage, a tuple: the layer fused before it, its module, the layer after
+    kind: str = "batch"  # of its statistics
 
     @property
     def is_stage(self) -> bool:
@@ -113,10 +114,17 @@ def noting_obstacles() -> Iterator[dict[object, str]]:
         yield obstacles
 
 
+def kind_of(reduction: Reduction, masked: bool) -> str:
+    if masked or not reduction.samples:
+        return "masked" if masked else "batch"
+    return "instance" if reduction.averaged else "group" if reduction.channels > 1 else "ghost"
+
+
 def record_torch_ops(route: str, operands: Operands, options: Options) -> None:
     if not torch.compiler.is_compiling() and current.records is not None:
         shape, residual = tuple(operands.input.shape), operands.residual is not None
         name = public_name(options.activation)
+        kind = kind_of(options.reduction, operands.mask is not None)
         current.records.append(
-            Record("forward", route, "dense", shape, name, residual, options.layer)
+            Record("forward", route, "dense", shape, name, residual, options.layer, kind)
         )

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import activations, settings
-from .._core.call import Gradients, Needs, Operands, Options, Saved
+from .._core import activations, checks, settings
+from .._core.call import BATCH, Gradients, Needs, Operands, Options, Reduction, Saved
 from .geometry import Geometry, dtype_name, vector_spec
 from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
 NormState = _C.NormState
-# Takes the input as the plan reads it, and returns a state that has the batch's statistics.
-Measure = Callable[[Tensor], NormState] | None
+# Gives a new state the batch's statistics, from the input as the plan reads it.
+Measure = Callable[[NormState, Tensor], None] | None
 FORWARD, BACKWARD = "mkldnn_bn::forward", "mkldnn_bn::backward"  # as the profiler shows them
 
 
@@ -30,26 +30,27 @@ class Signature(NamedTuple):
     eps: float
     activation: activations.Activation
     engine: str
+    reduction: Reduction = BATCH
+    masked: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Plan:
     signature: Signature
     native: _C.Plan
+    relu_bits_bytes: int
 
     def record(
         self, direction: str, state: NormState, residual: bool, layer: object = None
     ) -> None:
         if (records := settings.current.records) is not None:
-            geometry, name = (
-                self.signature.geometry,
-                activations.public_name(self.signature.activation),
+            s = self.signature
+            place = (direction, state.engine, s.geometry.layout, s.geometry.shape)
+            name, kind = (
+                activations.public_name(s.activation),
+                settings.kind_of(s.reduction, s.masked),
             )
-            records.append(
-                settings.Record(
-                    direction, state.engine, geometry.layout, geometry.shape, name, residual, layer
-                )
-            )
+            records.append(settings.Record(*place, name, residual, layer, kind))
 
 
 @lru_cache(maxsize=1024)
@@ -62,15 +63,16 @@ def plan_of(signature: Signature) -> Plan:
         parameter=signature.activation.parameter,
         source=signature.source,
         eps=signature.eps,
+        reduction=(*signature.reduction, signature.masked),
     )
     native = _C.Plan(
         problem,
         engine=signature.engine,
         data=geometry.spec,
         vector=vector_spec(geometry.shape[1], signature.vector_dtype),
-        relu_bits=vector_spec(geometry.native.relu_bits_bytes(), torch.uint8),
+        relu_bits=vector_spec(problem.relu_bits_bytes(), torch.uint8),
     )
-    return Plan(signature, native)
+    return Plan(signature, native, problem.relu_bits_bytes())
 
 
 @lru_cache(maxsize=1024)
@@ -83,17 +85,37 @@ def plan_for(operands: Operands, options: Options, geometry: Geometry, engine: s
     vectors = (operands.weight, operands.bias, operands.running_mean)
     dtype = next((vector.dtype for vector in vectors if vector is not None), geometry.dtype)
     source = "shared" if options.group is not None else "batch" if options.training else "running"
-    return plan_of(Signature(geometry, dtype, source, options.eps, options.activation, engine))
+    rest = (engine, options.reduction, operands.mask is not None)
+    return plan_of(Signature(geometry, dtype, source, options.eps, options.activation, *rest))
 
 
 def table(state: NormState, name: str) -> Tensor:
     """Two float64 rows of a state, with a column per channel, to read or to write.
 
-    "statistics" are the mean and the biased variance, "parameters" the weight and the bias as
-    forward found them, "sums" the gradient's, and "slopes" PReLU's with their gradient.
+    "parameters" are the weight and the bias as forward found them, "sums" the gradient's, and
+    "slopes" PReLU's with their gradient. "statistics" has two rows for each segment: the mean and
+    the biased variance.
     """
-    rows = torch.frombuffer(state, dtype=torch.float64).view(2 * len(_C.TABLE_ROWS), -1)
-    return rows.narrow(0, _C.TABLE_ROWS[name], 2)
+    rows = torch.frombuffer(state, dtype=torch.float64).view(-1, state.channels)
+    start = _C.TABLE_ROWS[name]
+    return rows[start:] if name == "statistics" else rows[start : start + 2]
+
+
+def new_state(plan: Plan, mask: Tensor | None) -> NormState:
+    state = NormState(plan.native)
+    if mask is not None and mask.numel():
+        positions = conform_vector(mask.reshape(-1).view(torch.uint8), mask.numel(), torch.uint8)
+        state.restrict_to(positions)
+    return state
+
+
+def _start(plan: Plan, fitting: Operands, measure: Measure) -> NormState:
+    state = new_state(plan, fitting.mask)
+    if measure:
+        measure(state, fitting.input)
+    if plan.signature.source != "running" and not plan.signature.reduction.samples:
+        checks.batch_size(int(state.count), plan.signature.geometry.shape)
+    return state
 
 
 def is_opaque(tensor: Tensor | None) -> bool:
@@ -145,7 +167,7 @@ def forward(
     opaque = (
         OpaqueResults(operands.input, plan.signature.geometry) if operands.input.is_mkldnn else None
     )
-    state = measure(fitting.input) if measure else None
+    state = _start(plan, fitting, measure)
     result = plan.native.forward(fitting, options, differentiated, state, opaque)
     assert result is not None
     output, relu_bits, state = result
@@ -156,7 +178,7 @@ def forward(
 def prepare(plan: Plan, operands: Operands, options: Options, measure: Measure) -> NormState:
     """All of a checked call but its output."""
     fitting = conformed(plan, operands)
-    state = plan.native.prepare(fitting, options, measure(fitting.input) if measure else None)
+    state = plan.native.prepare(fitting, options, _start(plan, fitting, measure))
     assert state is not None
     _write_back(operands, fitting, options)
     return state
@@ -192,7 +214,7 @@ def backward(
     fitting = Saved(
         None if saved.input is None else conform(saved.input, geometry),
         None if saved.residual is None else conform(saved.residual, geometry),
-        conform_vector(saved.relu_bits, geometry.native.relu_bits_bytes(), torch.uint8),
+        conform_vector(saved.relu_bits, plan.relu_bits_bytes, torch.uint8),
     )
     dy = conform(grad_output, geometry)
     gradients = run(fitting, dy, needs, opaque)

@@ -53,6 +53,7 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
         options.training,
         options.eps,
         options.activation,
+        options.reduction,
         engine,
     )
 
@@ -79,6 +80,8 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     plan = _checked.get(_key(input, options, current.engine))
     if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
         return None
+    if operands.mask is not None:
+        return None
     differentiated = is_differentiated(operands)
     result = plan.native.forward(operands, options, differentiated, None, None)
     if result is None:
@@ -103,6 +106,8 @@ def plan_to_prepare_again(operands: Operands, options: Options) -> Plan | None:
 
 
 def _remember(input: Tensor, options: Options, plan: Plan) -> None:
+    if plan.signature.masked:
+        return
     if len(_checked) >= _MAX_SIGNATURES:
         _checked.clear()
     _checked[_key(input, options, plan.signature.engine)] = plan
@@ -166,7 +171,7 @@ def _stand_in(branch: PreparedNorm) -> Tensor:
 def joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
     """`ran` has the plan, its result, and the other ranks if there are any."""
     leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
-    return _join(*leaves, ran)  # type: ignore[no-any-return]
+    return _join(*leaves, (*ran, operands.mask))  # type: ignore[no-any-return]
 
 
 def run(operands: Operands, options: Options, share: Share = None) -> Any:
@@ -220,11 +225,11 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         slope: Tensor | None,
-        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.NormState], Any],
+        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.NormState], Any, Tensor | None],
     ) -> Tensor:
         # The output is never saved, because models modify it in place. Backward works out the
         # activation's input again, or reads a bit per value where that would need the residual.
-        plan, (output, relu_bits, state), ranks = ran
+        plan, (output, relu_bits, state), ranks, mask = ran
         signature = plan.signature
         recomputed = relu_bits is None and signature.activation.name != "none"
         frozen = signature.source == "running" and not any(ctx.needs_input_grad[1:3])
@@ -236,6 +241,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             residual if recomputed else None,
             relu_bits,
             None if frozen else weight,
+            mask,
         )
         ctx.call = (plan, state, ranks, bias, slope, residual is not None)
         ctx.set_materialize_grads(False)
@@ -245,7 +251,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
     @_compat.never_compiled
     def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
         plan, state, ranks, bias, slope, added = ctx.call
-        input, residual, relu_bits, weight = ctx.saved_tensors
+        input, residual, relu_bits, weight, mask = ctx.saved_tensors
         saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
         gradients = ranks and _compat.profiled(
             BACKWARD, ranks.backward, state, saved, grad_output, needs
@@ -254,7 +260,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             if grad_output is None:
                 return (None,) * len(needs)
             if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
-                forward = higher_order.Forward(plan, state, saved, weight, bias, slope)
+                forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
                 return (*higher_order.backward(forward, grad_output, needs), None)
             if not _compat.profiler._is_profiler_enabled and (input is None or not input.is_mkldnn):
                 gradients = state.backward(saved, grad_output, needs, None)

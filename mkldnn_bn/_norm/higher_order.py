@@ -24,6 +24,7 @@ class Forward(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     slope: Tensor | None = None
+    mask: Tensor | None = None
 
 
 def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
     """The call that forward was, on the dense `input`, for the reference route."""
     signature = forward.plan.signature
     with _compat.outside_transforms():
-        mean, var = plans.table(forward.state, "statistics")
+        mean, var = plans.table(forward.state, "statistics")[:2]
         weight, bias = plans.table(forward.state, "parameters")
         slopes, _ = plans.table(forward.state, "slopes")
     operands = Operands(
@@ -45,9 +46,11 @@ def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
         running_mean=mean,
         running_var=var,
         slope=None if forward.slope is None else _as_it_was(forward.slope, slopes),
+        mask=forward.mask,
     )
     training = signature.source != "running"
-    return operands, Options(training, None, signature.eps, signature.activation)
+    options = Options(training, None, signature.eps, signature.activation)
+    return operands, options._replace(reduction=signature.reduction)
 
 
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:

@@ -15,17 +15,21 @@ from torch import Tensor
 from .. import _compat
 from .._compat import checkpointing
 from .._core import activations, checks, settings
-from .._core.call import Gradients, Operands, Options, Saved
+from .._core.call import Gradients, Operands, Options, Reduction, Saved
 from .._native import plans
 from .._native.geometry import dense_geometry, memory_format_of
 from . import reference, running
 
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
-_OPTIONS = "bool training, float eps, str? activation, float negative_slope, str engine"
+_OPTIONS = (
+    "bool training, float eps, str? activation, float negative_slope, str engine,"
+    " int samples=0, int channels=1, Tensor? mask=None"
+)
 
 _library = torch.library.Library("mkldnn_bn", "DEF")
-# Returns the output and float64 statistics [2, C]. In training the running ones are not touched.
-# `negative_slope` is the activation's parameter, whichever that is.
+# Returns the output and float64 statistics [2 * segments, C]. In training the running ones are not
+# touched. `negative_slope` is the activation's parameter, whichever that is. `samples` and
+# `channels` are those of a `Reduction`.
 _library.define(
     f"batch_norm({_OPERANDS}, Tensor? running_mean, Tensor? running_var, {_OPTIONS})"
     " -> (Tensor, Tensor)",
@@ -49,12 +53,16 @@ class _Options(NamedTuple):
     activation: str | None
     parameter: float
     engine: str
+    samples: int = 0
+    channels: int = 1
+    mask: Tensor | None = None
 
 
 def run(operands: Operands, options: Options) -> Tensor:
     given = (None, None) if options.training else (operands.running_mean, operands.running_var)
     name, parameter = activations.public_name(options.activation), options.activation.parameter
-    raw = _Options(options.training, options.eps, name, parameter, settings.current.engine)
+    rest = (settings.current.engine, options.reduction.samples, options.reduction.channels)
+    raw = _Options(options.training, options.eps, name, parameter, *rest, operands.mask)
     leaves = (operands.input, operands.weight, operands.bias, operands.residual)
     # A checkpoint's second run ends as its last tensor is saved, and stock has updated by then.
     joins_last = checkpointing.decisions() is not None and torch.is_grad_enabled()
@@ -88,7 +96,16 @@ def _checked(operands: Operands, raw: _Options) -> _Call:
     input = operands.input
     activation = activations.parse(raw.activation)._replace(parameter=raw.parameter)
     settings.check_engine(raw.engine)
-    checked, options = checks.call(operands, Options(raw.training, None, raw.eps, activation))
+    reduction = Reduction(raw.samples, raw.channels)
+    grouped = raw.channels > 1 and raw.samples == 1 and input.size(1) % raw.channels == 0
+    if raw.samples < 0 or not (raw.channels == 1 or grouped) or (raw.samples and not raw.training):
+        raise RuntimeError(
+            "samples must be 0 or, in training, more. channels must be 1 or, with samples=1, "
+            f"divide the input's. Got {raw.samples} and {raw.channels}."
+        )
+    operands = operands._replace(mask=raw.mask)
+    options = Options(raw.training, None, raw.eps, activation, reduction=reduction)
+    checked, options = checks.call(operands, options)
     if (
         input.numel() == 0
         or checked.weight is not operands.weight
@@ -121,12 +138,20 @@ def _backward_call(*args: Any) -> _Call:
     stand_in = input.new_empty(input.shape[1:2], dtype=_parameter_dtype(operands))
     call = _checked(operands._replace(running_mean=stand_in, running_var=stand_in), _Options(*raw))
     checks.matches("grad_output", grad_output, input.shape, input.dtype)
-    checks.matches("statistics", statistics, (2, input.shape[1]), torch.float64)
+    checks.matches("statistics", statistics, _statistics_shape(call), torch.float64)
     if len(needs) != 4:
         raise RuntimeError(f"output_mask must have 4 entries, got {needs}.")
     return call._replace(
-        operands=operands, grad_output=grad_output, statistics=statistics, needs=needs
+        operands=operands._replace(mask=call.raw.mask),
+        grad_output=grad_output,
+        statistics=statistics,
+        needs=needs,
     )
+
+
+def _statistics_shape(call: _Call) -> tuple[int, int]:
+    batch, channels = call.operands.input.shape[:2]
+    return 2 * torch.sym_max(batch // call.raw.samples, 1) if call.raw.samples else 2, channels
 
 
 def _filled(gradients: Gradients, call: _Call) -> tuple[Tensor, ...]:
@@ -157,7 +182,7 @@ def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
 
 def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
     plan, operands = _plan(call), call.operands
-    state = plans.NormState(plan.native)
+    state = plans.new_state(plan, operands.mask)
     plans.table(state, "statistics").copy_(call.statistics)
     weight, bias = plans.table(state, "parameters")
     weight.fill_(1) if operands.weight is None else weight.copy_(operands.weight)
@@ -175,7 +200,7 @@ def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
 
 def _forward_fake(call: _Call) -> tuple[Tensor, Tensor]:
     input = call.operands.input
-    return _like_input(call), input.new_empty((2, input.shape[1]), dtype=torch.float64)
+    return _like_input(call), input.new_empty(_statistics_shape(call), dtype=torch.float64)
 
 
 def _backward_fake(call: _Call) -> tuple[Tensor, ...]:
@@ -192,7 +217,7 @@ def _forward_reference(call: _Call) -> tuple[Tensor, Tensor]:
 
 
 def _backward_reference(call: _Call) -> tuple[Tensor, ...]:
-    mean, var = call.statistics
+    mean, var = call.statistics[:2]
     operands = call.operands._replace(running_mean=mean, running_var=var)
     arguments = (call.options, call.grad_output, call.needs, call.vector_dtype)
     return _filled(reference.backward(operands, *arguments), call)
@@ -206,8 +231,8 @@ class MkldnnBnBatchNormOp(torch.autograd.Function):
         with _compat.below_autograd():
             output, statistics = call.results or _forward_op(*args[:4], *given, *call.raw)
         kept = None if call.raw.activation is None else residual
-        ctx.save_for_backward(input, weight, bias, kept, statistics)
-        ctx.raw = call.raw
+        ctx.save_for_backward(input, weight, bias, kept, statistics, call.raw.mask)
+        ctx.raw = call.raw._replace(mask=None)
         ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)
         return output, statistics
@@ -216,11 +241,11 @@ class MkldnnBnBatchNormOp(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        *operands, statistics = ctx.saved_tensors
+        *operands, statistics, mask = ctx.saved_tensors
         *needs, added, _ = ctx.needs_input_grad
-        passes = added and ctx.raw.activation is None
+        passes = added and ctx.raw.activation is None and mask is None
         needs.append(added and not passes)
-        results = _backward_op(*operands, grad_output, statistics, needs, *ctx.raw)
+        results = _backward_op(*operands, grad_output, statistics, needs, *ctx.raw[:-1], mask)
         *others, last = (each if need else None for each, need in zip(results, needs, strict=True))
         return (*others, grad_output if passes else last, None)
 

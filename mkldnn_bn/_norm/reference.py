@@ -22,25 +22,64 @@ def _sum(tensor: Tensor) -> Tensor:
     return tensor.sum([0, *range(2, tensor.dim())])
 
 
-def _mean(tensor: Tensor) -> Tensor:
-    return _per_channel(_sum(tensor) / checks.values_per_channel(tensor.shape), tensor)
+def masked(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    return tensor if mask is None else torch.where(mask.unsqueeze(1), tensor, 0)
 
 
-def _normalize(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """The normalised input, the mean and the biased variance."""
-    x = operands.input.double()
+class _Averager:
+    """Takes the means over the values that share their statistics."""
+
+    def __init__(self, operands: Operands, options: Options) -> None:
+        self._shape, self._mask = operands.input.shape, operands.mask
+        self._samples, self._pooled, _ = options.reduction
+
+    def _segments(self, like: Tensor) -> Tensor:
+        """Each sample's."""
+        last = max(self._shape[0] // self._samples - 1, 0)
+        return (torch.arange(self._shape[0], device=like.device) // self._samples).clamp(max=last)
+
+    def means(self, tensor: Tensor) -> Tensor:
+        """[segments, channels]"""
+        batch, channels = self._shape[:2]
+        if self._mask is not None:
+            return _sum(masked(tensor, self._mask))[None] / self._mask.sum().clamp(min=1)
+        if not self._samples:
+            return _sum(tensor)[None] / checks.values_per_channel(self._shape)
+        rows = tensor.reshape(batch, channels // self._pooled, -1).mean(2)
+        if self._samples > 1:
+            segments = self._segments(rows)
+            zeros = torch.zeros_like(rows[: max(batch // self._samples, 1)])
+            rows = zeros.index_add(0, segments, rows) / zeros.index_add(
+                0, segments, torch.ones_like(rows)
+            )
+        return rows.repeat_interleave(self._pooled, 1)
+
+    def spread(self, means: Tensor) -> Tensor:
+        """So that they broadcast over the input."""
+        rows = means[self._segments(means)] if self._samples > 1 else means
+        return rows.reshape(*rows.shape, *[1] * (len(self._shape) - 2))
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.spread(self.means(tensor))
+
+
+def normalize(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalised input, its scale, and each segment's mean and biased variance as two rows."""
+    x, average = masked(operands.input.double(), operands.mask), _Averager(operands, options)
     if options.training:
-        mean = _mean(x)
-        centred = x - mean
-        var = _mean(centred * centred)
+        mean = average.means(x)
+        centred = x - average.spread(mean)
+        var = average.means(centred * centred)
     else:
         assert operands.running_mean is not None
         assert operands.running_var is not None
         # Copies, because a training call may update the buffers before this call's backward.
-        mean = _per_channel(operands.running_mean.clone(), x)
-        var = _per_channel(operands.running_var.clone(), x)
-        centred = x - mean
-    return centred * (var + options.eps).rsqrt(), mean, var
+        mean = operands.running_mean.to(torch.float64, copy=True)[None]
+        var = operands.running_var.to(torch.float64, copy=True)[None]
+        centred = x - average.spread(mean)
+    scale = average.spread((var + options.eps).rsqrt())
+    statistics = torch.stack([mean, var], 1).flatten(0, 1).detach()
+    return masked(centred * scale, operands.mask), scale, statistics
 
 
 def _before_activation(operands: Operands, normalized: Tensor) -> Tensor:
@@ -50,18 +89,16 @@ def _before_activation(operands: Operands, normalized: Tensor) -> Tensor:
         else normalized * _per_channel(operands.weight, normalized)
     )
     z = z if operands.bias is None else z + _per_channel(operands.bias, z)
-    return z if operands.residual is None else z + operands.residual
+    return masked(z if operands.residual is None else z + operands.residual, operands.mask)
 
 
 def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """The output, and float64 statistics [2, channels]: mean, biased variance."""
-    normalized, mean, var = _normalize(operands, options)
+    """The output, and the statistics as `normalize` gives them."""
+    normalized, _, statistics = normalize(operands, options)
     z = _before_activation(operands, normalized)
     y = KINDS[options.activation.name].value(z, options.activation.parameter)
     # The copy lets the output be modified in place even where the last op saved it.
-    return y.to(operands.input.dtype, copy=True), torch.stack(
-        [mean.flatten(), var.flatten()]
-    ).detach()
+    return y.to(operands.input.dtype, copy=True), statistics
 
 
 def backward(
@@ -71,8 +108,8 @@ def backward(
 
     Batch statistics are recomputed, because to autograd saved ones would be constants.
     """
-    normalized, _, var = _normalize(operands, options)
-    g = grad_output.double()
+    normalized, scale, _ = normalize(operands, options)
+    g = masked(grad_output.double(), operands.mask)
     slope = operands.slope
     parameter = options.activation.parameter if slope is None else _per_channel(slope, g)
     g = KINDS[options.activation.name].gradient(
@@ -81,11 +118,11 @@ def backward(
     needs_input, needs_weight, needs_bias, needs_residual, *_ = needs
     grad_input = None
     if needs_input:
-        scale = (var + options.eps).rsqrt()
-        if operands.weight is not None:
-            scale = scale * _per_channel(operands.weight, normalized)
-        projected = g - _mean(g) - normalized * _mean(g * normalized) if options.training else g
-        grad_input = (projected * scale).to(operands.input.dtype)
+        weighted = g if operands.weight is None else g * _per_channel(operands.weight, g)
+        if options.training:
+            mean = _Averager(operands, options)
+            weighted = weighted - mean(weighted) - normalized * mean(weighted * normalized)
+        grad_input = masked(weighted * scale, operands.mask).to(operands.input.dtype)
     return (
         grad_input,
         _sum(g * normalized).to(dtype) if needs_weight else None,
@@ -95,12 +132,12 @@ def backward(
 
 
 def slope_gradient(operands: Operands, options: Options, grad_output: Tensor) -> Tensor:
-    z = _before_activation(operands, _normalize(operands, options)[0])
-    return _sum(torch.where(z > 0, 0, z * grad_output))
+    z = _before_activation(operands, normalize(operands, options)[0])
+    return _sum(torch.where(z > 0, 0, z * masked(grad_output, operands.mask)))
 
 
 def run(operands: Operands, options: Options) -> Tensor:
     settings.record_torch_ops("reference", operands, options)
     output, statistics = forward(operands, options)
-    running.store_under_transform(running.updates(operands, options, statistics))
+    running.store(running.updates(operands, options, statistics))
     return output

@@ -1,5 +1,7 @@
 """Updates running statistics with torch ops, for the routes that the kernels do not serve."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,17 +48,31 @@ def updates(
     counters = [] if counter is None else [counter]
     if not options.training:
         return []
+    shape = operands.input.shape
+    sizes = options.reduction.sizes(shape[0]) if options.reduction.samples else [shape[0]]
+    if options.reduction.averaged:
+        statistics, sizes = statistics.view(-1, 2, shape[1]).mean(0), sizes[:1]
     if mean is None or var is None:
-        return [(counter, counter + 1) for counter in counters]
-    count = checks.values_per_channel(operands.input.shape)
-    batch = [statistics[0], statistics[1] * count / (count - 1)]
-    old = [mean.detach(), var.detach()]
-    values = next_values(old, counter, batch, options.momentum, options.skip_nonfinite)
+        return [(counter, counter + len(sizes)) for counter in counters]
+    values = [mean.detach(), var.detach(), *counters]
+    for index, size in enumerate(sizes):
+        count: Any = checks.values_per_channel((size, *shape[1:]))
+        if operands.mask is not None:
+            count = operands.mask.sum()
+        batch = [statistics[2 * index], statistics[2 * index + 1] * count / (count - 1)]
+        if operands.mask is not None:  # with no position, it is an empty batch
+            batch = [torch.where(count > 1, *pair) for pair in zip(batch, values, strict=False)]
+        old = values[2] if counters else None
+        values = next_values(values[:2], old, batch, options.momentum, options.skip_nonfinite)
     return list(zip([mean, var, *counters], values, strict=True))
 
 
-def store_under_transform(pairs: list[tuple[Tensor, Tensor]]) -> None:
+def store(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Writes all of the values or, where a `torch.func` transform forbids it, none."""
+    if _compat.mode() != "transformed":
+        for buffer, value in pairs:
+            buffer.copy_(value)
+        return
     try:
         if any(_compat.is_vmapped(new) and not _compat.is_vmapped(old) for old, new in pairs):
             raise RuntimeError("the statistics of a vmapped input do not fit unbatched buffers")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from .. import _compat
-from .._core import checks, settings
+from .._core import settings
 from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans, stages
 from .._native.memory import conform
@@ -73,9 +73,8 @@ class Ranks:
         parts = [rows[:, 2 : 2 + len(head)], *([self._exchange(rest)] if len(rest) else [])]
         return torch.cat(parts, dim=1)
 
-    def share_statistics(self, input: Tensor, row: Tensor | None) -> plans.NormState:
+    def share_statistics(self, state: plans.NormState, input: Tensor, row: Tensor | None) -> None:
         """`row` has this rank's count and statistics, if they are known."""
-        state = plans.NormState(self._plan.native)
         if row is None:
             state.measure(input)
             statistics = plans.table(state, "statistics").flatten()
@@ -84,8 +83,6 @@ class Ranks:
         rows = self._gather(row, "forward")
         state.merge(rows, *rows.shape)
         self.shares_sums = any(rows[:, -1].tolist())
-        checks.batch_size(int(state.count), self._geometry.shape)
-        return state
 
     def share_sums(self, state: plans.NormState) -> None:
         sums = plans.table(state, "sums").view(-1)

@@ -38,6 +38,7 @@ class _Call(NamedTuple):
 
     shape: Sizes
     strides: Sizes
+    as_planar: bool
     dtype: torch.dtype
     autocast: torch.dtype | None
     weight_shape: Sizes
@@ -85,12 +86,16 @@ def describe(*fields: Any) -> Convolution | str:
     sides = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in lengths]
     if min(sides) < 1:
         return UNUSUAL
-    if (memory_format := _memory_format(call)) is None:
-        return "its output would have another layout than its input"
-    input = Geometry.of(call.shape, call.dtype, 0, memory_format)
-    output = Geometry.of(
-        (call.shape[0], call.weight_shape[0], *sides), call.dtype, 0, memory_format
-    )
+    source, target = _memory_formats(call)
+    # For one small volume torch uses a kernel that writes only NCDHW.
+    if (
+        target == torch.channels_last_3d
+        and call.shape[0] == 1
+        and math.prod(call.shape[:4]) <= 20480
+    ):
+        return "torch chooses its output's layout by rules of its own"
+    input = Geometry.of(call.shape, call.dtype, 0, source)
+    output = Geometry.of((call.shape[0], call.weight_shape[0], *sides), call.dtype, 0, target)
     weight = _weight_geometry(call.weight_shape, call.weight_strides)
     return Convolution(
         input, output, weight, size, call.stride, padding, call.dilation, call.groups
@@ -110,18 +115,14 @@ def _is_valid(call: _Call, padding: Sizes) -> bool:
     )
 
 
-def _memory_format(call: _Call) -> torch.memory_format | None:
-    """That of torch's output, unless the input would have to be rearranged for it."""
+def _memory_formats(call: _Call) -> tuple[torch.memory_format, torch.memory_format]:
+    """That of the input as it lies, and that of torch's output."""
     input = torch.empty_strided(call.shape, call.strides, device="meta")
     weight = torch.empty_strided(call.weight_shape, call.weight_strides, device="meta")
-    own, channels_last = _compat.suggest_memory_format(input), CHANNELS_LAST[input.dim()]
-    if channels_last not in (own, _compat.suggest_memory_format(weight)):
-        return torch.contiguous_format
-    # For one small volume torch uses a kernel that writes only NCDHW.
-    if input.dim() == 5 and len(input) == 1 and math.prod(call.shape[:4]) <= 20480:
-        return None
-    fits = own == channels_last or input.is_contiguous(memory_format=channels_last)
-    return channels_last if fits else None
+    own = _compat.suggest_memory_format(input)
+    leads = own != torch.contiguous_format and not call.as_planar
+    target = own if leads else _compat.suggest_memory_format(weight)
+    return target if input.is_contiguous(memory_format=target) else own, target
 
 
 def _weight_geometry(shape: Sizes, strides: Sizes) -> Geometry:

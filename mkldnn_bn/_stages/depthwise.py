@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from .._native import stages
+from .._native.geometry import dtype_name
 from .convolution import Convolution
 
 NAME = "depthwise"
@@ -36,10 +37,11 @@ def unsupported(op: Convolution) -> str | None:
 def is_profitable(op: Convolution) -> bool:
     """torch is at its best on 3 x 3 filters in channels-last."""
     values, (_, channels, _, width) = math.prod(op.input.shape), op.input.shape
-    if op.planar or op.size[0] > 3:
-        return values >= 1 << 14 and channels >= (4 if op.planar else 16)
+    if any(op.planar) or op.size[0] > 3:
+        return values >= 1 << 14 and channels >= (4 if any(op.planar) else 16)
     return values >= 1 << 19 and channels >= 16 and width <= 256
 
 
 def kernels(op: Convolution) -> stages.Kernels:
-    return stages.depthwise_kernels(op.input, op.size[0], op.stride[0], op.padding)
+    input = (op.input.shape, op.planar, dtype_name(op.input.dtype))
+    return stages.depthwise_kernels(*input, op.size[0], op.stride[0], op.padding)

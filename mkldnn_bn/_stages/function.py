@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _compat, _norm
 from .._core import settings
@@ -36,7 +36,7 @@ class _Norm(NamedTuple):
 
 
 def run(
-    plan: Plan, module: nn.Module, source: Tensor | Prologue, reader: object, measure: bool
+    plan: Plan, module: Any, source: Tensor | Prologue, reader: object, measure: int
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, with `measure`, its moments. Then only the layer `reader` may see either."""
     weight, bias = _compat.weight_and_bias(module) if plan.op.weight else (None, None)
@@ -50,7 +50,7 @@ def run(
         output, moments, leaves, norm = _forward_with_norm(plan, source, weight, bias, measure)
         before = source[1].layer
     if settings.current.records is not None:
-        _record("forward", plan, norm, (before, module, reader))
+        _record("forward", plan, norm, (before, module, getattr(reader, "stock_layer", reader)))
     if torch.is_grad_enabled():
         for leaf in (weight, bias, *leaves):
             if leaf is not None and leaf.requires_grad:
@@ -58,8 +58,24 @@ def run(
     return output, moments
 
 
+def copy(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
+    """Runs a plan that only changes the layout. Nothing is saved, and the moments are constants."""
+    output, moments, _ = _forward(plan, input, None, None, measure, None)
+    return MkldnnBnCopy.apply(input, [output]), moments
+
+
+class MkldnnBnCopy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, outputs: list[Tensor]) -> Tensor:
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return gradient, None
+
+
 def _forward(
-    plan: Plan, input: Tensor, weight: Any, bias: Tensor | None, measure: bool, norm: Any
+    plan: Plan, input: Tensor, weight: Any, bias: Tensor | None, measure: int, norm: Any
 ) -> tuple[Tensor, Tensor | None, Any]:
     name, op = f"mkldnn_bn::{plan.backend.NAME}", plan.op
     result = _compat.profiled(name, plan.native.forward, input, weight, bias, measure, norm)
@@ -71,7 +87,7 @@ def _forward(
 
 
 def _forward_with_norm(
-    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, measure: bool
+    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, measure: int
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
     operands, options = prologue
     result = ranks = None
@@ -90,7 +106,8 @@ def _forward_with_norm(
     if ranks is not None:
         leaves = (*shared.stand_in(operands, norm_plan, state, ranks), None, None)
         return output, moments, leaves, _Norm(norm_plan, state, Closer.ranks, None)
-    closer = Closer.stage if options.moments is None else Closer.producer
+    produced = options.moments is not None and options.moments.requires_grad
+    closer = Closer.producer if produced else Closer.stage
     leaves = (operands.input, options.moments, operands.weight, operands.bias)
     return output, moments, leaves, _Norm(norm_plan, state, closer, operands.bias)
 
@@ -140,7 +157,8 @@ class MkldnnBnStage(torch.autograd.Function):
         if gradients is None:  # a tensor does not lie as planned
             input, weight, output, moments, _ = saved
             output = None if grad_moments is None else conform(output, op.output)
-            moments = conform_vector(moments, 1 + 2 * op.output.shape[1], torch.float64)
+            if grad_moments is not None:
+                moments = conform_vector(moments, len(grad_moments), torch.float64)
             fitting = (
                 conform(input, op.input),
                 op.weight and conform(weight, op.weight),
@@ -166,8 +184,10 @@ def _differentiable(
     input, weight, output, moments, norm_weight = saved
     dy, activated = grad_output.float(), input
     if grad_moments is not None:
-        per_channel = (2, -1, *[1] * len(op.size))
-        (mean, _), (by_mean, by_var) = (m[1:].view(per_channel) for m in (moments, grad_moments))
+        shape = (-1, 2, dy.shape[1], *[1] * len(op.size))
+        (mean, _), (by_mean, by_var) = (
+            m[1:].view(shape).unbind(1) for m in (moments, grad_moments)
+        )
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / moments[0]).float()
     if norm is not None:
         if norm.closer == Closer.ranks:

@@ -27,9 +27,9 @@ class StageOp:
     padding: Sizes
 
     @property
-    def planar(self) -> bool:
-        """Whether the input and the output are NCHW, and not channels-last."""
-        return self.input.layout == "contiguous"
+    def planar(self) -> tuple[bool, bool]:
+        """Whether the input is NCHW, and not channels-last, and whether the output is."""
+        return self.input.layout == "contiguous", self.output.layout == "contiguous"
 
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         """The gradients of the input, weight and bias, in ops that can be differentiated."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._native import stages
-from . import BACKENDS, convolution, pooling
-from .interface import UNUSUAL, Plan, Sizes
+from . import BACKENDS, convolution, copying, pooling
+from .interface import UNUSUAL, Backend, Plan, Sizes
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
@@ -24,16 +24,28 @@ READERS: dict[type, ModuleType] = {
 
 
 def plan_for(
-    module: nn.Module, input: Tensor, strides: Sizes, autocast: torch.dtype | None
+    module: nn.Module,
+    input: Tensor,
+    strides: Sizes,
+    autocast: torch.dtype | None,
+    as_planar: bool = False,
 ) -> Plan | str:
-    """The plan for a dense CPU tensor like `input` with these strides, or why there is none."""
+    """The plan for a dense CPU tensor like `input` with these strides, or why there is none.
+
+    With `as_planar`, torch would have been given an NCHW tensor, however ours lies.
+    """
     reader = READERS[type(module)]
     if (settings := reader.settings_of(module)) is None:
         return UNUSUAL
     try:
-        return decide(reader, input.shape, strides, input.dtype, autocast, *settings)
+        return decide(reader, input.shape, strides, as_planar, input.dtype, autocast, *settings)
     except TypeError:  # a setting was replaced with a list, or a number
         return UNUSUAL
+
+
+def plan_copy(input: Tensor, as_planar: bool) -> Plan | None:
+    plan = decide(copying, input.shape, input.stride(), as_planar, input.dtype)
+    return plan if isinstance(plan, Plan) else None
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -42,7 +54,8 @@ def decide(reader: ModuleType, *fields: object) -> Plan | str:
         op = reader.describe(*fields)
         if isinstance(op, str):
             return op
-        backend = next((b for b in BACKENDS if isinstance(op, b.KIND) and b.claims(op)), None)
+        backends: tuple[Backend, ...] = (copying, *BACKENDS)
+        backend = next((b for b in backends if isinstance(op, b.KIND) and b.claims(op)), None)
         if backend is None:
             size = " x ".join(map(str, op.size))
             return "it is grouped" if op.groups > 1 else f"its filter is {size}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from .._native import stages
+from . import winograd
 from .convolution import Convolution
 
 NAME = "pointwise"
@@ -13,7 +15,7 @@ GAINS_ALONE = False
 
 
 def claims(op: Convolution) -> bool:
-    return op.groups == 1 and op.size == (1, 1)
+    return op.groups == 1 and max(op.size) == 1
 
 
 def unsupported(op: Convolution) -> str | None:
@@ -28,9 +30,8 @@ def unsupported(op: Convolution) -> str | None:
 
 def is_profitable(op: Convolution) -> bool:
     """A narrow input leaves most of a vector empty, and a large weight needs enough positions."""
-    batch, inputs, height, width = op.input.shape
-    return inputs >= 16 and height * width > 1 and batch * height * width >= 64
+    batch, inputs, positions = *op.input.shape[:2], math.prod(op.input.shape[2:])
+    return inputs >= 16 and positions > 1 and batch * positions >= 64
 
 
-def kernels(op: Convolution) -> stages.Kernels:
-    return stages.dense_kernels(op.input, op.weight, op.padding)
+kernels = winograd.kernels

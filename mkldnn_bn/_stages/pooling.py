@@ -56,6 +56,7 @@ def _pair(value: Any) -> Sizes:
 def describe(
     shape: Sizes,
     strides: Sizes,
+    as_planar: bool,
     dtype: torch.dtype,
     autocast: torch.dtype | None,
     adaptive: Any,
@@ -84,7 +85,8 @@ def describe(
     if min(*size, *stride) < 1 or min(padding) < 0:
         return UNUSUAL
     memory_format = _compat.suggest_memory_format(input)
-    source, target = (Geometry.of(each, dtype, 0, memory_format) for each in (shape, sides))
+    source = Geometry.of(shape, dtype, 0, memory_format)
+    target = Geometry.of(sides, dtype, 0, torch.contiguous_format if as_planar else memory_format)
     return Pooling(source, target, None, size, stride, padding, maximum, ceil_mode, counts_padding)
 
 
@@ -98,7 +100,7 @@ def claims(op: Pooling) -> bool:
 
 
 def unsupported(op: Pooling) -> str | None:
-    if op.input.shape[3] > _MAX_WIDTH:
+    if op.input.shape[-1] > _MAX_WIDTH:
         return f"its input is more than {_MAX_WIDTH} wide"
     overlap = op.size[0] > op.stride[0] and op.output.shape[2] > 1
     if (op.maximum or overlap) and op.size[0] > _MAX_ROWS:
@@ -108,9 +110,12 @@ def unsupported(op: Pooling) -> str | None:
 
 def is_profitable(op: Pooling) -> bool:
     """A narrow input leaves most of a vector empty."""
-    return op.input.shape[1] >= (4 if op.planar else 16) and math.prod(op.input.shape) >= 1 << 14
+    return (
+        op.input.shape[1] >= (4 if any(op.planar) else 16) and math.prod(op.input.shape) >= 1 << 14
+    )
 
 
 def kernels(op: Pooling) -> stages.Kernels:
-    windows = (op.output.shape[2:], op.size, op.stride, op.padding)
+    *planes, width = op.output.shape[2:]  # those of a volume lie one below the other
+    windows = ((math.prod(planes), width), op.size[-2:], op.stride[-2:], op.padding)
     return stages.pool_kernels(op.input.shape, op.planar, *windows, op.maximum, op.counts_padding)

@@ -45,4 +45,7 @@ def is_profitable(op: Convolution) -> bool:
 
 
 def kernels(op: Convolution) -> stages.Kernels:
-    return stages.dense_kernels(op.input, op.weight, op.padding)
+    """An image is a volume of one plane."""
+    depth_and_side, padding = (1, *op.size)[-3:-1], (0, *op.padding)[-3:]
+    filter = (op.weight.shape[0], depth_and_side, padding, op.weight.layout == "channels_last")
+    return stages.dense_kernels(op.input.shape, op.planar, *filter)

@@ -66,8 +66,8 @@ void select_isa(const std::string& name) {
   throw std::invalid_argument("no kernels for '" + name + "' can run on this CPU");
 }
 
-Kernels select_kernels(DType dtype, Activation activation, bool masked) {
-  return current().load()->norm(dtype, activation, masked);
+Kernels select_kernels(DType dtype, Activation activation, Bits bits) {
+  return current().load()->norm(dtype, activation, bits);
 }
 
 fused::Kernels select_kernels(const fused::Choice& choice) {

@@ -19,7 +19,7 @@ void select_isa(const std::string& name);
 // The float32 values in one of its vectors.
 Index lanes();
 
-Kernels select_kernels(DType dtype, Activation activation, bool masked);
+Kernels select_kernels(DType dtype, Activation activation, Bits bits);
 fused::Kernels select_kernels(const fused::Choice& choice);
 dense::Kernels select_kernels(const dense::Choice& choice);
 depthwise::Kernels select_kernels(const depthwise::Choice& choice);

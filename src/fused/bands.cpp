@@ -9,7 +9,7 @@ constexpr Index kBandBytes = Index{192} << 10;
 
 }  // namespace
 
-Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows)
+Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows, bool per_sample)
     : planar_(input.planar), rows_(rows), strips_(ceil_div(input.channels, lanes)) {
   const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
@@ -22,6 +22,7 @@ Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows)
   // Chunks differ by a band at most, which matters only when they have few.
   const Index bands_per_chunk = std::max(bands_ * strips_ / kItems, Index{1});
   chunks_ = ceil_div(bands_, bands_per_chunk);
+  if (per_sample) chunks_ = groups_per_sample(chunks_, input.batch, cuts_);
 }
 
 std::vector<Index> Bands::work_shares(int threads) const {

@@ -26,33 +26,6 @@ int busy_threads(Index scratch_floats, int threads) {
   return static_cast<int>(std::clamp<Index>(kMaxScratchBytes / (4 * scratch_floats), 1, threads));
 }
 
-Sums::Sums(Index groups, Index channels, Index lanes, Index count)
-    : groups_(groups),
-      channels_(channels),
-      lanes_(lanes),
-      size_(count * lanes),
-      memory_(arena::scratch(groups * round_up(channels, lanes) * count * sizeof(double))) {}
-
-void Sums::clear(Worker worker) const {
-  const Range items = worker.share(groups_ * ceil_div(channels_, lanes_));
-  std::fill(of(items.begin, 0), of(items.end, 0), 0.0);
-}
-
-void Sums::for_each_total(Worker worker,
-                          const std::function<void(Index, const double*)>& use) const {
-  const Range strips = worker.share(ceil_div(channels_, lanes_));
-  for (Index strip = strips.begin; strip < strips.end; ++strip) {
-    double* totals = of(0, strip);
-    for (Index group = 1; group < groups_; ++group) {
-      const double* part = of(group, strip);
-#pragma omp simd
-      for (Index i = 0; i < size_; ++i) totals[i] += part[i];
-    }
-    const Index first = strip * lanes_;
-    for (Index c = first; c < std::min(first + lanes_, channels_); ++c) use(c, totals + c - first);
-  }
-}
-
 Io::Io(const Stage& stage, const Operands& call, Index groups)
     : kernels(kernels_for(stage.input, call.prologue)),
       threads(
@@ -60,9 +33,11 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
       has_prologue(call.prologue.problem != nullptr),
       input{stage.input, call.input},
       stage_(stage),
+      output_kernels_(kernels_for(stage.output, call.prologue)),
       prologue_(call.prologue),
-      input_constants_(round_up(stage.input.channels, kernels.width) * kInputConstants),
-      output_constants_(round_up(stage.output.channels, kernels.width) * kOutputConstants),
+      input_constants_(call.input_segments(), stage.input.channels, kernels.width, kInputConstants),
+      output_constants_(call.output_segments, stage.output.channels, kernels.width,
+                        kOutputConstants),
       input_sums(groups, stage.input.channels, kernels.width, 2),
       output_sums(groups, stage.output.channels, kernels.width, 2) {}
 
@@ -72,14 +47,14 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
   const int room = busy_threads(floats, threads);
   const arena::Scratch memory = arena::scratch(room * floats * sizeof(float));
   parallel(threads, [&](Worker worker) {
-    const Range channels = has_prologue ? channels_of(worker, stage_.input) : Range{};
-    for (Index c = channels.begin; c < channels.end; ++c) {
-      const Channel channel(*prologue_.problem, prologue_.operands, c);
-      set(kMean, c, channel.mean);
-      set(kScale, c, channel.scale);
-      set(kShift, c, channel.shift);
-      set(kParameter, c, prologue_.problem->parameter);
-    }
+    const auto fill = [&](Index segment, Index c, auto set) {
+      const Channel own = channel(segment, c);
+      set(kMean, own.mean);
+      set(kScale, own.scale);
+      set(kShift, own.shift);
+      set(kParameter, prologue_.problem->parameter);
+    };
+    if (has_prologue) input_constants_.fill(worker, fill);
     set_constants(worker);
     worker.barrier();
     const Worker busy{worker.index, std::min(worker.team, room)};
@@ -93,7 +68,11 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
 
 void Io::read_activated(Origin from, Rows rows, Ring to) const {
   if (!has_prologue) return kernels.load(strip(input, from), rows, to);
-  kernels.activate(loaded(input, from, rows, to), to, rows, input_constants(from.strip));
+  kernels.activate(loaded(input, from, rows, to), to, rows, input_constants(from));
+}
+
+const Kernels& Io::kernels_of(const Tensor& tensor) const {
+  return tensor.image.planar == input.image.planar ? kernels : output_kernels_;
 }
 
 Strip Io::strip(const Tensor& tensor, Origin origin) const {
@@ -121,33 +100,8 @@ Place Io::place(const Tensor& tensor, Origin origin, Ring ring) const {
 
 Place Io::loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const {
   const Place result = place(tensor, origin, ring);
-  if (!result.in_tensor) kernels.load(strip(tensor, origin), rows, ring);
+  if (!result.in_tensor) kernels_of(tensor).load(strip(tensor, origin), rows, ring);
   return result;
-}
-
-const float* Io::input_constants(Index strip) const {
-  return &input_constants_[strip * kInputConstants * kernels.width];
-}
-
-const float* Io::output_constants(Index strip) const {
-  return &output_constants_[strip * kOutputConstants * kernels.width];
-}
-
-void Io::set(InputConstant constant, Index channel, double value) {
-  const Index lane = channel & (kernels.width - 1);
-  input_constants_[(channel - lane) * kInputConstants + constant * kernels.width + lane] =
-      static_cast<float>(simd::plain_nan(value));
-}
-
-void Io::set(OutputConstant constant, Index channel, double value) {
-  const Index lane = channel & (kernels.width - 1);
-  output_constants_[(channel - lane) * kOutputConstants + constant * kernels.width + lane] =
-      static_cast<float>(simd::plain_nan(value));
-}
-
-Range Io::channels_of(Worker worker, const Image& image) const {
-  const Range strips = worker.share(ceil_div(image.channels, kernels.width));
-  return {strips.begin * kernels.width, std::min(strips.end * kernels.width, image.channels)};
 }
 
 Tensor Io::written(const Image& image, void* data) const {
@@ -202,8 +156,8 @@ void ForwardIo::read(Origin from, Rows rows, Ring to, Ring /*spare*/) const {
 
 void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare*/) const {
   const Place y = place(output, to, from);
-  kernels.finish(from, y, rows, output_constants(to.strip), moment_sums(group, to.strip));
-  if (!y.in_tensor) kernels.store(from, rows, strip(output, to));
+  kernels.finish(from, y, rows, output_constants(to), moment_sums(group, to.strip));
+  if (!y.in_tensor) output_kernels_.store(from, rows, strip(output, to));
 }
 
 void ForwardIo::will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const {
@@ -220,20 +174,24 @@ double* ForwardIo::moment_sums(Index group, Index strip) const {
 
 void ForwardIo::set_constants(Worker worker) {
   if (call_.moments) output_sums.clear(worker);
-  const Range channels = call_.bias ? channels_of(worker, stage_.output) : Range{};
-  for (Index c = channels.begin; c < channels.end; ++c)
-    set(kBias, c, read_as<float>(call_.bias, c));
+  if (!call_.bias) return;
+  output_constants_.fill(worker, [&](Index /*segment*/, Index c, auto set) {
+    set(kBias, read_as<float>(call_.bias, c));
+  });
 }
 
 void ForwardIo::store_totals(Worker worker) const {
   if (!call_.moments) return;
-  const auto count = static_cast<double>(positions(stage_.output));
+  const Index channels = stage_.output.channels, segments = call_.output_segments;
+  const double count =
+      static_cast<double>(positions(stage_.output)) / static_cast<double>(segments);
   if (worker.index == 0) call_.moments[0] = count;
-  output_sums.for_each_total(worker, [&](Index c, const double* totals) {
+  output_sums.for_each_total(worker, segments, [&](Index segment, Index c, const double* totals) {
     const double mean = totals[0] / count;
     const double variance = totals[kernels.width] / count - mean * mean;
-    call_.moments[1 + c] = mean;
-    call_.moments[1 + stage_.output.channels + c] = variance < 0 ? 0 : variance;
+    double* to = call_.moments + 1 + segment * 2 * channels;
+    to[c] = mean;
+    to[channels + c] = variance < 0 ? 0 : variance;
   });
 }
 
@@ -246,17 +204,17 @@ BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
       output_{stage.output, call.grad_moments ? call.output : nullptr} {}
 
 void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
-  if (!output_.data) return kernels.load(strip(grad_output_, from), rows, to);
+  if (!output_.data) return output_kernels_.load(strip(grad_output_, from), rows, to);
   kernels.add_moments_gradient(loaded(grad_output_, from, rows, to),
                                loaded(output_, from, rows, spare), to, rows,
-                               output_constants(from.strip));
+                               output_constants(from));
 }
 
 void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare) const {
   const Place dx = place(grad_input, to, from);
   if (has_prologue) {
-    kernels.through_activation(loaded(input, to, rows, spare), from, dx, rows,
-                               input_constants(to.strip), input_sums.of(group, to.strip));
+    kernels.through_activation(loaded(input, to, rows, spare), from, dx, rows, input_constants(to),
+                               input_sums.of(group, to.strip));
   }
   if (grad_input.data && !(has_prologue && dx.in_tensor)) {
     kernels.store(from, rows, strip(grad_input, to));
@@ -280,43 +238,47 @@ void BackwardIo::add_to_bias(Ring gradient, Rows rows, Index group, Index strip)
 void BackwardIo::set_constants(Worker worker) {
   if (has_prologue) input_sums.clear(worker);
   if (call_.grad_bias) output_sums.clear(worker);
-  Range channels = has_prologue ? channels_of(worker, stage_.input) : Range{};
-  for (Index c = channels.begin; c < channels.end; ++c) {
-    const Channel channel(*prologue_.problem, prologue_.operands, c);
-    set(kCentre, c, channel.coarse_mean());
-    set(kUnit, c, channel.unit());
-    set(kGain, c, call_.scaled ? channel.scale : 1);
-  }
-  channels = output_.data ? channels_of(worker, stage_.output) : Range{};
-  for (Index c = channels.begin; c < channels.end; ++c) {
+  const auto fill_input = [&](Index segment, Index c, auto set) {
+    const Channel own = channel(segment, c);
+    set(kCentre, own.coarse_mean());
+    set(kUnit, own.unit());
+    set(kGain, call_.scaled ? own.scale : 1);
+  };
+  if (has_prologue) input_constants_.fill(worker, fill_input);
+  if (!output_.data) return;
+  output_constants_.fill(worker, [&](Index segment, Index c, auto set) {
     // The mean's derivative is 1 / count, and the variance's 2 * (y - mean) / count.
-    const Index variance = 1 + stage_.output.channels + c;
+    const Index first = 1 + segment * 2 * stage_.output.channels + c;
+    const Index second = first + stage_.output.channels;
     const double count = call_.moments[0];
-    const double mean = static_cast<float>(call_.moments[1 + c]);
-    const double slope = 2 * call_.grad_moments[variance] / count;
-    const double unit = unit_of(1 / std::sqrt(call_.moments[variance]));
-    const double remainder = finite_or_zero((call_.moments[1 + c] - mean) * slope);
-    set(kOutputMean, c, mean);
-    set(kOutputUnit, c, unit);
-    set(kSlope, c, slope / unit);
-    set(kOffset, c, call_.grad_moments[1 + c] / count - remainder);
-  }
+    const double mean = static_cast<float>(call_.moments[first]);
+    const double slope = 2 * call_.grad_moments[second] / count;
+    const double unit = unit_of(1 / std::sqrt(call_.moments[second]));
+    const double remainder = finite_or_zero((call_.moments[first] - mean) * slope);
+    set(kOutputMean, mean);
+    set(kOutputUnit, unit);
+    set(kSlope, slope / unit);
+    set(kOffset, call_.grad_moments[first] / count - remainder);
+  });
 }
 
 void BackwardIo::store_totals(Worker worker) const {
   if (call_.grad_bias) {
-    output_sums.for_each_total(worker, [&](Index c, const double* totals) {
+    output_sums.for_each_total(worker, 1, [&](Index /*segment*/, Index c, const double* totals) {
       write_as(call_.grad_bias, c, static_cast<float>(totals[0]));
     });
   }
   if (!call_.sums) return;
-  input_sums.for_each_total(worker, [&](Index c, const double* totals) {
-    const Channel channel(*prologue_.problem, prologue_.operands, c);
-    const GradientSums sums = channel.recentre(totals[0], totals[kernels.width] / channel.unit(),
-                                               static_cast<float>(channel.coarse_mean()));
-    call_.sums[c] = sums.plain;
-    call_.sums[stage_.input.channels + c] = sums.centred;
-  });
+  const Index channels = stage_.input.channels;
+  const auto store = [&](Index segment, Index c, const double* totals) {
+    const Channel own = channel(segment, c);
+    const GradientSums sums = own.recentre(totals[0], totals[kernels.width] / own.unit(),
+                                           static_cast<float>(own.coarse_mean()));
+    double* to = call_.sums + segment * 2 * channels;
+    to[c] = sums.plain;
+    to[channels + c] = sums.centred;
+  };
+  input_sums.for_each_total(worker, call_.input_segments(), store);
 }
 
 }  // namespace mkldnn_bn::fused

@@ -6,8 +6,9 @@
 
 #include "base/threading.h"
 #include "kernels.h"
-#include "memory/arena.h"
+#include "norm/channels.h"
 #include "stage.h"
+#include "tables.h"
 
 namespace mkldnn_bn::fused {
 
@@ -30,29 +31,6 @@ struct Tensor {
   Image image;
   const void* data;
   bool stream = false;  // it is written past the cache
-};
-
-// Float64 sums for each channel. They are kept apart for each group of positions, and the groups
-// follow from the shape alone, so the totals have the same bits on any number of threads.
-class Sums {
- public:
-  Sums(Index groups, Index channels, Index lanes, Index count);
-
-  // `count` vectors.
-  [[nodiscard]] double* of(Index group, Index strip) const {
-    return static_cast<double*>(memory_.get()) + (strip * groups_ + group) * size_;
-  }
-  void clear(Worker worker) const;
-  // Calls `use(channel, totals)` for the worker's share of the channels, where `totals[i * lanes]`
-  // is the channel's sum i.
-  void for_each_total(Worker worker, const std::function<void(Index, const double*)>& use) const;
-
- private:
-  Index groups_;
-  Index channels_;
-  Index lanes_;
-  Index size_;
-  arena::Scratch memory_;
 };
 
 class Io {
@@ -85,8 +63,12 @@ class Io {
   // The same, having loaded the rows into `ring` if that is needed.
   [[nodiscard]] Place loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const;
   [[nodiscard]] Strip strip(const Tensor& tensor, Origin origin) const;
-  [[nodiscard]] const float* input_constants(Index strip) const;
-  [[nodiscard]] const float* output_constants(Index strip) const;
+  [[nodiscard]] const float* input_constants(Origin origin) const {
+    return input_constants_.of(origin.image, origin.strip);
+  }
+  [[nodiscard]] const float* output_constants(Origin origin) const {
+    return output_constants_.of(origin.image, origin.strip);
+  }
 
   const Kernels kernels;
   const int threads;
@@ -97,20 +79,21 @@ class Io {
   virtual void set_constants(Worker worker) = 0;
   virtual void store_totals(Worker worker) const = 0;
 
-  void set(InputConstant constant, Index channel, double value);
-  void set(OutputConstant constant, Index channel, double value);
-  // The channels of a worker's share of the strips.
-  [[nodiscard]] Range channels_of(Worker worker, const Image& image) const;
+  [[nodiscard]] Channel channel(Index segment, Index c) const {
+    return {*prologue_.problem, of_segment(*prologue_.problem, prologue_.operands, segment), c};
+  }
   [[nodiscard]] Tensor written(const Image& image, void* data) const;
   void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows rows,
                   Index strips) const;
 
-  const Stage& stage_;
-  const PreparedNorm& prologue_;
+  // Those whose `load` and `store` suit it.
+  [[nodiscard]] const Kernels& kernels_of(const Tensor& tensor) const;
 
- private:
-  std::vector<float> input_constants_;
-  std::vector<float> output_constants_;
+  const Stage& stage_;
+  const Kernels output_kernels_;
+  const PreparedNorm& prologue_;
+  Constants input_constants_;
+  Constants output_constants_;
 
  public:
   const Sums input_sums;

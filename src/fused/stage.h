@@ -23,13 +23,27 @@ static constexpr Index bytes(const Image& i) {
   return positions(i) * i.channels * size_of(i.dtype);
 }
 
+// The groups of positions that are summed apart, when each sample must have its own. A sample can
+// be cut into `most`.
+static constexpr Index groups_per_sample(Index groups, Index batch, Index most) {
+  return batch * (ceil_div(groups, batch) < most ? ceil_div(groups, batch) : most);
+}
+
 // Optional memory is null. The weight, the bias and their gradients are float32. Moments are
-// [1 + 2 * channels]: the count, the means and the biased variances.
+// the count, and then for each segment the means and the biased variances. A segment is the whole
+// batch or one sample.
 struct Operands {
   const void* input = nullptr;
   const void* weight = nullptr;
   PreparedNorm prologue;  // there is none unless it has a problem
+  Index output_segments = 1;
   int threads = 1;
+
+  [[nodiscard]] Index input_segments() const {
+    return prologue.problem ? segments(*prologue.problem) : 1;
+  }
+  // If so, no sum may span two samples.
+  [[nodiscard]] bool per_sample() const { return input_segments() > 1 || output_segments > 1; }
 };
 
 struct Forward : Operands {
@@ -51,7 +65,7 @@ struct Backward : Operands {
   // `scaled`. What reaches the input through the batch's statistics is left to the caller.
   void* grad_input = nullptr;
   bool scaled = false;
-  double* sums = nullptr;  // [2, channels]: sum(g), sum(g * (x - mean))
+  double* sums = nullptr;  // [segments, 2, channels]: sum(g), sum(g * (x - mean))
 };
 
 class Stage {

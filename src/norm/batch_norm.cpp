@@ -7,6 +7,7 @@
 #include "channels.h"
 #include "norm/engine.h"
 #include "onednn/engine.h"
+#include "segments.h"
 
 namespace mkldnn_bn {
 namespace {
@@ -17,7 +18,8 @@ void require(bool condition, const char* message) {
 
 void check_operands(const Problem& problem, const Operands& call) {
   require(call.statistics != nullptr, "statistics must have memory");
-  require(!call.relu_bits || problem.activation == Activation::relu, "only ReLU has a mask");
+  require(!call.relu_bits || problem.activation == Activation::relu, "only ReLU has bits");
+  require(problem.shape.masked == (call.mask.words != nullptr), "a masked call needs its mask");
 }
 
 // Why oneDNN cannot run a call on any CPU, or null.
@@ -26,6 +28,8 @@ const char* onednn_objection(const Problem& problem, const Operands& call) {
     return "its only fused activation is a ReLU that turns NaN into 0";
   }
   if (call.residual) return "it cannot add a residual";
+  if (problem.segment > 0 || problem.shape.masked)
+    return "it knows only the whole batch's statistics";
   if (problem.source == Source::shared) return "it has no backward from synchronised sums";
   return nullptr;
 }
@@ -75,6 +79,8 @@ Outcome forward(const Problem& problem, Forward call, Engine requested) {
   require(!call.running_mean == !call.running_var, "running statistics come as a pair");
   require(!call.branch.problem || (call.residual && problem.activation <= Activation::relu),
           "a branch needs its input, and goes only before ReLU or no activation");
+  require(!call.branch.problem || segments(*call.branch.problem) == segments(problem),
+          "a branch must have the same segments");
   const Engine engine = call.output ? choose_engine(problem, call, requested) : Engine::simd;
   if (problem.source == Source::running && !call.statistics_given) {
     require(call.running_mean != nullptr, "running statistics must have memory");
@@ -82,7 +88,7 @@ Outcome forward(const Problem& problem, Forward call, Engine requested) {
     call.statistics_given = true;
   }
   if (engine == Engine::simd) {
-    if (call.output || !call.statistics_given) simd::forward(problem, call);
+    if (call.output || !call.statistics_given) segmented::forward(problem, call);
   } else {
     if (!call.statistics_given) {
       // oneDNN's own statistics take two reads and are lost in rounding when the mean is large.
@@ -92,8 +98,9 @@ Outcome forward(const Problem& problem, Forward call, Engine requested) {
     }
     onednn::forward(problem, call);
   }
-  const bool updates = problem.source != Source::running && call.running_mean;
-  return {engine, !updates || update_running_statistics(problem, call)};
+  const bool updates = problem.source != Source::running && call.running_mean && call.count > 0;
+  return {engine,
+          updates ? segmented::update_running_statistics(problem, call) : segments(problem)};
 }
 
 Engine backward(const Problem& problem, const Backward& call, Engine requested) {
@@ -104,11 +111,11 @@ Engine backward(const Problem& problem, const Backward& call, Engine requested) 
           "input must have memory");
   require(call.grad_output != nullptr, "grad_output must have memory");
   require(!call.sums_given || call.sums, "given sums must have memory");
-  require(!call.grad_residual || problem.activation != Activation::none,
+  require(!call.grad_residual || problem.activation != Activation::none || problem.shape.masked,
           "without an activation the residual's gradient is grad_output");
   const Engine engine = choose_engine(problem, call, requested);
   if (engine == Engine::simd) {
-    simd::backward(problem, call);
+    segmented::backward(problem, call);
   } else if (!onednn::backward(problem, call)) {
     std::vector<double> sums(2 * problem.shape.channels);
     Backward in_steps = call;
@@ -130,7 +137,7 @@ void finish_gradient(const PreparedNorm& norm, const void* input, double* sums, 
   call.grad_output = call.grad_input = gradient;
   call.sums = sums;
   call.sums_given = true;
-  simd::backward(problem, call);
+  segmented::backward(problem, call);
 }
 
 }  // namespace mkldnn_bn

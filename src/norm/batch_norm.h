@@ -11,7 +11,7 @@ Shape make_shape(Index batch, Index channels, Index spatial, Layout layout, Inde
 
 struct Outcome {
   Engine engine;
-  bool accepted;  // false if `skip_nonfinite` kept the batch out of the running statistics
+  Index batches;  // to count: one for each segment that `skip_nonfinite` did not reject
 };
 
 // Throws std::runtime_error, having changed nothing, if the requested engine cannot run the call.

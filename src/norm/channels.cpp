@@ -28,6 +28,23 @@ void load_running_statistics(const Problem& problem, const Forward& call) {
   load_vector(problem, call.running_var, 1, call.statistics + problem.shape.channels);
 }
 
+void pool_statistics(const Shape& shape, double* statistics, Index begin, Index end) {
+  const Index size = shape.pooled;
+  for (Index first = begin; first < end; first += size) {
+    double* means = statistics + first;
+    double* variances = means + shape.channels;
+    // Averaging distances from one of the means keeps a constant group's mean exact.
+    const double pivot = finite_or_zero(means[0]), count = static_cast<double>(size);
+    double distance = 0, variance = 0;
+    for (Index c = 0; c < size; ++c) distance += means[c] - pivot;
+    const double mean = pivot + distance / count;
+    for (Index c = 0; c < size; ++c)
+      variance += variances[c] + (means[c] - mean) * (means[c] - mean);
+    std::fill_n(means, size, mean);
+    std::fill_n(variances, size, variance / count);
+  }
+}
+
 bool update_running_statistics(const Problem& problem, const Forward& call) {
   const Index channels = problem.shape.channels;
   const DType dtype = problem.vector_dtype;

@@ -108,6 +108,26 @@ struct Channel {
   }
 };
 
+// The sums of the channels that share statistics, from `first` on, each times its weight.
+inline GradientSums pooled_sums(const Shape& shape, const Operands& operands, const double* sums,
+                                Index first) {
+  GradientSums total;
+  for (Index c = first; c < first + shape.pooled; ++c) {
+    total.plain += operands.parameters[c] * sums[c];
+    total.centred += operands.parameters[c] * sums[shape.channels + c];
+  }
+  return total;
+}
+
+// Gives each of the channels [begin, end) the statistics of all that it shares them with.
+void pool_statistics(const Shape& shape, double* statistics, Index begin, Index end);
+
+// The operands of one segment, as far as they are per channel.
+inline Operands of_segment(const Problem& problem, Operands operands, Index segment) {
+  operands.statistics += segment * 2 * problem.shape.channels;
+  return operands;
+}
+
 // Stores whichever of the sums and the two parameter gradients the call asks for.
 inline void store_sums(const Problem& problem, const Backward& call, Index c, double invstd,
                        GradientSums sums) {

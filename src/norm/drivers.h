@@ -21,6 +21,7 @@ constexpr Index kMinBlockRows = 4;
 template <class T, bool Whole>
 struct Site {
   using MaskWord = std::conditional_t<(kWidth<T> > 8), std::uint16_t, std::uint8_t>;
+  static constexpr bool kIsMasked = false;
 
   Index offset;
   Index word;

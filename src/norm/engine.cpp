@@ -20,16 +20,21 @@ ChannelStep each_channel(Step step) {
 }
 
 Tiling tiling_of(const Shape& shape) {
-  return {shape, select_kernels(shape.dtype, Activation::none, false).width};
+  return {shape, select_kernels(shape.dtype, Activation::none, Bits::none).width};
 }
 
 KernelArgs kernel_args(const Problem& problem, const Operands& operands) {
   KernelArgs args{};
   args.input = operands.input;
   args.residual = operands.residual;
-  args.relu_bits = operands.relu_bits;
+  args.relu_bits = problem.shape.masked ? operands.mask.words : operands.relu_bits;
   args.batch_statistics = problem.source != Source::running;
   return args;
+}
+
+Kernels kernels_for(const Problem& problem, const Operands& call) {
+  const Bits bits = problem.shape.masked ? Bits::mask : call.relu_bits ? Bits::relu : Bits::none;
+  return select_kernels(problem.shape.dtype, problem.activation, bits);
 }
 
 template <class Real>
@@ -60,9 +65,12 @@ template <class Real>
 void add_statistics(Pipeline& pipeline, const Kernels& kernels, const Shape& shape,
                     const Operands& call) {
   const Tables<Real> tables = pipeline.tables<Real>();
-  const double count = static_cast<double>(values_per_channel(shape));
+  const double count = std::max(call.count, 1.0);
+  const Index image = call.mask.first / shape.spatial;
+  const Index start =
+      (call.mask.first + image * (shape.channel_blocks - 1) * shape.spatial) * shape.lanes;
   const auto set_centre = [=](Index c, Index first, auto dtype) {
-    tables.set(kCentre, c, finite_or_zero(read(call.input, dtype, first)));
+    tables.set(kCentre, c, finite_or_zero(read(call.input, dtype, start + first)));
   };
   with_dtype(shape.dtype, [&](auto dtype) {
     if (dtype == DType::bfloat16) return;
@@ -86,13 +94,14 @@ void add_statistics(Pipeline& pipeline, const Kernels& kernels, const Shape& sha
     call.statistics[c] = tables.get(kCentre, c) + distance;
     call.statistics[shape.channels + c] = variance < 0 ? 0 : variance;
   }));
+  if (shape.pooled == 1) return;
+  pipeline.then([=](Range c) { pool_statistics(shape, call.statistics, c.begin, c.end); });
 }
 
 template <class Real>
 void forward_in(const Problem& problem, const Forward& call) {
   const Shape& shape = problem.shape;
-  const Kernels kernels =
-      select_kernels(shape.dtype, problem.activation, call.relu_bits != nullptr);
+  const Kernels kernels = kernels_for(problem, call);
   KernelArgs args = kernel_args(problem, call);
   args.output = call.output;
   args.activation = kernels.value;
@@ -135,11 +144,41 @@ void add_gradient_sums(Pipeline& pipeline, const Kernels& kernels, const Problem
   });
 }
 
+// What the input's gradient subtracts from g is (x - mean) * slope + offset. Channels that share
+// their statistics have different weights, which then cannot be factored out.
+template <class Real>
+void add_slopes(Pipeline& pipeline, const Problem& problem, const Backward& call,
+                const double* invstd) {
+  const Tables<Real> tables = pipeline.tables<Real>();
+  const Shape shape = problem.shape;
+  const double share = 1 / (std::max(call.count, 1.0) * static_cast<double>(shape.pooled));
+  const auto set = [=](Index c, GradientSums sums) {
+    const double slope = sums.centred * invstd[c] * invstd[c] * share;
+    const double remainder = channel_of<Real>(problem, call, c).remainder;
+    tables.set(kSlope, c, slope);
+    tables.set(kOffset, c, sums.plain * share - finite_or_zero(remainder * slope));
+  };
+  if (shape.pooled == 1) {
+    return pipeline.then(
+        each_channel([=](Index c) { set(c, {call.sums[c], call.sums[shape.channels + c]}); }));
+  }
+  pipeline.then([=](Range channels) {
+    for (Index first = channels.begin; first < channels.end; first += shape.pooled) {
+      set(first, pooled_sums(shape, call, call.sums, first));
+      for (Index c = first; c < first + shape.pooled; ++c) {
+        tables.set(kSlope, c, tables.get(kSlope, first));
+        tables.set(kOffset, c, tables.get(kOffset, first));
+        tables.set(kGain, c, call.parameters[c]);
+        tables.set(kOuter, c, invstd[c]);
+      }
+    }
+  });
+}
+
 template <class Real>
 void backward_in(const Problem& problem, Backward call) {
   const Index channels = problem.shape.channels;
-  const Kernels kernels =
-      select_kernels(problem.shape.dtype, problem.activation, call.relu_bits != nullptr);
+  const Kernels kernels = kernels_for(problem, call);
   KernelArgs args = kernel_args(problem, call);
   args.grad_output = call.grad_output;
   args.output = call.grad_input;
@@ -159,6 +198,8 @@ void backward_in(const Problem& problem, Backward call) {
     set_affine(tables, kMean, c, channel);
     tables.set(kCentre, c, channel.coarse_mean());
     tables.set(kUnit, c, channel.unit());
+    tables.set(kGain, c, 1);
+    tables.set(kOuter, c, channel.scale);
     invstd[c] = channel.invstd;
   }));
   add_parameter<Real>(pipeline, problem, call);
@@ -167,15 +208,7 @@ void backward_in(const Problem& problem, Backward call) {
     pipeline.then(each_channel([=](Index c) { call.slopes[channels + c] = tables.first_sum[c]; }));
   }
   if (needs_sums) add_gradient_sums<Real>(pipeline, kernels, problem, call, invstd);
-  if (has_slope) {
-    // What the input's gradient subtracts from g is (x - mean) * slope + offset.
-    pipeline.then(each_channel([=, share = 1 / call.count](Index c) {
-      const double slope = call.sums[channels + c] * invstd[c] * invstd[c] * share;
-      const double remainder = channel_of<Real>(problem, call, c).remainder;
-      tables.set(kSlope, c, slope);
-      tables.set(kOffset, c, call.sums[c] * share - finite_or_zero(remainder * slope));
-    }));
-  }
+  if (has_slope) add_slopes<Real>(pipeline, problem, call, invstd);
   const bool writes = call.grad_input || call.grad_residual;
   pipeline.run(writes ? kernels.input_gradient : nullptr, call.threads);
 }
@@ -192,6 +225,12 @@ void backward(const Problem& problem, const Backward& call) {
 
 Index relu_bits_bytes(const Shape& shape) { return tiling_of(shape).relu_bits_bytes(); }
 
+void write_mask(const Shape& shape, const std::uint8_t* counts, void* words, int threads) {
+  const Tiling tiling = tiling_of(shape);
+  parallel(threads_for(values_per_channel(shape) + tiling.relu_bits_bytes(), threads),
+           [&](Worker worker) { tiling.write_mask(counts, words, worker); });
+}
+
 Index chunks(const Shape& shape) { return tiling_of(shape).chunks(); }
 
 std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums) {
@@ -206,7 +245,7 @@ std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums) 
     std::fill_n(first, lanes, 0);
     std::fill_n(second, lanes, 0);
   };
-  Pipeline pipeline(shape, select_kernels(shape.dtype, Activation::none, false).width, {});
+  Pipeline pipeline(shape, select_kernels(shape.dtype, Activation::none, Bits::none).width, {});
   if (with_sums) pipeline.then(reduce);
   pipeline.run(map, threads);
   std::vector<Index> shares(threads);

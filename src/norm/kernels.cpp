@@ -8,6 +8,34 @@
 namespace mkldnn_bn::simd {
 namespace {
 
+// Runs a kernel as if the lanes that the mask leaves out did not exist, and writes zeros there.
+template <class Kernel>
+struct Masked : Kernel {
+  using Kernel::Kernel;
+
+  template <class At>
+  struct Valid : At {
+    using V = decltype(At{}.read(nullptr));
+    static constexpr bool kIsMasked = true;
+    Condition<V> left_out;
+
+    [[nodiscard]] V keep(V value, V other = V{}) const {
+      return left_out ? other : At::keep(value, other);
+    }
+    void write(void* tensor, V value, bool stream) const {
+      At::write(tensor, left_out ? V{} : value, stream);
+    }
+  };
+
+  template <class At>
+  void operator()(At at) {
+    Kernel::operator()(Valid<At>{at, at.read_mask(this->args.relu_bits)});
+  }
+};
+
+template <class Kernel>
+using Unmasked = Kernel;
+
 // sum(x - centre) and sum((x - centre)^2), in float64 throughout: that survives any mean, an
 // outlier for a centre, and values whose squares overflow float32.
 template <class T>
@@ -43,19 +71,19 @@ struct ShortMoments : ShortSums<T> {
 };
 
 // Sums again in float64 the channels whose squares may have left float32's range.
-template <class T>
+template <class T, template <class> class Each>
 void moments(const KernelArgs& args, const Tile& tile, double* first, double* second) {
   if constexpr (!std::is_same_v<T, BFloat16>) {
-    reduce_tile<T, Moments<T>>(args, tile, first, second);
+    reduce_tile<T, Each<Moments<T>>>(args, tile, first, second);
   } else {
-    reduce_tile<T, ShortMoments<T>>(args, tile, first, second);
+    reduce_tile<T, Each<ShortMoments<T>>>(args, tile, first, second);
     const auto in_range = [=](Index lane) { return second[lane] > 1e-24 && second[lane] < 1e300; };
     const Index end = lesser(tile.lanes, tile.end_column - tile.first_column);
     Index lane = 0;
     while (lane < end && in_range(lane)) ++lane;
     if (lane == end) return;
     double wide[2][kMaxColumns];
-    reduce_tile<T, Moments<T>>(args, tile, wide[0], wide[1]);
+    reduce_tile<T, Each<Moments<T>>>(args, tile, wide[0], wide[1]);
     for (; lane < end; ++lane) {
       if (in_range(lane)) continue;
       first[lane] = wide[0][lane];
@@ -166,14 +194,18 @@ struct GradientSums : Activated<T, Act>, CentredSums<T> {
   }
 };
 
-// dx = (g - (x - mean) * slope - offset) * scale, or g * scale when the statistics are constants.
-// The residual's gradient is g.
+// dx = (g * gain - (x - mean) * slope - offset) * outer, or g * scale when the statistics are
+// constants. The residual's gradient is g.
 template <class T, template <class> class Act>
 struct InputGradient : Activated<T, Act> {
-  Vec<T> slope, offset;
+  Vec<T> slope, offset, gain, outer;
 
   InputGradient(const KernelArgs& a, Column<T> c)
-      : Activated<T, Act>(a, c), slope(c[kSlope]), offset(c[kOffset]) {}
+      : Activated<T, Act>(a, c),
+        slope(c[kSlope]),
+        offset(c[kOffset]),
+        gain(c[kGain]),
+        outer(c[kOuter]) {}
 
   template <class At>
   void operator()(At at) const {
@@ -181,57 +213,71 @@ struct InputGradient : Activated<T, Act> {
     const bool needs_x = args.batch_statistics || !(this->kPlain || this->kMasked);
     const Vec<T> x = needs_x ? at.read(args.input) : Vec<T>{};
     Vec<T> g = this->gradient(at, x);
-    if (!this->kPlain && args.grad_residual) at.write(args.grad_residual, g, args.stream);
-    if (args.batch_statistics) g -= multiply_add(x - this->normalize.mean, slope, offset);
-    if (this->kPlain || args.output) at.write(args.output, g * this->normalize.scale, args.stream);
+    // Then the residual's gradient is dy itself, and this kernel runs only for the input's.
+    constexpr bool passes_dy = InputGradient::kPlain && !At::kIsMasked;
+    if (!passes_dy && args.grad_residual) at.write(args.grad_residual, g, args.stream);
+    if (args.batch_statistics)
+      g = multiply_add(g, gain, -multiply_add(x - this->normalize.mean, slope, offset));
+    if (passes_dy || args.output) at.write(args.output, g * outer, args.stream);
   }
 };
 
-template <class T, template <class> class Act>
-Kernels kernels() {
-  using V = Vec<T>;
+template <class T, template <class> class Act, template <class> class Each>
+Kernels passes() {
   Kernels result{};
-  if constexpr (std::is_base_of_v<Lengthy, Act<V>>) {
-    result = kernels<T, Called>();
-    result.value = reinterpret_cast<VectorFunction>(Act<V>::value);
-    result.gradient = reinterpret_cast<VectorFunction>(Act<V>::gradient);
+  result.width = kWidth<T>;
+  result.moments = moments<T, Each>;
+  result.normalize = map_tile<T, Each<Normalize<T, Act>>>;
+  result.gradient_sums = reduce_tile<T, Each<GradientSums<T, Act>>>;
+  result.input_gradient = map_tile<T, Each<InputGradient<T, Act>>>;
+  result.parameter_sums = reduce_tile<T, Each<ParameterSums<T>>>;
+  return result;
+}
+
+// Masked calls are rare, so all their activations share one set of kernels.
+template <class T, template <class> class Act>
+Kernels kernels(bool masked) {
+  using V = Vec<T>;
+  constexpr bool plain = std::is_same_v<Act<V>, Identity<V>>;
+  Kernels result{};
+  if (masked) {
+    result = plain ? passes<T, Identity, Masked>() : passes<T, Called, Masked>();
+  } else if constexpr (std::is_base_of_v<Lengthy, Act<V>>) {
+    result = passes<T, Called, Unmasked>();
   } else {
-    result.width = kWidth<T>;
-    result.moments = moments<T>;
-    result.normalize = map_tile<T, Normalize<T, Act>>;
-    result.gradient_sums = reduce_tile<T, GradientSums<T, Act>>;
-    result.input_gradient = map_tile<T, InputGradient<T, Act>>;
-    result.parameter_sums = reduce_tile<T, ParameterSums<T>>;
+    result = passes<T, Act, Unmasked>();
   }
-  if constexpr (std::is_same_v<Act<V>, Identity<V>> || std::is_base_of_v<Relu<V>, Act<V>>) {
+  result.value = reinterpret_cast<VectorFunction>(Act<V>::value);
+  result.gradient = reinterpret_cast<VectorFunction>(Act<V>::gradient);
+  if constexpr (plain || std::is_base_of_v<Relu<V>, Act<V>>) {
     result.normalize_both = map_tile<T, NormalizeBoth<T, Act>>;
   }
   return result;
 }
 
 template <class T>
-Kernels kernels(Activation activation, bool masked) {
-  if (masked) return kernels<T, MaskedRelu>();
+Kernels kernels(Activation activation, Bits bits) {
+  if (bits == Bits::relu) return kernels<T, MaskedRelu>(false);
 #define MKLDNN_BN_KERNELS_OF(name, Struct) kernels<T, Struct>,
-  constexpr Kernels (*kEach[])() = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_KERNELS_OF)};
+  constexpr Kernels (*kEach[])(bool) = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_KERNELS_OF)};
 #undef MKLDNN_BN_KERNELS_OF
-  return kEach[static_cast<int>(activation)]();
+  return kEach[static_cast<int>(activation)](bits == Bits::mask);
 }
 
 }  // namespace
 
-Kernels MKLDNN_BN_KERNELS(DType dtype, Activation activation, bool masked) {
+Kernels MKLDNN_BN_KERNELS(DType dtype, Activation activation, Bits bits) {
   switch (dtype) {
     case DType::float64:
-      return kernels<double>(activation, masked);
+      return kernels<double>(activation, bits);
     case DType::bfloat16:
-      return kernels<BFloat16>(activation, masked);
+      return kernels<BFloat16>(activation, bits);
     case DType::float16:
-      return kernels<Float16>(activation, masked);
+      return kernels<Float16>(activation, bits);
     case DType::float32:
       break;
   }
-  return kernels<float>(activation, masked);
+  return kernels<float>(activation, bits);
 }
 
 }  // namespace mkldnn_bn::simd

@@ -39,6 +39,8 @@ enum Table : std::uint8_t {
   kUnit,
   kSlope,
   kOffset,
+  kGain,
+  kOuter,
   kTables,
   kBranchMean = kUnit,
   kBranchScale,
@@ -78,7 +80,10 @@ struct Kernels {
   VectorFunction gradient;
 };
 
-using KernelFactory = Kernels(DType, Activation, bool masked);
+// What `KernelArgs::relu_bits` holds.
+enum class Bits : std::uint8_t { none, relu, mask };
+
+using KernelFactory = Kernels(DType, Activation, Bits);
 KernelFactory baseline_kernels, avx2_kernels, avx512_kernels, portable16_kernels;
 
 }  // namespace mkldnn_bn::simd

@@ -86,11 +86,13 @@ void Pipeline::run(Map map, int threads) {
   const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway
-  args_.stream = bytes(shape_) > cached && !in_place && can_stream(threads);
+  args_.stream = bytes(shape_) * shape_.in_turn > cached && !in_place && can_stream(threads);
   parallel(threads, [&](Worker worker) {
-    const Range groups = worker.share(shape_.channel_blocks);
+    const Range groups = tiling_.groups_of(worker);
     if (!tiling_.by_group(worker.team)) {
-      run_part(map, tiling_.items_of(worker), worker.share(shape_.channels), worker);
+      const Range pools = worker.share(shape_.channels / shape_.pooled);
+      run_part(map, tiling_.items_of(worker),
+               {pools.begin * shape_.pooled, pools.end * shape_.pooled}, worker);
     } else if (shape_.lanes == 1 && shape_.channel_blocks > 1 && stages_.size() == 1) {
       // With nothing to sum, the tensor can be walked in the order that it lies in memory.
       run_joined(map, groups);
@@ -108,6 +110,7 @@ void Pipeline::run_groups(Map map, Range groups, bool joined) {
     const Index whole_lines = kCacheLine / std::gcd(run_bytes(), kCacheLine);
     together = round_up(std::max(together, kJoinedBytes / run_bytes()), whole_lines);
   }
+  together = round_up(together, tiling_.unit());
   for (Index begin = groups.begin; begin < groups.end; begin += together) {
     const Range bundle{begin, std::min(begin + together, groups.end)};
     const Range channels{bundle.begin * shape_.lanes, bundle.end * shape_.lanes};
@@ -134,13 +137,10 @@ void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
   for (const Stage& stage : stages_) {
     if (stage.reduce) {
       worker.barrier();
-      tiling_.for_each_piece(items, false, [&](const Piece& piece) {
-        const Index chunk = piece.group * tiling_.chunks() + piece.chunk;
-        double* first = &partial_sums_[chunk * 2 * lanes + piece.tile.first_column];
-        stage.reduce(args_, piece.tile, first, first + lanes);
-      });
+      const bool whole = lanes == 1 && tiling_.chunks() == 1;
+      (this->*(whole ? &Pipeline::reduce_channels : &Pipeline::reduce_chunks))(stage.reduce, items);
       worker.barrier();
-      add_chunks(channels);
+      if (!whole) add_chunks(channels);
     }
     for (const ChannelStep& step : stage.steps) step(channels);
     repeat_constants(channels);
@@ -155,6 +155,27 @@ void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
     clear_padding(shape_, args_.output, piece.positions);
     clear_padding(shape_, args_.grad_residual, piece.positions);
   });
+}
+
+void Pipeline::reduce_chunks(Reduce reduce, Range items) {
+  const Index lanes = shape_.lanes;
+  tiling_.for_each_piece(items, false, [&](const Piece& piece) {
+    const Index chunk = piece.group * tiling_.chunks() + piece.chunk;
+    double* first = &partial_sums_[chunk * 2 * lanes + piece.tile.first_column];
+    reduce(args_, piece.tile, first, first + lanes);
+  });
+}
+
+// Each item is a whole channel, and may be so short that working out its place would show.
+void Pipeline::reduce_channels(Reduce reduce, Range channels) {
+  if (channels.begin == channels.end) return;
+  Tile tile = tiling_.piece({channels.begin, channels.begin + 1}).tile;
+  for (Index c = channels.begin; c < channels.end; ++c) {
+    reduce(args_, tile, &sums_[c], &sums_[padded_ + c]);
+    tile.offset += tile.length;
+    tile.mask_offset += shape_.masked ? 0 : tile.runs * tile.mask_stride;
+    ++tile.constants;
+  }
 }
 
 void Pipeline::add_chunks(Range channels) {

@@ -69,6 +69,8 @@ class Pipeline {
   void run_groups(Map map, Range groups, bool joined);
   void run_joined(Map map, Range groups);
   void run_part(Map map, Range items, Range channels, Worker worker);
+  void reduce_chunks(Reduce reduce, Range items);
+  void reduce_channels(Reduce reduce, Range channels);
   void add_chunks(Range channels);
   void repeat_constants(Range channels);
 

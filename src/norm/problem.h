@@ -41,6 +41,9 @@ struct Shape {
   Index lanes = 0;
   Layout layout = Layout::planar;
   DType dtype = DType::float32;
+  Index pooled = 1;     // neighbouring channels that share their statistics, as in group norm
+  Index in_turn = 1;    // tensors like this that the same threads write one after another
+  bool masked = false;  // see Operands::mask
 };
 
 static constexpr Index values_per_channel(const Shape& s) { return s.batch * s.spatial; }
@@ -57,6 +60,20 @@ struct Problem {
   double parameter = 0;  // the activation's, such as a slope
   Source source = Source::batch;
   double eps = 0;
+  // A segment is this many samples with statistics of their own, and a remainder joins the last.
+  // 0 stands for the whole batch.
+  Index segment = 0;
+  bool averaged = false;  // the running statistics take the segments' mean, and not each in turn
+};
+
+static constexpr Index segments(const Problem& p) {
+  return p.segment > 0 && p.shape.batch > p.segment ? p.shape.batch / p.segment : 1;
+}
+
+// The positions that count, for a masked call. The rest are zero in every result.
+struct Mask {
+  void* words = nullptr;  // laid out by `Tiling`, with a set bit for each value that does not count
+  Index first = 0;        // a position that counts
 };
 
 // The memory that both directions use. Optional tensors are null.
@@ -64,10 +81,11 @@ struct Operands {
   const void* input = nullptr;
   const void* residual = nullptr;
   void* relu_bits = nullptr;     // where residual + ReLU let the value through, a bit each
-  double* statistics = nullptr;  // [2, channels]: mean, biased variance
+  double* statistics = nullptr;  // [segments, 2, channels]: mean, biased variance
   double* parameters = nullptr;  // [2, channels]: weight and bias, as forward found them
   double* slopes = nullptr;      // [2, channels]: PReLU's, and their gradient
   double count = 0;              // values per channel behind `statistics`
+  Mask mask;
   int threads = 1;
 };
 
@@ -84,6 +102,7 @@ struct Forward : Operands {
   void* running_mean = nullptr;
   void* running_var = nullptr;
   double momentum = 0;
+  bool cumulative = false;  // `momentum` is 1 / n, and the next batch's is 1 / (n + 1)
   bool skip_nonfinite = false;
 };
 
@@ -93,7 +112,7 @@ struct Backward : Operands {
   void* grad_residual = nullptr;
   void* grad_weight = nullptr;
   void* grad_bias = nullptr;
-  // [2, channels]: sum(g), sum(g * (x - mean)), where g is the gradient behind the activation.
+  // [segments, 2, channels]: sum(g), sum(g * (x - mean)). g is the gradient behind the activation.
   double* sums = nullptr;
   bool sums_given = false;
 };

@@ -51,16 +51,45 @@ Index Tiling::words_per_run() const {
 }
 
 Index Tiling::relu_bits_bytes() const {
-  return outer_ * shape_.channel_blocks * words_per_run() * ceil_div(width_, 8);
+  const Index groups = shape_.masked ? 1 : shape_.channel_blocks;
+  return outer_ * groups * words_per_run() * ceil_div(width_, 8);
+}
+
+void Tiling::write_mask(const std::uint8_t* counts, void* words, Worker worker) const {
+  const Index lanes = shape_.lanes, word_bytes = ceil_div(width_, 8);
+  const Index row_bytes = ceil_div(period_, width_) * word_bytes, per_row = period_ / lanes;
+  const Index rows_per_run = ceil_div(inner_, per_row);
+  const Range rows = worker.share(outer_ * rows_per_run);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const Index first = row % rows_per_run * per_row;
+    const std::uint8_t* from = counts + row / rows_per_run * inner_ + first;
+    auto* to = static_cast<std::uint8_t*>(words) + row * row_bytes;
+    std::fill_n(to, row_bytes, per_row == 1 && !*from ? 0xff : 0);
+    const Index step = std::min<Index>(width_, 8);  // the bits of a byte that are used
+    const int shift = __builtin_ctzll(step);
+    for (Index i = 0; per_row > 1 && i < std::min(per_row, inner_ - first); ++i) {
+      for (Index bit = i * lanes, end = from[i] ? bit : bit + lanes; bit < end;) {
+        const Index low = bit & (step - 1), count = std::min(step - low, end - bit);
+        to[bit >> shift] |= ((1U << count) - 1) << low;
+        bit += count;
+      }
+    }
+  }
 }
 
 bool Tiling::by_group(int team) const {
-  return round_up(shape_.channel_blocks, team) * 8 <= shape_.channel_blocks * 9;
+  const Index units = shape_.channel_blocks / unit();
+  return round_up(units, team) * 8 <= units * 9;
+}
+
+Range Tiling::groups_of(Worker worker) const {
+  const Range units = worker.share(shape_.channel_blocks / unit());
+  return {units.begin * unit(), units.end * unit()};
 }
 
 Range Tiling::items_of(Worker worker) const {
   if (!by_group(worker.team)) return worker.share(shape_.channel_blocks * chunks_ * strips_);
-  return items_of_groups(worker.share(shape_.channel_blocks));
+  return items_of_groups(groups_of(worker));
 }
 
 Tile Tiling::across_groups(Index image, Range groups) const {
@@ -72,8 +101,8 @@ Tile Tiling::across_groups(Index image, Range groups) const {
   tile.lanes = 1;
   tile.constants = groups.begin;
   tile.channel_per_run = true;
-  tile.mask_offset = (groups.begin * outer_ + image) * words_per_run();
-  tile.mask_stride = outer_ * words_per_run();
+  tile.mask_stride = shape_.masked ? 0 : outer_ * words_per_run();
+  tile.mask_offset = groups.begin * tile.mask_stride + image * words_per_run();
   return tile;
 }
 
@@ -108,7 +137,7 @@ Piece Tiling::piece(Range items) const {
   tile.lanes = shape_.lanes;
   tile.constants = group * constants_per_group();
   // A group's words lie together, so that the mask is read and written in order.
-  tile.mask_offset = (group * outer_ + runs.begin) * words +
+  tile.mask_offset = ((shape_.masked ? 0 : group) * outer_ + runs.begin) * words +
                      span.begin * shape_.lanes / period_ * ceil_div(period_, width_);
   tile.mask_stride = words;
   const Range positions{runs.begin * inner_ + span.begin, (runs.end - 1) * inner_ + span.end};

@@ -29,11 +29,17 @@ class Tiling {
   [[nodiscard]] bool has_whole_vectors() const { return period_ % width_ == 0; }
   [[nodiscard]] Index run_length() const { return inner_ * shape_.lanes; }
   [[nodiscard]] Index constants_per_group() const { return shape_.lanes == 1 ? 1 : period_; }
+  // For a masked shape, the bytes of the mask's words, which all groups share.
   [[nodiscard]] Index relu_bits_bytes() const;
+  // Makes a worker's share of those words from a byte for each position.
+  void write_mask(const std::uint8_t* counts, void* words, Worker worker) const;
 
   // Whether each thread can take whole groups, and so finish one while it is in cache and never
   // wait for another thread.
   [[nodiscard]] bool by_group(int team) const;
+  [[nodiscard]] Range groups_of(Worker worker) const;
+  // The groups that one thread must take together, because they share statistics.
+  [[nodiscard]] Index unit() const { return shape_.lanes == 1 ? shape_.pooled : 1; }
 
   // Work is counted in items: a chunk, or 16 columns of a wide one.
   [[nodiscard]] Range items_of_groups(Range groups) const {
@@ -62,8 +68,10 @@ class Tiling {
     }
   }
 
- private:
+  // Of items that lie in one chunk.
   [[nodiscard]] Piece piece(Range items) const;
+
+ private:
   [[nodiscard]] Index words_per_run() const;
 
   Shape shape_;

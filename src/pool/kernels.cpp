@@ -23,9 +23,19 @@ MKLDNN_BN_INLINE V first_place(const Crossing& c) {
   return splat<V>(static_cast<double>((c.row - c.rows.first) * c.columns.size));
 }
 
-MKLDNN_BN_INLINE V share(const Crossing& c, Extent columns) {
-  return splat<V>(1.F / static_cast<float>(c.rows.count * columns.count));
-}
+// Each value's share in an average. Only windows at an edge need a division of their own.
+struct Share {
+  Index rows;
+  Index whole;
+  V usual = of_count(whole);
+
+  [[nodiscard]] V of_count(Index columns) const {
+    return splat<V>(1.F / static_cast<float>(rows * columns));
+  }
+  V operator()(Extent columns) const {
+    return columns.count == whole ? usual : of_count(columns.count);
+  }
+};
 
 // As in torch, the first of equal values wins, and the last NaN.
 void reduce_maximum(const Crossing& shared, Lookahead& ahead) {
@@ -61,18 +71,20 @@ void spread_maximum(const Crossing& shared, Lookahead& ahead) {
 
 void reduce_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
+  const Share share{c.rows.count, c.columns.size};
   for_each_window(c, ahead, [&](Index output, Extent columns) {
     V sum{};
     for (Index x = columns.first; x < columns.end; ++x) sum += at(c.inputs, x);
     if (c.row > c.rows.first) sum += at(c.outputs, output);
-    store(c.outputs + output * kLanes, c.row + 1 < c.rows.end ? sum : sum * share(c, columns));
+    store(c.outputs + output * kLanes, c.row + 1 < c.rows.end ? sum : sum * share(columns));
   });
 }
 
 void spread_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
+  const Share share{c.rows.count, c.columns.size};
   for_each_window(c, ahead, [&](Index output, Extent columns) {
-    const V gradient = at(c.outputs, output) * share(c, columns);
+    const V gradient = at(c.outputs, output) * share(columns);
     for (Index x = columns.first; x < columns.end; ++x) {
       store(c.inputs + x * kLanes, at(c.inputs, x) + gradient);
     }

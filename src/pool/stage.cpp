@@ -29,6 +29,7 @@ class Pool final : public fused::Stage {
         columns_(columns),
         maximum_(maximum),
         slice_(fused::rows_per_slice(input.width, input.height)),
+        copies_(rows.size * rows.stride * columns.size * columns.stride == 1),
         overlap_(output.height > 1 ? std::max(rows.size - rows.stride, Index{0}) : 0) {}
 
   void forward(const fused::Forward& call) const override;
@@ -48,8 +49,9 @@ class Pool final : public fused::Stage {
     Range unread{};  // rows of the input
   };
 
-  [[nodiscard]] fused::Bands bands(bool backward) const {
-    return {input, overlap_ + 1, simd::lanes(), backward ? input.height : output.height};
+  [[nodiscard]] fused::Bands bands(bool backward, bool per_sample = false) const {
+    return {input, overlap_ + 1, simd::lanes(), backward ? input.height : output.height,
+            per_sample};
   }
 
   // The input's rows that some rows of windows cover, and the other way round.
@@ -79,6 +81,7 @@ class Pool final : public fused::Stage {
   Axis columns_;
   bool maximum_;
   Index slice_;    // of the input
+  bool copies_;    // each window is one position
   Index overlap_;  // the rows that two windows share
 };
 
@@ -117,7 +120,7 @@ void Pool::spread(Walk& walk, Range inputs) const {
 }
 
 void Pool::forward(const fused::Forward& call) const {
-  const fused::Bands cut = bands(false);
+  const fused::Bands cut = bands(false, call.per_sample());
   fused::ForwardIo io(*this, call, cut.chunks());
   const Index slice = fused::rows_per_slice(output.width, output.height);
   const Rings rings({{{slice_ + overlap_, input.width}, {slice, output.width}}}, io.kernels.width);
@@ -131,7 +134,11 @@ void Pool::forward(const fused::Forward& call) const {
       pace(walk.ahead, fetches(walk.unread));
       for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
         const Rows rows{row, std::min(row + slice, tile.rows.end), output.width};
-        reduce(walk, {rows.begin, rows.end}, false);
+        if (copies_) {
+          io.read_activated(walk.origin, rows, walk.rings.ring(kOutput));
+        } else {
+          reduce(walk, {rows.begin, rows.end}, false);
+        }
         io.write(walk.rings.ring(kOutput), walk.origin, rows, chunk, {});
       }
     });
@@ -140,7 +147,7 @@ void Pool::forward(const fused::Forward& call) const {
 
 // Nothing was saved but the input, so the maxima are found again.
 void Pool::backward(const fused::Backward& call) const {
-  const fused::Bands cut = bands(true);
+  const fused::Bands cut = bands(true, call.per_sample());
   fused::BackwardIo io(*this, call, cut.chunks());
   if (!io.writes) return;
   const fused::RingSize outputs{
@@ -162,13 +169,13 @@ void Pool::backward(const fused::Backward& call) const {
       for (Index row = tile.rows.begin; row < tile.rows.end; row += slice_) {
         const Range rows{row, std::min(row + slice_, tile.rows.end)};
         fresh.end = windows_of(rows).end;
-        if (maximum_) reduce(walk, fresh, true);
+        if (maximum_ && !copies_) reduce(walk, fresh, true);
         io.read(walk.origin, {fresh.begin, fresh.end, output.width}, walk.rings.ring(kOutput),
                 spare);
         fresh.begin = fresh.end;
-        spread(walk, rows);
-        io.write(walk.rings.ring(kGradient), walk.origin, {rows.begin, rows.end, input.width},
-                 chunk, spare);
+        if (!copies_) spread(walk, rows);
+        io.write(walk.rings.ring(copies_ ? kOutput : kGradient), walk.origin,
+                 {rows.begin, rows.end, input.width}, chunk, spare);
       }
     });
   });
@@ -176,8 +183,8 @@ void Pool::backward(const fused::Backward& call) const {
 
 }  // namespace
 
-std::unique_ptr<fused::Stage> make_stage(const Image& input, const Axis& rows, const Axis& columns,
-                                         bool maximum) {
+std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output, const Axis& rows,
+                                         const Axis& columns, bool maximum) {
   const auto fits = [](const Axis& axis, Index length) {
     return axis.inputs == length && length > 0 && axis.outputs > 0 && axis.stride > 0 &&
            axis.padding >= 0 && axis.padding < axis.size &&
@@ -188,6 +195,7 @@ std::unique_ptr<fused::Stage> make_stage(const Image& input, const Axis& rows, c
     throw std::invalid_argument("the pooling kernels cannot run these windows");
   }
   Image output = input;
+  output.planar = planar_output;
   output.height = rows.outputs;
   output.width = columns.outputs;
   return std::make_unique<Pool>(input, output, rows, columns, maximum);

@@ -9,7 +9,7 @@
 namespace mkldnn_bn::pool {
 
 // Throws std::invalid_argument unless every window covers some of the input.
-std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, const Axis& rows,
-                                         const Axis& columns, bool maximum);
+std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, bool planar_output,
+                                         const Axis& rows, const Axis& columns, bool maximum);
 
 }  // namespace mkldnn_bn::pool

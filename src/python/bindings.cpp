@@ -10,6 +10,7 @@
 #include "norm/batch_norm.h"
 #include "norm/engine.h"
 #include "norm/reorder.h"
+#include "norm/segments.h"
 #include "onednn/engine.h"
 #include "plan.h"
 #include "stages.h"
@@ -19,6 +20,7 @@ namespace {
 
 using namespace py::literals;
 using Text = const std::string&;
+using Reduction = std::tuple<Index, Index, bool, bool>;  // that of _core/call.py, and masked
 
 py::object reorder(py::handle tensor, const Shape& from, const TensorSpec& source, const Shape& to,
                    const TensorSpec& target) {
@@ -50,7 +52,6 @@ void bind_tensors(py::module_& module) {
                                named<DType>(dtype));
            }),
            py::kw_only(), "batch"_a, "channels"_a, "spatial"_a, "layout"_a, "block"_a, "dtype"_a)
-      .def("relu_bits_bytes", simd::relu_bits_bytes)
       .def("chunks", simd::chunks)
       .def("work_shares", simd::work_shares);
   module.def("reorder", reorder);
@@ -64,13 +65,29 @@ py::object backward(NormState& state, py::handle saved, py::handle grad_output, 
 
 void bind_plans(py::module_& module) {
   py::class_<Problem>(module, "Problem")
-      .def(py::init([](const Shape& shape, Text vector_dtype, Text activation, double parameter,
-                       Text source, double eps) {
-             return Problem{shape,     named<DType>(vector_dtype), named<Activation>(activation),
-                            parameter, named<Source>(source),      eps};
+      .def(py::init([](Shape shape, Text vector_dtype, Text activation, double parameter,
+                       Text source, double eps, const Reduction& reduction) {
+             const auto [segment, pooled, averaged, masked] = reduction;
+             const bool own = source == "batch" && !masked;
+             if (segment < 0 || pooled < 1 || shape.channels % pooled != 0 ||
+                 (segment > 0 && !own) ||
+                 (pooled > 1 && (segment != 1 || shape.layout == Layout::blocked))) {
+               throw py::value_error("the kernels have no such reduction");
+             }
+             shape.pooled = pooled;
+             shape.masked = masked;
+             return Problem{shape,
+                            named<DType>(vector_dtype),
+                            named<Activation>(activation),
+                            parameter,
+                            named<Source>(source),
+                            eps,
+                            segment,
+                            averaged};
            }),
            "shape"_a, py::kw_only(), "vector_dtype"_a, "activation"_a, "parameter"_a, "source"_a,
-           "eps"_a);
+           "eps"_a, "reduction"_a)
+      .def("relu_bits_bytes", segmented::relu_bits_bytes);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](const Problem& problem, Text engine, const TensorSpec& data,
                        const TensorSpec& vector, const TensorSpec& relu_bits) {
@@ -84,11 +101,12 @@ void bind_plans(py::module_& module) {
       .def(py::init<std::shared_ptr<Plan>>())
       .def(py::init<std::shared_ptr<Plan>, const NormState&>())
       .def_buffer([](NormState& state) {
-        return py::buffer_info(state.row(NormState::kStatistics),
-                               NormState::kRows * state.channels());
+        return py::buffer_info(state.row(NormState::kParameters), state.size());
       })
       .def_property_readonly("engine", [](const NormState& state) { return name_of(state.engine); })
       .def_readonly("count", &NormState::count)
+      .def_property_readonly("channels", &NormState::channels)
+      .def("restrict_to", &NormState::restrict_to)
       .def("measure", &NormState::measure)
       .def("saved", &NormState::saved)
       .def("agrees", &NormState::agrees)

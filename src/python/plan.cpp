@@ -1,8 +1,10 @@
 #include "plan.h"
 
+#include "memory/arena.h"
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "norm/engine.h"
+#include "norm/segments.h"
 
 #define MKLDNN_BN_FIELD(record, name) py::getattr(record, MKLDNN_BN_STRING(name))
 
@@ -31,12 +33,13 @@ class Counter {
     return 1 / (1 + (data_ ? static_cast<double>(value()) : py::float_(tensor_).cast<double>()));
   }
 
-  void increment() const {
+  void add(Index batches) const {
+    if (batches == 0) return;
     if (data_) {
-      write_as(data_, 0, static_cast<std::uint64_t>(value()) + 1);
+      write_as(data_, 0, static_cast<std::uint64_t>(value()) + batches);
       torch().increment_version(py::make_tuple(tensor_));
     } else if (!tensor_.is_none()) {
-      tensor_.attr("add_")(1);
+      tensor_.attr("add_")(batches);
     }
   }
 
@@ -57,11 +60,11 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
       vector(std::move(vector)),
       relu_bits(std::move(relu_bits)),
       counter({}, {}, "int64", py::none()),
-      moments({1 + 2 * problem.shape.channels}, {1}, "float64", py::none()) {
+      moments({1 + 2 * segments(problem) * problem.shape.channels}, {1}, "float64", py::none()) {
   const Shape& shape = problem.shape;
   if ((this->data.nbytes() != 0 && this->data.nbytes() != bytes(shape)) ||
       this->vector.nbytes() != shape.channels * size_of(problem.vector_dtype) ||
-      this->relu_bits.nbytes() != simd::relu_bits_bytes(shape)) {
+      this->relu_bits.nbytes() != segmented::relu_bits_bytes(problem)) {
     throw py::value_error("the tensors of a plan must have the sizes of its problem");
   }
 }
@@ -78,8 +81,8 @@ py::object Plan::prepare(py::handle operands, py::handle options, py::object sta
 
 // With a bit per value, ReLU's backward needs no residual, and in a frozen layer no input either.
 NewTensor Plan::relu_bits_for(py::handle operands) const {
-  if (problem.activation != Activation::relu) return {};
-  if (relu_bits.nbytes() != simd::relu_bits_bytes(problem.shape)) {
+  if (problem.activation != Activation::relu || problem.shape.masked) return {};
+  if (relu_bits.nbytes() != segmented::relu_bits_bytes(problem)) {
     throw std::logic_error("the plan was made for another instruction set");
   }
   const bool frozen = problem.source == Source::running &&
@@ -117,6 +120,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
 
   const Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
+  call.cumulative = momentum.is_none();
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
   const NewTensor output = goal == Goal::statistics ? NewTensor{} : data.make(make);
   const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
@@ -125,27 +129,23 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   if (state_object.is_none()) state_object = py::cast(NormState(shared_from_this()));
   auto& state = state_object.cast<NormState&>();
   if (&state.plan() != this) throw py::value_error("the state belongs to another plan");
-  if (moments && problem.source == Source::batch) {
-    std::memcpy(state.row(NormState::kStatistics), static_cast<const double*>(moments) + 1,
-                2 * state.channels() * sizeof(double));
-    state.measured = true;
-  }
+  if (moments && problem.source == Source::batch) state.adopt(static_cast<const double*>(moments));
   state.lend(call);
   call.statistics_given = state.measured;
 
-  bool accepted = true;
+  Index accepted = 1;
   {
     const py::gil_scoped_release without_gil;
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
       const Outcome outcome = mkldnn_bn::forward(problem, call, engine);
       state.engine = outcome.engine;
-      accepted = outcome.accepted;
+      accepted = outcome.batches;
     } else if (call.count > 0 && call.running_mean) {  // other ranks have values
-      accepted = update_running_statistics(problem, call);
+      accepted = segmented::update_running_statistics(problem, call);
     }
   }
-  if (accepted) batches.increment();
+  batches.add(accepted);
   if (goal == Goal::statistics) return state_object;
   return py::make_tuple(output.tensor, bits.tensor, state_object);
 }
@@ -188,11 +188,44 @@ NormState::NormState(std::shared_ptr<const Plan> plan)
       count(plan->data.nbytes() > 0 ? static_cast<double>(values_per_channel(plan->problem.shape))
                                     : 0),
       plan_(std::move(plan)),
-      table_(kRows * channels()) {}
+      table_((kStatistics + 2 * segments(plan_->problem)) * channels()) {}
 
-NormState::NormState(std::shared_ptr<const Plan> plan, const NormState& other)
-    : engine(Engine::simd), count(other.count), plan_(std::move(plan)), table_(other.table_) {
-  if (other.channels() != channels()) throw py::value_error("the state has other channels");
+NormState::NormState(std::shared_ptr<const Plan> plan, const NormState& other) : NormState(other) {
+  const Problem& before = std::exchange(plan_, std::move(plan))->problem;
+  if (before.shape.channels != channels() || segments(before) != segments(plan_->problem)) {
+    throw py::value_error("the state has other channels or segments");
+  }
+  engine = Engine::simd;
+}
+
+void NormState::restrict_to(py::handle mask) {
+  const Shape& shape = plan_->problem.shape;
+  if (!shape.masked) throw py::value_error("the plan has no mask");
+  const Index positions = values_per_channel(shape);
+  const auto* counts = static_cast<const std::uint8_t*>(
+      TensorSpec({positions}, {1}, "uint8", py::none()).require(mask));
+  const int threads = torch_threads();
+  const py::gil_scoped_release without_gil;
+  mask_words_ = arena::scratch(simd::relu_bits_bytes(shape));
+  simd::write_mask(shape, counts, mask_words_.get(), threads);
+  Index total = 0;
+#pragma omp simd reduction(+ : total)
+  for (Index i = 0; i < positions; ++i) total += counts[i] != 0;
+  mask_ = {mask_words_.get(), 0};
+  while (total > 0 && !counts[mask_.first]) ++mask_.first;
+  count = static_cast<double>(total);
+}
+
+void NormState::adopt(const double* given) {
+  const Problem& problem = plan_->problem;
+  const Index size = 2 * segments(problem) * channels();
+  std::memcpy(row(kStatistics), given + 1, size * sizeof(double));
+  measured = true;
+  if (problem.shape.pooled == 1) return;
+  moments.assign(row(kStatistics), row(kStatistics) + size);
+  for (Index start = 0; start < size; start += 2 * channels()) {
+    pool_statistics(problem.shape, row(kStatistics) + start, 0, channels());
+  }
 }
 
 void NormState::lend(Operands& call) {
@@ -200,6 +233,7 @@ void NormState::lend(Operands& call) {
   call.parameters = row(kParameters);
   call.slopes = row(kSlopes);
   call.count = count;
+  call.mask = mask_;
   call.threads = torch_threads();
 }
 
@@ -254,7 +288,7 @@ void NormState::measure(py::handle input) {
   call.input = plan_->data.require(input);
   lend(call);
   const py::gil_scoped_release without_gil;
-  if (call.input) simd::forward(plan_->problem, call);
+  if (call.input) mkldnn_bn::forward(plan_->problem, call, Engine::simd);
 }
 
 void NormState::merge(py::handle rows, Index parts, Index stride) {
@@ -285,7 +319,7 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   const auto new_vector = [&](bool want) {
     return want && sums != Sums::shared ? plan.vector.make() : NewTensor{};
   };
-  const bool activated = problem.activation != Activation::none;
+  const bool activated = problem.activation != Activation::none || problem.shape.masked;
   const NewTensor input = new_data(wanted(kInput));
   const NewTensor weight = new_vector(wanted(kWeight));
   const NewTensor bias = new_vector(wanted(kBias));
@@ -297,6 +331,7 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   if (wanted(kResidual) && !activated) {
     residual.tensor = py::reinterpret_borrow<py::object>(grad_output);
   }
+  if (sums != Sums::own && segments(problem) > 1) throw py::value_error("segments share no sums");
   call.sums = sums == Sums::own ? nullptr : row(kSums);
   call.sums_given = sums == Sums::shared;
   lend(call);

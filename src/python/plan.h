@@ -53,13 +53,18 @@ struct Plan : std::enable_shared_from_this<Plan> {
 // What a forward hands to its backward, besides tensors.
 class NormState {
  public:
-  // Its float64 table has a column per channel, and these rows.
-  enum Row : std::uint8_t { kStatistics = 0, kParameters = 2, kSums = 4, kSlopes = 6, kRows = 8 };
+  // Its float64 table has a column per channel, and these rows. The last two repeat for each
+  // segment.
+  enum Row : std::uint8_t { kParameters = 0, kSums = 2, kSlopes = 4, kStatistics = 6 };
 
   explicit NormState(std::shared_ptr<const Plan> plan);
   // With the table of `other`, whose plan may differ in its activation.
   NormState(std::shared_ptr<const Plan> plan, const NormState& other);
 
+  // Lets only the true positions of a contiguous boolean tensor count. A masked plan needs this.
+  void restrict_to(py::handle mask);
+  // Sets the statistics from a stage's moments.
+  void adopt(const double* moments);
   // Sets the statistics to those of `input` alone.
   void measure(py::handle input);
   // Sets them, and the count, from rows of [count, means, biased variances, ...].
@@ -82,17 +87,21 @@ class NormState {
   void lend(Operands& call);
   [[nodiscard]] double* row(Row index) { return &table_[index * channels()]; }
   [[nodiscard]] Index channels() const { return plan_->problem.shape.channels; }
+  [[nodiscard]] Index size() const { return static_cast<Index>(table_.size()); }
   [[nodiscard]] const Plan& plan() const { return *plan_; }
 
   Engine engine;
   double count;
   bool measured = false;
+  std::vector<double> moments;  // as adopted, where channels share their statistics
 
  private:
   void write_saved(void* mean, void* invstd);
 
   std::shared_ptr<const Plan> plan_;
   std::vector<double> table_;
+  std::shared_ptr<void> mask_words_;
+  Mask mask_;
 };
 
 }  // namespace mkldnn_bn::python

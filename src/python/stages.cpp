@@ -11,6 +11,7 @@
 #include "names.h"
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
+#include "norm/segments.h"
 #include "plan.h"
 #include "pool/stage.h"
 
@@ -26,16 +27,26 @@ enum class Closer : std::uint8_t {
   ranks,     // the caller, once the ranks have shared the sums
 };
 
-// The gradient of [count, means, variances], from a norm's sums.
-void store_moments_gradient(const PreparedNorm& norm, const double* sums, double* to) {
-  const Index channels = norm.problem->shape.channels;
-  to[0] = 0;
-#pragma omp simd
-  for (Index c = 0; c < channels; ++c) {
-    const Channel channel(*norm.problem, norm.operands, c, false);
-    to[1 + c] = -channel.scale * sums[c];
-    to[1 + channels + c] =
-        -channel.scale * channel.invstd * channel.invstd * sums[channels + c] / 2;
+// The gradient of the moments that a state adopted, from its norm's sums.
+void store_moments_gradient(const PreparedNorm& norm, const NormState& state, const double* sums,
+                            double* to) {
+  const Problem& problem = *norm.problem;
+  const Index channels = problem.shape.channels, pooled = problem.shape.pooled;
+  *to++ = 0;
+  for (Index segment = 0; segment < segments(problem); ++segment) {
+    const Operands own = of_segment(problem, norm.operands, segment);
+    const Index start = segment * 2 * channels;
+    for (Index first = 0; first < channels; first += pooled) {
+      const GradientSums total = pooled_sums(problem.shape, own, sums + start, first);
+      const double inverse = 1 / (own.statistics[channels + first] + problem.eps);
+      const double share = -std::sqrt(inverse) / static_cast<double>(pooled);
+      const double slope = share * inverse * total.centred;
+      for (Index c = first; c < first + pooled; ++c) {
+        const double distance = pooled > 1 ? state.moments.at(start + c) - own.statistics[c] : 0;
+        to[start + c] = share * total.plain + distance * slope;
+        to[start + channels + c] = slope / 2;
+      }
+    }
   }
 }
 
@@ -45,14 +56,19 @@ struct StagePlan {
   TensorSpec output;
   TensorSpec weight;
   TensorSpec bias;
-  TensorSpec input_moments;
-  TensorSpec moments;
+  // Those of the whole batch, and those of each sample.
+  std::array<TensorSpec, 2> input_moments;
+  std::array<TensorSpec, 2> moments;
+  Index samples;
 
   void check() const {
+    const auto fit = [&](const std::array<TensorSpec, 2>& specs, const fused::Image& image) {
+      return specs[0].nbytes() == (1 + 2 * image.channels) * 8 &&
+             specs[1].nbytes() == (1 + 2 * samples * image.channels) * 8;
+    };
     if (input.nbytes() != bytes(stage->input) || output.nbytes() != bytes(stage->output) ||
         weight.nbytes() != stage->weights * 4 || bias.nbytes() != stage->output.channels * 4 ||
-        input_moments.nbytes() != (1 + 2 * stage->input.channels) * 8 ||
-        moments.nbytes() != (1 + 2 * stage->output.channels) * 8) {
+        !fit(input_moments, stage->input) || !fit(moments, stage->output)) {
       throw py::value_error("the tensors of a plan must have the sizes of its stage");
     }
   }
@@ -62,17 +78,19 @@ struct StagePlan {
   }
 
   void lend(NormState& state, fused::Operands& call) const {
-    if (state.channels() != stage->input.channels) {
-      throw py::value_error("the state has other channels");
+    if (const Problem& problem = state.plan().problem;
+        state.channels() != stage->input.channels || problem.shape.masked ||
+        (segments(problem) != 1 && segments(problem) != samples)) {
+      throw py::value_error("the state has other channels or segments");
     }
     call.prologue.problem = &state.plan().problem;
     state.lend(call.prologue.operands);
   }
 
-  // `norm`, unless None, is the prologue: (plan, operands, options, state). Without a state, this
-  // call prepares one. Returns (output, moments, state), or None, having changed nothing, if a
-  // tensor does not lie as planned.
-  [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, bool measure,
+  // `measure` is 0, 1 for the batch's moments, or 2 for each sample's. `norm`, unless None, is the
+  // prologue: (plan, operands, options, state). Without a state, this call prepares one. Returns
+  // (output, moments, state), or None, having changed nothing, if a tensor does not lie as planned.
+  [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, Index measure,
                                    const std::optional<py::tuple>& norm) const {
     fused::Forward call;
     Finder find;
@@ -81,7 +99,8 @@ struct StagePlan {
     call.bias = find(bias, b);
     if (!find.found || !call.input || lacks_weight(call)) return py::none();
     const NewTensor result = output.make();
-    const NewTensor row = measure ? moments.make() : NewTensor{};
+    const NewTensor row = measure ? moments[measure > 1].make() : NewTensor{};
+    call.output_segments = measure > 1 ? samples : 1;
     call.output = result.data;
     call.moments = static_cast<double*>(row.data);
     call.threads = torch_threads();
@@ -113,15 +132,17 @@ struct StagePlan {
     call.grad_output = find(output, incoming[0]);
     if (!incoming[1].is_none()) {
       call.output = output.find(saved[2]).value_or(nullptr);
-      call.moments = static_cast<double*>(moments.require(saved[3]));
-      call.grad_moments = static_cast<double*>(moments.require(incoming[1]));
-      if (!call.output) return py::none();
+      const bool per_sample = !moments[0].find(incoming[1]);
+      call.output_segments = per_sample ? samples : 1;
+      call.moments = static_cast<double*>(moments[per_sample].find(saved[3]).value_or(nullptr));
+      call.grad_moments = static_cast<double*>(moments[per_sample].require(incoming[1]));
+      if (!call.output || !call.moments) return py::none();
     }
     if (!find.found || !call.input || lacks_weight(call) || !call.grad_output) return py::none();
 
     const TensorSpec* vector = state ? &state->plan().vector : nullptr;
-    const std::array<const TensorSpec*, 6> specs{
-        &input, state ? &input_moments : nullptr, vector, vector, &weight, &bias};
+    const TensorSpec* row = state ? &input_moments[segments(state->plan().problem) > 1] : nullptr;
+    const std::array<const TensorSpec*, 6> specs{&input, row, vector, vector, &weight, &bias};
     std::array<NewTensor, 6> made;
     for (std::size_t i = 0; i < specs.size(); ++i) {
       if (needs[i] && specs[i]) made[i] = specs[i]->make();
@@ -147,27 +168,20 @@ struct StagePlan {
   void run_with_norm(fused::Backward& call, NormState& state, Closer closer,
                      const std::array<NewTensor, 6>& made) const {
     const Problem& problem = state.plan().problem;
-    const Index channels = state.channels();
     const bool constant = problem.source == Source::running;
-    std::vector<double> sums(2 * channels);
+    std::vector<double> sums(2 * segments(problem) * state.channels());
     const bool needs_sums =
         (made[0].data && !constant) || made[1].data || made[2].data || made[3].data;
     call.sums = needs_sums ? sums.data() : nullptr;
     call.scaled = constant || closer == Closer::producer;
     stage->backward(call);
 
-    const double* variances = state.row(NormState::kStatistics) + channels;
-    with_dtype(problem.vector_dtype, [&](auto dtype) {
-      for (Index c = 0; made[2].data && c < channels; ++c) {
-        write(made[2].data, dtype, c, sums[channels + c] / std::sqrt(variances[c] + problem.eps));
-      }
-      for (Index c = 0; made[3].data && c < channels; ++c) write(made[3].data, dtype, c, sums[c]);
-    });
+    segmented::store_parameter_gradients(call.prologue, sums.data(), made[2].data, made[3].data);
     if (auto* row = static_cast<double*>(made[1].data); row && closer == Closer::ranks) {
       row[0] = 0;
       std::copy(sums.begin(), sums.end(), row + 1);
     } else if (row) {
-      store_moments_gradient(call.prologue, sums.data(), row);
+      store_moments_gradient(call.prologue, state, sums.data(), row);
     }
     if (call.grad_input && !constant && closer == Closer::stage) {
       finish_gradient(call.prologue, call.input, sums.data(), call.grad_input);
@@ -187,28 +201,32 @@ void bind_stages(py::module_& module) {
   using fused::Stage;
   using Shared = std::shared_ptr<Stage>;
   using Sizes = const std::vector<Index>&;
+  using Planar = std::array<bool, 2>;  // the input, and the output
   using Spec = const TensorSpec&;
+  using Specs = const std::pair<TensorSpec, TensorSpec>&;
   py::class_<Stage, Shared>(module, "Stage").def("work_shares", &Stage::work_shares);
-  module.def("depthwise_stage", [](Sizes shape, bool planar, const std::string& dtype, Index size,
+  module.def("depthwise_stage", [](Sizes shape, Planar planar, const std::string& dtype, Index size,
                                    Index stride, std::array<Index, 2> padding) {
     const depthwise::Filter filter{size, stride, padding[0], padding[1]};
-    return Shared(depthwise::make_stage(image_of(shape, planar, dtype), filter));
+    return Shared(depthwise::make_stage(image_of(shape, planar[0], dtype), planar[1], filter));
   });
-  module.def("dense_stage", [](Sizes shape, bool planar, Index channels, std::array<Index, 2> size,
-                               std::array<Index, 3> padding, bool channels_last) {
+  module.def("dense_stage", [](Sizes shape, Planar planar, Index channels,
+                               std::array<Index, 2> size, std::array<Index, 3> padding,
+                               bool channels_last) {
     const dense::Filter filter{channels,   size[1],    size[0],      padding[0],
                                padding[1], padding[2], channels_last};
-    const fused::Image input = image_of(shape, planar, "float32");
-    return Shared(dense::make_stage(input, shape.size() == 5 ? shape[2] : 1, filter));
+    const fused::Image input = image_of(shape, planar[0], "float32");
+    return Shared(dense::make_stage(input, planar[1], shape.size() == 5 ? shape[2] : 1, filter));
   });
   using Pair = std::array<Index, 2>;
-  module.def("pool_stage", [](Sizes shape, bool planar, Pair outputs, Pair size, Pair stride,
+  module.def("pool_stage", [](Sizes shape, Planar planar, Pair outputs, Pair size, Pair stride,
                               Pair padding, bool maximum, bool counts_padding) {
-    const fused::Image input = image_of(shape, planar, "float32");
+    const fused::Image input = image_of(shape, planar[0], "float32");
     const auto axis = [&](int i, Index inputs) {
       return pool::Axis{size[i], stride[i], padding[i], inputs, outputs[i], counts_padding};
     };
-    return Shared(pool::make_stage(input, axis(0, input.height), axis(1, input.width), maximum));
+    return Shared(
+        pool::make_stage(input, planar[1], axis(0, input.height), axis(1, input.width), maximum));
   });
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)
@@ -216,13 +234,20 @@ void bind_stages(py::module_& module) {
       .value("ranks", Closer::ranks);
   py::class_<StagePlan>(module, "StagePlan")
       .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias,
-                       Spec input_moments, Spec moments) {
-             StagePlan plan{std::move(stage), input, output, weight, bias, input_moments, moments};
+                       Specs input_moments, Specs moments, Index samples) {
+             StagePlan plan{std::move(stage),
+                            input,
+                            output,
+                            weight,
+                            bias,
+                            {input_moments.first, input_moments.second},
+                            {moments.first, moments.second},
+                            samples};
              plan.check();
              return plan;
            }),
            "stage"_a.none(false), py::kw_only(), "input"_a, "output"_a, "weight"_a, "bias"_a,
-           "input_moments"_a, "moments"_a)
+           "input_moments"_a, "moments"_a, "samples"_a)
       .def("forward", &StagePlan::forward)
       .def("backward", &StagePlan::backward);
 }

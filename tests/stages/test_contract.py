@@ -196,7 +196,7 @@ def test_one_sample_never_reaches_another_in_eval_mode(isa, stage, layout, value
     assert torch.equal(ours(x)[::2], clean[::2])
 
 
-@pytest.mark.parametrize("change", ["hook", "parametrisation", "patch", "format", "subclass"])
+@pytest.mark.parametrize("change", ["hook", "parametrisation", "patch", "subclass"])
 def test_changed_convolution_runs_as_written(convolution, change, monkeypatch):
     ours, stock, x = pair(chain(convolution, 8), (3, 8, 9, 9))
     for model in (ours, stock):
@@ -208,9 +208,8 @@ def test_changed_convolution_runs_as_written(convolution, change, monkeypatch):
             model[2].__class__ = type("Other", (nn.Conv2d,), {})
     if change == "patch":
         monkeypatch.setattr(F, "conv2d", lambda *args, f=F.conv2d: f(*args).flip(3))
-    x = x.contiguous() if change == "format" else x
     check(ours, stock, x)
-    word = {"parametrisation": "parametrised", "format": "layout", "subclass": "exactly"}
+    word = {"parametrisation": "parametrised", "subclass": "exactly"}
     assert word.get(change, change) in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
@@ -258,3 +257,8 @@ def test_autocast_is_no_further_from_float64_than_stock(isa, convolution, layout
     expected = step(wide, x.double())
     errors = [sum(error(results[n], expected[n]) for n in expected) for results in (actual, theirs)]
     assert errors[0] <= errors[1]
+
+
+def test_nchw_input_meets_a_channels_last_weight(isa, convolution):
+    ours, stock, x = pair(chain(convolution, 19), (3, 19, 21, 18))
+    check(ours, stock, x.contiguous(), convolution)

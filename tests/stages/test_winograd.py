@@ -46,6 +46,11 @@ def test_volumes(isa, layout, size, padding):
         check(*pair(model, (2, 19, 5, 9, 14), layout), "winograd")
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pointwise_volumes(layout):
+    check(*pair(around(nn.Conv3d(19, 22, 1, bias=False)), (2, 19, 5, 9, 14), layout), "pointwise")
+
+
 def test_input_in_channels_last_with_an_nchw_weight():
     ours, stock, x = pair(around(nn.Conv2d(20, 24, 3, bias=False)), (2, 20, 9, 9), LAYOUTS[0])
     check(ours, stock, x.contiguous(memory_format=torch.channels_last), "winograd")

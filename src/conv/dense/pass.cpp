@@ -17,7 +17,7 @@ constexpr Index kChunksBytes = Index{16} << 20;
 }  // namespace
 
 Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter,
-           bool backward)
+           bool backward, bool per_sample)
     : source(source),
       target(target),
       filter(filter),
@@ -57,6 +57,7 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
                       std::min(wanted, 1 + kChunksBytes / (4 * weights)));
   // Groups of one or two patches would be too unlike.
   groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
+  if (per_sample) groups = fused::groups_per_sample(groups, image.batch, patches / image.batch);
 }
 
 Patch Pass::patch(Index index) const {

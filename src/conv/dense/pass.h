@@ -37,8 +37,8 @@ struct Patch {
 class Pass {
  public:
   // In backward, the filter has the padding of the flipped one.
-  Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter,
-       bool backward);
+  Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter, bool backward,
+       bool per_sample);
 
   [[nodiscard]] Patch patch(Index index) const;
   [[nodiscard]] Index first_patch(Index group) const { return patches * group / groups; }

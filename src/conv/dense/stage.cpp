@@ -52,13 +52,15 @@ class Dense final : public fused::Stage {
         filter_(f) {}
 
   void forward(const fused::Forward& operands) const override {
-    const Pass cut = pass(false);
+    if (by_samples && operands.per_sample()) return by_samples->forward(operands);
+    const Pass cut = pass(false, operands.per_sample());
     fused::ForwardIo io(*this, operands, cut.groups);
     run(io, {cut, io, operands.weight}, true);
   }
 
   void backward(const fused::Backward& operands) const override {
-    const Pass cut = pass(true);
+    if (by_samples && operands.per_sample()) return by_samples->backward(operands);
+    const Pass cut = pass(true, operands.per_sample());
     fused::BackwardIo io(*this, operands, cut.groups);
     const Index others = operands.grad_weight ? cut.chunks - 1 : 0;
     const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
@@ -73,14 +75,19 @@ class Dense final : public fused::Stage {
 
   [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override;
 
+  // Where this stage takes the batch for one row, one that keeps the samples apart.
+  std::unique_ptr<const Dense> by_samples;
+
  private:
-  [[nodiscard]] Pass pass(bool backward) const {
-    if (!backward) return {input, from_, to_, filter_, false};
+  [[nodiscard]] Pass pass(bool backward, bool per_sample = false) const {
+    Image image = input;
+    image.planar |= output.planar;
+    if (!backward) return {image, from_, to_, filter_, false, per_sample};
     Filter flipped = filter_;
     flipped.front = filter_.depth - 1 - filter_.front;
     flipped.top = filter_.size - 1 - filter_.top;
     flipped.left = filter_.size - 1 - filter_.left;
-    return {input, to_, from_, flipped, true};
+    return {image, to_, from_, flipped, true, per_sample};
   }
 
   static void run(fused::Io& io, const Call& call, bool multiplies) {
@@ -125,9 +132,20 @@ std::vector<Index> Dense::work_shares(int threads, bool backward) const {
   return shares;
 }
 
+std::unique_ptr<Dense> make_dense(const Image& input, bool planar_output, Index planes,
+                                  const Filter& f) {
+  const Volume from{input.channels, planes, input.height / planes, input.width};
+  const Volume to{f.channels, planes + 2 * f.front - f.depth + 1,
+                  from.height + 2 * f.top - f.size + 1, from.width + 2 * f.left - f.size + 1};
+  const Image output{input.batch, to.channels,   to.planes * to.height,
+                     to.width,    planar_output, input.dtype};
+  return std::make_unique<Dense>(input, output, from, to, f);
+}
+
 }  // namespace
 
-std::unique_ptr<fused::Stage> make_stage(const Image& image, Index planes, const Filter& f) {
+std::unique_ptr<fused::Stage> make_stage(const Image& image, bool planar_output, Index planes,
+                                         const Filter& f) {
   const auto fits = [](Index length, Index size, Index padding) {
     return length > 0 && padding >= 0 && 2 * padding < size && length + 2 * padding >= size;
   };
@@ -137,21 +155,18 @@ std::unique_ptr<fused::Stage> make_stage(const Image& image, Index planes, const
       !fits(image.height / planes, f.size, f.top) || !fits(image.width, f.size, f.left)) {
     throw std::invalid_argument("the dense kernels cannot run this convolution");
   }
-  Image input = image;
+  if (f.size == 3) return make_dense(image, planar_output, planes, f);
+  // Positions have no neighbours, so all that follow one another in memory make one row.
   Filter filter = f;
-  if (f.size == 1) {
-    // Positions have no neighbours, so all that follow one another in memory make one row.
-    input.batch = image.planar ? image.batch : 1;
-    input.width = positions(image) / input.batch;
-    input.height = planes = 1;
-    filter.channels_last = true;
-  }
-  const Volume from{input.channels, planes, input.height / planes, input.width};
-  const Volume to{f.channels, planes + 2 * f.front - f.depth + 1,
-                  from.height + 2 * f.top - f.size + 1, from.width + 2 * f.left - f.size + 1};
-  const Image output{input.batch, to.channels,  to.planes * to.height,
-                     to.width,    input.planar, input.dtype};
-  return std::make_unique<Dense>(input, output, from, to, filter);
+  filter.channels_last = true;
+  const auto in_rows = [&](Index rows) {
+    const Image input{rows, image.channels, 1, positions(image) / rows, image.planar, image.dtype};
+    return make_dense(input, planar_output, 1, filter);
+  };
+  if (image.planar || planar_output) return in_rows(image.batch);
+  std::unique_ptr<Dense> stage = in_rows(1);
+  stage->by_samples = in_rows(image.batch);
+  return stage;
 }
 
 }  // namespace mkldnn_bn::dense

@@ -19,7 +19,7 @@ struct Filter {
 
 // Each sample of the input has `planes` planes. Throws std::invalid_argument unless the kernels can
 // run it.
-std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, Index planes,
-                                         const Filter& filter);
+std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, bool planar_output,
+                                         Index planes, const Filter& filter);
 
 }  // namespace mkldnn_bn::dense

@@ -70,8 +70,9 @@ class Depthwise final : public fused::Stage {
 
  private:
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
-  [[nodiscard]] Bands bands(bool backward) const {
-    return {input, filter_.size, simd::lanes(), backward ? input.height : output.height};
+  [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
+    return {input, filter_.size, simd::lanes(), backward ? input.height : output.height,
+            per_sample};
   }
 
   Filter filter_;
@@ -80,7 +81,7 @@ class Depthwise final : public fused::Stage {
 void Depthwise::forward(const fused::Forward& call) const {
   const Filter f = filter_;
   const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
-  const Bands cut = bands(false);
+  const Bands cut = bands(false, call.per_sample());
   fused::ForwardIo io(*this, call, cut.chunks());
   const auto read_by = [&](Range rows) {
     const Index last = (rows.end - 1) * f.stride - f.top + f.size;
@@ -100,7 +101,7 @@ void Depthwise::forward(const fused::Forward& call) const {
     cut.for_each_tile(worker, [&](const Tile& tile, Index chunk, const Next& next) {
       const Origin origin{tile.image, tile.strip};
       const Convolution convolution{
-          own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(tile.strip),
+          own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(origin),
           f.top,       f.left,      input.height};
       const Place y = io.place(io.output, origin, own.ring(1));
       double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
@@ -124,7 +125,7 @@ void Depthwise::backward(const fused::Backward& call) const {
   const Filter f = filter_;
   const Index taps = f.size * f.size;
   const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
-  const Bands cut = bands(true);
+  const Bands cut = bands(true, call.per_sample());
   fused::BackwardIo io(*this, call, cut.chunks());
   const Index lanes = io.kernels.width;
   const fused::Sums tap_sums(cut.chunks(), input.channels, lanes, taps);
@@ -157,7 +158,7 @@ void Depthwise::backward(const fused::Backward& call) const {
     Lookahead ahead;
     cut.for_each_tile(worker, [&](const Tile& tile, Index chunk, const Next& next) {
       const Origin origin{tile.image, tile.strip};
-      const float* constants = io.input_constants(tile.strip);
+      const float* constants = io.input_constants(origin);
       const Convolution convolution{own.ring(kActivated),
                                     own.ring(kOutputGradient),
                                     own.taps(tile.strip),
@@ -197,7 +198,7 @@ void Depthwise::backward(const fused::Backward& call) const {
   };
   io.run(plan.floats(), work, [&](Worker worker, float* /*scratch*/) {
     if (!call.grad_weight) return;
-    tap_sums.for_each_total(worker, [&](Index c, const double* totals) {
+    tap_sums.for_each_total(worker, 1, [&](Index /*segment*/, Index c, const double* totals) {
       for (Index tap = 0; tap < taps; ++tap) {
         write_as(call.grad_weight, c * taps + tap, static_cast<float>(totals[tap * lanes]));
       }
@@ -207,7 +208,7 @@ void Depthwise::backward(const fused::Backward& call) const {
 
 }  // namespace
 
-std::unique_ptr<fused::Stage> make_stage(const Image& input, const Filter& f) {
+std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output, const Filter& f) {
   const auto fits = [&](Index length, Index padding) {
     return length > 0 && padding >= 0 && padding < f.size && length + 2 * padding >= f.size;
   };
@@ -218,6 +219,7 @@ std::unique_ptr<fused::Stage> make_stage(const Image& input, const Filter& f) {
     throw std::invalid_argument("the depthwise kernels cannot run this convolution");
   }
   Image output = input;
+  output.planar = planar_output;
   output.height = (input.height + 2 * f.top - f.size) / f.stride + 1;
   output.width = (input.width + 2 * f.left - f.size) / f.stride + 1;
   return std::make_unique<Depthwise>(input, output, f);

@@ -15,6 +15,7 @@ struct Filter {
 };
 
 // The weight is contiguous. Throws std::invalid_argument unless the kernels can run it.
-std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, const Filter& filter);
+std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, bool planar_output,
+                                         const Filter& filter);
 
 }  // namespace mkldnn_bn::depthwise

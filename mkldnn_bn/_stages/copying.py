@@ -1,0 +1,39 @@
+"""A copy, which is a pool with windows of one position. It is a stage for values that have no op
+to ride on: it changes the layout, or reads a concatenation's parts, as it normalises or measures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.call import Gradients, Needs
+from .._native.geometry import dense_geometry
+from . import pooling
+from .interface import UNUSUAL, Sizes
+
+
+@dataclass(frozen=True)
+class Copy(pooling.Pooling):
+    def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
+        return dy, None, None
+
+
+def describe(shape: Sizes, strides: Sizes, as_planar: bool, dtype: torch.dtype) -> Copy | str:
+    if dtype != torch.float32 or len(shape) not in (4, 5) or 0 in shape:
+        return UNUSUAL
+    input, ones = dense_geometry(shape, strides, dtype), (1,) * (len(shape) - 2)
+    output = input.contiguous() if as_planar else input
+    return Copy(input, output, None, ones, ones, (0, 0), False, False, False)
+
+
+NAME = "copy"
+KIND = Copy
+GAINS_ALONE = False
+claims, unsupported, kernels = pooling.claims, pooling.unsupported, pooling.kernels
+
+
+def is_profitable(op: Copy) -> bool:
+    return pooling.is_profitable(op)
