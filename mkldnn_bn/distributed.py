@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from . import _norm
+from ._core import checks
 from ._core.call import Operands, Options
 from .modules import Layer
 
@@ -38,7 +39,10 @@ class SyncBatchNorm(Layer):
         bias: bool = True,
         activation: str | nn.Module | None = None,
         skip_nonfinite: bool = False,
+        ghost_batch_size: int | None = None,
+        renorm: tuple[float, float] | None = None,
     ) -> None:
+        self._check_options(ghost_batch_size, renorm)
         common = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(*common, bias=bias, activation=activation, skip_nonfinite=skip_nonfinite)
         self.process_group = process_group
@@ -61,11 +65,18 @@ class SyncBatchNorm(Layer):
         return result
 
     def _communicates(self) -> bool:
-        return self._measures()
+        return self.training and not self._frozen
 
-    def _call(self, input: Any, residual: Any = None) -> tuple[Operands, Options]:
-        operands, options = super()._call(input, residual)
-        if not (self._measures() and distributed.is_available() and distributed.is_initialized()):
+    def _check_options(self, ghost_batch_size: int | None, renorm: object) -> None:
+        if ghost_batch_size or renorm:
+            name = "renorm" if renorm else "ghost_batch_size"
+            raise checks.cannot_combine(name, "statistics that are shared between processes")
+
+    def _call(self, input: Any, residual: Any = None, mask: Any = None) -> tuple[Operands, Options]:
+        operands, options = super()._call(input, residual, mask)
+        if not (
+            self._communicates() and distributed.is_available() and distributed.is_initialized()
+        ):
             return operands, options
         if torch.compiler.is_compiling():
             return operands, options._replace(group=_UNKNOWN)

@@ -27,6 +27,7 @@ def batch_norm(
     *,
     activation: str | nn.Module | None = None,
     residual: Tensor | BlockedTensor | None = None,
+    mask: Tensor | None = None,
 ) -> Input:
     """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`.
 
@@ -37,6 +38,8 @@ def batch_norm(
             `"gelu_tanh"`, `"mish"` or `"elu"`, or an instance of the matching `torch.nn` class,
             which is how a parameter is given. An `nn.PReLU` gets its weight's gradient.
         residual: added before the activation, with torch's broadcasting and type promotion.
+        mask: a boolean tensor of the input's shape without its channels. Only true positions count
+            in the statistics, and the output and the gradients are zero elsewhere.
 
     The other arguments are those of `torch.nn.functional.batch_norm`.
 
@@ -46,11 +49,11 @@ def batch_norm(
     """
     if isinstance(proxy := cast(Any, input), Proxy):  # torch.fx records the call as one node
         args = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-        keywords = {"activation": activation, "residual": residual}
+        keywords = {"activation": activation, "residual": residual, "mask": mask}
         return cast(Input, proxy.tracer.create_proxy("call_function", batch_norm, args, keywords))
     if type(momentum) is not float:
         momentum = checks.number("momentum", momentum)
-    operands = Operands(input, weight, bias, residual, running_mean, running_var)
+    operands = Operands(input, weight, bias, residual, running_mean, running_var, mask=mask)
     if type(activation) is nn.PReLU:
         operands, fused = operands._replace(slope=activation.weight), activations.PRELU
     else:

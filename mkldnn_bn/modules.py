@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from . import _compat, _norm
-from ._core import activations, freezing
+from ._core import activations, checks, freezing
 from ._core.activations import Activation
-from ._core.call import Operands, Options
+from ._core.call import NO_MOMENTS, OF_BATCH, Operands, Options, Reduction
 from ._norm import fx
 from ._norm.scripted import Scriptable
 from .layout import BlockedTensor
@@ -44,7 +44,7 @@ class Fusion(NamedTuple):
         return ()
 
 
-class Fusable(nn.Module):
+class Norm:
     """A normalisation layer, as fusion sees it."""
 
     if TYPE_CHECKING:
@@ -67,24 +67,28 @@ class Fusable(nn.Module):
         """Whether the class that it stands in for saves its input for this call's backward."""
         return _norm.eager.is_differentiated(operands)
 
-    def _has_own_forward(self) -> bool:
-        """Whether `forward` is `_normalize` and then the followers."""
-        return type(self).forward is Layer.forward
-
     def _followers(self) -> tuple[nn.Module, ...]:
         return ()
 
     def _statistics(self) -> object:
         """What a call may change, and so two layers that share it must keep their order."""
-        return _compat.layer_tensors(self)[2]
+        return None
 
-    def _measures(self) -> bool:
-        """Whether a call takes its statistics from its input."""
-        return False
+    def _wanted_moments(self) -> int:
+        """Those of its input that a call would use."""
+        return NO_MOMENTS
 
     def _communicates(self) -> bool:
         """Whether a call may wait for other ranks, and so must keep its place in the order."""
         return False
+
+
+class Fusable(Norm, nn.Module):
+    """One that is a module of ours."""
+
+    def _has_own_forward(self) -> bool:
+        """Whether `forward` is `_normalize` and then the followers."""
+        return type(self).forward is Layer.forward
 
 
 class Layer(Fusable, Scriptable, freezing.Freezable):
@@ -101,8 +105,11 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         "_before_freeze": None,
         "_fusion": None,
         "_original_class": None,
+        "_ghost_batch_size": None,
+        "_ghost_from_convert": False,
+        "_renorm": None,
     }
-    __jit_unused_properties__: ClassVar[list[str]] = ["activation"]
+    __jit_unused_properties__: ClassVar[list[str]] = ["activation", "ghost_batch_size", "renorm"]
     __jit_ignored_attributes__: ClassVar[list[str]] = [
         "_before_freeze",
         "_fusion",
@@ -110,6 +117,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
     ]
     if TYPE_CHECKING:
         _activation: str | None
+        _ghost_from_convert: bool
         _before_freeze: Any
         _original_class: type[nn.Module] | None
 
@@ -126,6 +134,8 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         bias: bool = True,
         activation: str | nn.Module | None = None,
         skip_nonfinite: bool = False,
+        ghost_batch_size: int | None = None,
+        renorm: tuple[float, float] | None = None,
     ) -> None:
         self.__dict__.update(Layer.DEFAULTS)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
@@ -133,6 +143,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
             self.bias = None  # type: ignore[assignment]
         self._set_activation(activations.parse(activation))
         self.skip_nonfinite = bool(skip_nonfinite)
+        self.ghost_batch_size, self.renorm = ghost_batch_size, renorm
 
     def _set_activation(self, activation: Activation) -> None:
         self._activation, self._parameter = (
@@ -175,6 +186,32 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         """
         return self._activation or (self._fusion.activation if self._fusion else None)
 
+    @property
+    def ghost_batch_size(self) -> int | None:
+        return self._ghost_batch_size
+
+    @ghost_batch_size.setter
+    def ghost_batch_size(self, value: int | None) -> None:
+        size = checks.ghost_batch_size(value)
+        self._check_options(size, self._renorm)
+        self._ghost_batch_size, self._ghost_from_convert = size, False
+
+    @property
+    def renorm(self) -> tuple[float, float] | None:
+        return self._renorm
+
+    @renorm.setter
+    def renorm(self, value: tuple[float, float] | None) -> None:
+        limits = checks.renorm(value)
+        self._check_options(self._ghost_batch_size, limits)
+        self._renorm = limits
+
+    def _check_options(self, ghost_batch_size: int | None, renorm: object) -> None:
+        if renorm and ghost_batch_size:
+            raise checks.cannot_combine("renorm", "ghost_batch_size")
+        if renorm and not self.track_running_stats:
+            raise checks.cannot_combine("renorm", "track_running_stats=False")
+
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
         if self.activation is not None:
@@ -183,26 +220,33 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
             parts.append(f"{name}={self._parameter}")
         if self.skip_nonfinite:
             parts.append("skip_nonfinite=True")
+        for option in ("ghost_batch_size", "renorm"):
+            if value := getattr(self, option):
+                parts.append(f"{option}={value}")
         if self._frozen:
             parts.append("frozen")
         return ", ".join(parts)
 
-    def forward(self, input: Input, residual: Residual = None) -> Input:
-        """`activation(batch_norm(input) + residual)`, of the same kind as `input`."""
-        if not torch.jit.is_scripting():
-            return self._normalize(input, residual)  # type: ignore[no-any-return]
-        return self._scripted(input, residual)  # type: ignore
+    # TorchScript has no arguments that go by keyword only.
+    def forward(self, input: Input, residual: Residual = None, mask: Tensor | None = None) -> Input:
+        """`activation(batch_norm(input) + residual)`, of the same kind as `input`.
 
-    def _normalize(self, input: Any, residual: Any = None) -> Any:
+        See `batch_norm` for `mask`.
+        """
+        if not torch.jit.is_scripting():
+            return self._normalize(input, residual, mask)  # type: ignore[no-any-return]
+        return self._scripted(input, residual, mask)  # type: ignore
+
+    def _normalize(self, input: Any, residual: Any = None, mask: Any = None) -> Any:
         if not isinstance(input, (Tensor, BlockedTensor)):
             if isinstance(input, Proxy):
-                return fx.call_layer(self, input, residual)
+                return fx.call_layer(self, input, residual, mask)
             raise TypeError(
                 f"input must be a Tensor or a BlockedTensor, got {type(input).__name__}."
             )
-        return self._run(*self._call(input, residual))
+        return self._run(*self._call(input, residual, mask))
 
-    def _call(self, input: Any, residual: Any = None) -> tuple[Operands, Options]:
+    def _call(self, input: Any, residual: Any = None, mask: Any = None) -> tuple[Operands, Options]:
         self._check_input_dim(input)
         name = self._activation
         activation = activations.NONE if name is None else Activation(name, self._parameter)
@@ -212,15 +256,24 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
             counter = None
         elif not self.track_running_stats:
             mean = var = counter = None
-        operands = Operands(input, weight, bias, residual, mean, var, counter)
+        operands = Operands(input, weight, bias, residual, mean, var, counter, None, mask)
         batch_statistics = training or (mean is None and var is None)
         options = Options(
             batch_statistics, self.momentum, self.eps, activation, self.skip_nonfinite, None, self
         )
+        size = self._ghost_batch_size
+        if training and self._renorm is not None:
+            options = options._replace(renorm=self._renorm)
+        elif training and size is not None and (mask is not None or input.shape[0] >= 2 * size):
+            options = options._replace(reduction=Reduction(size))
         return freezing.fixed(operands) if self._frozen else operands, options
 
-    def _measures(self) -> bool:
-        return self.training and not self._frozen
+    def _statistics(self) -> object:
+        return _compat.layer_tensors(self)[2]
+
+    def _wanted_moments(self) -> int:
+        whole = self.training and not self._frozen and self._ghost_batch_size is None
+        return OF_BATCH if whole else NO_MOMENTS
 
 
 class BatchNorm1d(Layer, nn.BatchNorm1d):
@@ -238,6 +291,8 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
         activation: applied to the output, as in `batch_norm`.
         skip_nonfinite: a batch with inf or NaN leaves the running statistics and the batch counter
             as they were.
+        ghost_batch_size: in training, each run of this many samples is normalised on its own.
+        renorm: `(r_max, d_max)`, the limits of batch renormalisation.
 
     Example:
         >>> layer = mkldnn_bn.BatchNorm2d(3, activation="relu")

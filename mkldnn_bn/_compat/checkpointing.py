@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,6 +14,8 @@ import torch
 from .. import _compat
 from .private import private
 
+T = TypeVar("T")
+_graph_task = private("torch._C._current_graph_task_id")
 _top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 
 
@@ -21,6 +25,7 @@ class _Memory:
 
     decisions: dict[int, bool] = field(default_factory=dict)
     modes: set[str] = field(default_factory=set)  # of the first run
+    values: list[Any] = field(default_factory=list)
 
 
 _memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
@@ -47,6 +52,26 @@ def decisions() -> dict[int, bool] | None:
     """Inside such a checkpoint, a dict that all its runs share."""
     current = _current()
     return current and current[0].decisions
+
+
+def check_is_no_repeat() -> None:
+    if not torch.compiler.is_compiling() and _graph_task() != -1:
+        raise RuntimeError(
+            "renorm cannot repeat its forward inside backward, because the running statistics have "
+            "changed since. Use checkpoint(..., use_reentrant=False), outside torch.compile."
+        )
+
+
+def remembered(compute: Callable[[], T]) -> T:
+    """In a checkpoint's later run, what `compute` gave in the first, whose inputs have moved on."""
+    if (current := _current()) is None:
+        check_is_no_repeat()
+        return compute()
+    memory, is_first = current
+    if is_first:
+        memory.values.append(compute())
+    position = vars(_top_hooks(True)[0]).setdefault("mkldnn_bn_position", itertools.count())
+    return memory.values[next(position)]  # type: ignore[no-any-return]
 
 
 def mode() -> str:

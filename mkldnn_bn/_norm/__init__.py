@@ -13,10 +13,10 @@ from torch import Tensor
 from .. import _compat
 from .._compat import checkpointing
 from .._core import activations, checks, settings
-from .._core.call import Operands, Options
+from .._core.call import BATCH, Operands, Options
 from .._native.geometry import geometry_of
 from ..layout import PLAIN_TYPES, BlockedTensor, as_dense, check_kind, like
-from . import eager, empty, ops, reference, shared, standard, subclass
+from . import eager, empty, ops, reference, renorm, shared, standard, subclass
 
 
 def choose(operands: Operands, options: Options, mode: str) -> Any:
@@ -25,22 +25,28 @@ def choose(operands: Operands, options: Options, mode: str) -> Any:
     if type(data) not in PLAIN_TYPES:
         check_kind(data, "input")
         data = data.data if isinstance(data, BlockedTensor) else data
+    plain = operands.mask is None and options.reduction is BATCH
+    in_torch = standard if plain or options.group is not None else reference
     if mode == "exporting" or not data.is_cpu:
-        return standard
+        return in_torch
     if mode == "eager" and type(data) not in PLAIN_TYPES and data is operands.input:
-        return subclass if subclass.suits(data) else standard
+        return subclass if plain and subclass.suits(data) else in_torch
     for tensor in operands:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             held = tensor.data if isinstance(tensor, BlockedTensor) else tensor
             if isinstance(held, Tensor) and type(held) not in PLAIN_TYPES:
-                return standard
+                return in_torch
     if options.group is not None:
         return shared
     if data.numel() == 0:
         return empty
     if mode == "eager" and not _compat.is_legacy_batched(data):
         return eager
-    if torch.compiler.is_compiling() and not (options.training or torch.is_grad_enabled()):
+    if (
+        plain
+        and torch.compiler.is_compiling()
+        and not (options.training or torch.is_grad_enabled())
+    ):
         return standard  # which the compiler can fold into a convolution
     return reference if mode == "transformed" else ops
 
@@ -62,6 +68,7 @@ def can_prepare(operands: Operands, options: Options, mode: str) -> bool:
         and type(input) is Tensor
         and input.layout == torch.strided
         and settings.current.engine != "onednn"
+        and options.renorm is None
     )
 
 
@@ -79,6 +86,8 @@ def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
     if options.prepared is not None:
         return eager.finish(operands, options)
+    if options.renorm is not None:
+        return renorm.run(operands, options, run)
     route = choose(operands, options, options.mode or checkpointing.mode())
     if route is eager and (output := eager.run_again(operands, options)) is not None:
         return output
@@ -99,7 +108,7 @@ def run(operands: Operands, options: Options) -> Any:
         return like(given, route.run(operands._replace(residual=residual), options))
     plain = options._replace(activation=activations.NONE)
     output = as_dense(route.run(operands._replace(residual=None, slope=None), plain))
-    residual = as_dense(operands.residual)
+    residual = reference.masked(as_dense(operands.residual), operands.mask)
     return like(given, activations.apply(output, residual, options.activation, operands.slope))
 
 

@@ -14,7 +14,7 @@ from .. import _compat
 _FOLDING_TOOLS = ("torch.fx.experimental.optimization", "torch.ao.quantization")
 
 
-def call_layer(layer: nn.Module, input: Any, residual: Any = None) -> Any:
+def call_layer(layer: nn.Module, input: Any, residual: Any = None, mask: Any = None) -> Any:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     if any(str(name).startswith(_FOLDING_TOOLS) for name in callers):
         warnings.warn(
@@ -24,8 +24,9 @@ def call_layer(layer: nn.Module, input: Any, residual: Any = None) -> Any:
         )
     tracer = input.tracer
     args = (input,) if residual is None else (input, residual)
+    keywords = {} if mask is None else {"mask": mask}
     path = tracer.path_of_module(layer)
     if _compat.has_hooks(layer):  # they are being traced, so the graph must not run them again
         target = tracer.create_proxy("get_attr", path, (), {})
-        return tracer.create_proxy("call_method", "forward", (target, *args), {})
-    return tracer.create_proxy("call_module", path, args, {})
+        return tracer.create_proxy("call_method", "forward", (target, *args), keywords)
+    return tracer.create_proxy("call_module", path, args, keywords)

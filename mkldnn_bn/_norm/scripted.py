@@ -15,12 +15,22 @@ class Scriptable(_compat.BatchNormBase):
         skip_nonfinite: bool
         _frozen: bool
         _parameter: float
+        _ghost_batch_size: int | None
+        _renorm: tuple[float, float] | None
         _activate: Any
 
-    def _scripted(self, input: Tensor, residual: Tensor | None) -> Tensor:
+    def _scripted(
+        self, input: Tensor, residual: Tensor | None, mask: Tensor | None = None
+    ) -> Tensor:
         self._check_input_dim(input)
         training = self.training and not self._frozen
         self._check_scriptable(training)
+        unusual = self._ghost_batch_size is not None or self._renorm is not None
+        if mask is not None or (training and unusual):
+            raise NotImplementedError(
+                "A scripted layer takes no mask, and cannot train with ghost_batch_size or renorm. "
+                "Use torch.compile or torch.export."
+            )
         weight, bias = self.weight, self.bias
         if self._frozen:
             if weight is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._core import checks
 from .._fusion import derived
 from ..modules import FusionSettings, Layer
 from . import frozen, fusion, layers
@@ -23,11 +24,13 @@ def convert(
     process_group: Any = None,
     save_memory: bool = False,
     winograd: bool = True,
+    ghost_batch_size: int | None = None,
 ) -> Model:
     """Moves a model's batch-norm layers to our kernels, in place, and returns the model.
 
     Each layer stays the same object, with the same parameters, buffers, hooks and mode. Subclasses
-    of torch's layers are left alone, except timm's. Frozen layers of the classes that
+    of torch's layers are left alone, except timm's. Group and instance norms keep their classes,
+    and the code that calls them fuses them. Frozen layers of the classes that
     `register_frozen` describes are converted too.
 
     Args:
@@ -38,6 +41,7 @@ def convert(
         save_memory: do not keep a layer's output for the convolution or pool that reads it, but
             write it again in backward.
         winograd: with `fuse`, run 3 x 3 convolutions next to a layer by Winograd's algorithm.
+        ghost_batch_size: in training, batch norm takes each run of this many samples on its own.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
@@ -48,6 +52,7 @@ def convert(
         raise ValueError("save_memory needs fuse=True, which finds what reads each output.")
     if process_group is not None and not sync:
         raise ValueError(f"process_group needs sync=True, got {process_group!r} with sync=False.")
+    ghost_batch_size = checks.ghost_batch_size(ghost_batch_size)
     with layers.transaction(model):
         fusion.unfuse(model)
         for name, module in model.named_modules():
@@ -57,6 +62,13 @@ def convert(
                     "which would not share its statistics. Convert it before that is attached."
                 )
             known = layers.adopt(module, sync, process_group) or frozen.adopt(module)
+            if isinstance(module, Layer):
+                _set_ghost_batch_size(module, ghost_batch_size)
+            elif ghost_batch_size and not known and layers.is_batch_norm(module):
+                raise TypeError(
+                    f"Layer {name!r} is a {type(module).__name__}, which convert does not know, so "
+                    "it cannot have ghost batches. Convert the other parts of the model separately."
+                )
             if not known and sync and _is_foreign(module):
                 warnings.warn(
                     f"Layer {name!r} is a {type(module).__name__}, which convert does not know, so "
@@ -67,6 +79,14 @@ def convert(
             disabled = () if winograd else ("winograd",)
             fusion.fuse(model, FusionSettings(None, bool(save_memory), disabled))
     return model
+
+
+def _set_ghost_batch_size(layer: Layer, size: int | None) -> None:
+    """A size that the layer was built with stays, unless `convert` is given another."""
+    if size is not None or layer._ghost_from_convert:
+        layer.ghost_batch_size = size
+        layer._ghost_from_convert = size is not None
+    layer._check_options(layer.ghost_batch_size, layer.renorm)
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -89,12 +109,9 @@ def revert(model: Model) -> Model:
     with layers.transaction(model):
         fusion.unfuse(model)
         for name, module in model.named_modules():
-            if isinstance(module, Layer) and module.activation is not None:
-                raise ValueError(
-                    f"Layer {name!r} was built with activation={module.activation!r}, which no "
-                    "stock layer can apply. Set its activation to None and add a separate "
-                    "activation layer first."
-                )
+            if isinstance(module, Layer):
+                _set_ghost_batch_size(module, None)
+                _check_is_stock(name, module)
             if is_parametrized(module) and (
                 isinstance(module, Layer) or derived.is_derived(module)
             ):
@@ -105,3 +122,14 @@ def revert(model: Model) -> Model:
             layers.restore(module)
             frozen.restore(module)
     return model
+
+
+def _check_is_stock(name: str, layer: Layer) -> None:
+    for option in ("activation", "ghost_batch_size", "renorm"):
+        if (value := getattr(layer, option)) is not None:
+            raise ValueError(
+                f"Layer {name!r} was built with {option}={value!r}, which no stock layer can "
+                f"apply. Set its {option} to None"
+                + " and add a separate activation layer" * (option == "activation")
+                + " first."
+            )

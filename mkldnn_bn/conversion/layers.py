@@ -73,8 +73,9 @@ def _stock_class(module: nn.Module) -> type[nn.Module] | None:
 def is_convertible(module: nn.Module) -> bool:
     if _stock_class(module) is None or derived.is_patched(derived.base_class(module)):
         return False
-    # Our attribute of that name would hide the user's.
-    return isinstance(module, Layer) or not hasattr(module, "activation")
+    # Our attributes of these names would hide the user's.
+    names = ("activation", "ghost_batch_size", "renorm")
+    return isinstance(module, Layer) or not any(hasattr(module, name) for name in names)
 
 
 def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> bool:

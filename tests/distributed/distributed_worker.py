@@ -241,6 +241,25 @@ def stages():
             )
 
 
+def masks():
+    for lengths in ([5, 2, 1], [0, 4, 0]):
+        layer = randomised(mkldnn_bn.SyncBatchNorm(3, activation="silu"))
+        whole = mkldnn_bn.BatchNorm1d(3, activation="silu", dtype=torch.float64)
+        whole.load_state_dict(layer.state_dict())
+        mask = torch.arange(5) < torch.tensor(lengths[:RANKS])[:, None]
+        x = (
+            torch.randn(RANKS, 3, 5)
+            .double()
+            .masked_fill(~mask[:, None], torch.nan)
+            .requires_grad_()
+        )
+        mine, expected = layer(x[RANK, None], mask=mask[RANK, None]), whole(x, mask=mask)
+        assert_close(gathered(mine[0]), expected, "float64")
+        actual, wanted = (torch.autograd.grad(y.sin().sum(), x)[0] for y in (mine, expected))
+        assert_close(gathered(actual).sum(0), wanted, "float64")
+        torch.testing.assert_close(layer.state_dict(), whole.state_dict())
+
+
 def lost_rank():
     group = distributed.new_group(timeout=timedelta(seconds=3))
     layer = mkldnn_bn.SyncBatchNorm(3, process_group=group)

@@ -16,6 +16,7 @@ CHECKS = [
     "mismatches",
     "other_code",
     "stages",
+    "masks",
     "lost_rank",
 ]
 
