@@ -35,8 +35,8 @@ def switch(on: bool, *, keep_idle: bool = False) -> AbstractContextManager[objec
 def enable() -> AbstractContextManager[object]:
     """Speeds up every model in the process, and changes none of them.
 
-    torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch
-    norm and instance norm run on our kernels. It takes effect at once.
+    torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch,
+    group and instance norm run on our kernels. It takes effect at once.
     In a `with` statement, the block's end restores what was before.
 
     Example:

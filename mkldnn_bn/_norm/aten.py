@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -21,8 +22,9 @@ from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import dense_geometry
 from .._native.plans import BACKWARD, FORWARD, Plan
+from . import aten_group
 
-_OPS = ("native_batch_norm", "native_batch_norm_backward")
+_OPS = [f"native_{kind}_norm{end}" for kind in ("batch", "group") for end in ("", "_backward")]
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _originals: list[Any] = []
 _library: torch.library.Library | None = None
@@ -44,13 +46,24 @@ def serve(on: bool) -> None:
         _library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for op, kernel in zip(_OPS, (_forward, _backward), strict=True):
+            groups = (_or_torchs(aten_group.forward, 2), _or_torchs(aten_group.backward, 3))
+            for op, kernel in zip(_OPS, (_forward, _backward, *groups), strict=True):
                 _library.impl(op, kernel, "CPU")
     elif not _serving and _library is not None and threading.active_count() == 1:
         # torch's table of kernels is not safe to change while another thread reads it. So with
         # other threads about, ours stay, and pass every call on.
         _library = None
     _compat.wait_without_gil(_library is not None)
+
+
+def _or_torchs(ours: Callable[..., Any], index: int) -> Callable[..., Any]:
+    @_compat.never_compiled
+    def kernel(*arguments: Any) -> Any:
+        with _compat.without_handlers():
+            result = ours(*arguments) if _serving else None
+            return _originals[index].call_boxed(_CPU, *arguments) if result is None else result
+
+    return kernel
 
 
 @lru_cache(maxsize=1024)
