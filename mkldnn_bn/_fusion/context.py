@@ -21,7 +21,7 @@ from .._native.geometry import dense_geometry
 from .._stages import planning
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, BlockedTensor, is_dense_cpu
-from ..modules import Fusable, Layer
+from ..modules import Layer, Norm
 from . import derived, ops, originals, reasons, squeeze
 from .lazy import LAZY_TYPES, LazyValue, PendingNorm, PendingStage, force, take
 from .ordering import Ordering
@@ -71,6 +71,8 @@ class FusionContext(Ordering):
             return self._produce(function, value, surroundings)
         elif role.is_norm:
             return self.layer(function, value)
+        elif role.adapter is not None:
+            return self.layer(role.adapter(function), value)
         elif role.is_sequential:
             return self.chain(function, value)
         else:
@@ -156,7 +158,7 @@ class FusionContext(Ordering):
             value = self.call(module, value)
         return value
 
-    def layer(self, layer: Fusable, value: object) -> object:
+    def layer(self, layer: Norm, value: object) -> object:
         """`layer.forward(value)`"""
         surroundings = self._surroundings or self._look_around()
         fused, moments = surroundings.fuses and layer._fusion is not None, None
@@ -167,7 +169,8 @@ class FusionContext(Ordering):
             value.goes_on(reasons.goes_to("another layer"))
         input, private = take(value)
         if not isinstance(layer, Layer) and not layer._accepts(input):
-            return self._run(layer, value, (), {})
+            reasons.note(getattr(layer, "stock_layer", layer), reasons.UNUSUAL_INPUT)
+            return self._run(layer, value, (), {})  # type: ignore[arg-type]
         self.flush_ordered(input)
         if self._pending:
             self.flush_ordered(layer._statistics())
@@ -287,11 +290,12 @@ def _plan(
     """Computes `value`, unless it can be the stage's prologue."""
     if not surroundings.runs_stages:
         return reasons.NO_STAGES
+    as_planar = False
     if norm is not None and norm.can_be_prologue():
-        input = norm.operands.input
+        input, as_planar = norm.operands.input, norm.is_planar
         strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
     elif is_dense_cpu(input := take(value)[0]):
         strides = input.stride()
     else:
         return reasons.NOT_DENSE
-    return planning.plan_for(module, input, strides, surroundings.autocast)
+    return planning.plan_for(module, input, strides, surroundings.autocast, as_planar)

@@ -9,18 +9,20 @@ from torch import Tensor, nn
 
 from .. import _norm
 from .._core.activations import NONE
-from .._core.call import Options
+from .._core.call import NO_MOMENTS, Options
 from .._native.geometry import memory_format_of
 from .._norm import eager, recompute
-from .._stages import function
+from .._stages import function, planning
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, is_eager_cpu
-from ..modules import Fusable
+from ..modules import Norm
 from . import reasons
 from .ops import OpInfo
+from .stock_norms import InstanceNorm
 
 # The backward of any other activation reads the term that was added, so that must be written.
 _WITHOUT_RESIDUAL = ("none", "relu")
+_PLANAR = torch.contiguous_format
 _FUSED_AWAY = "a value that was fused into the next op, and never stored"
 
 
@@ -88,7 +90,7 @@ class PendingNorm(LazyValue):
     _rebuild: recompute.Rebuild | None = None  # writes the output again, for `save_memory`
 
     def __init__(
-        self, layer: Fusable, input: object, private: bool, moments: Tensor | None, mode: str
+        self, layer: Norm, input: object, private: bool, moments: Tensor | None, mode: str
     ) -> None:
         """`mode` holds for as long as the call is neither prepared nor computed."""
         self.value, self.layer, self._input_moments, self._mode = None, layer, moments, mode
@@ -96,6 +98,9 @@ class PendingNorm(LazyValue):
         self.operands, self._options = layer._call(input)
         self.activation = self._options.activation
         self._communicates = layer._communicates()
+        self.is_planar = type(layer) is InstanceNorm  # as torch's output is, whatever its input
+        if self.is_planar and not private and not self.operands.input.is_contiguous():
+            self._copy_input()
 
     def _call(self, branch: eager.PreparedNorm | None = None) -> Options:
         return self._options._replace(
@@ -146,7 +151,9 @@ class PendingNorm(LazyValue):
         alike = other.layout == input.layout and (
             leads  # the first term decides the strides
             or input.layout != torch.strided
-            or other.is_contiguous(memory_format=memory_format_of(input))
+            or other.is_contiguous(
+                memory_format=_PLANAR if self.is_planar else memory_format_of(input)
+            )
         )
         return None if alike else reasons.misfit("layout")
 
@@ -178,7 +185,7 @@ class PendingNorm(LazyValue):
         # A rank with a hook runs the code as it was written. Were the other ranks to run a
         # synchronised layer later, their collectives would pair with the wrong ones.
         if self._communicates:
-            reasons.note(self.layer, reasons.SYNCHRONISED)
+            reasons.note(self._options.layer, reasons.SYNCHRONISED)
         waits = self.activation is NONE and not self._communicates
         self.can_wait = waits and self.prepare()
         if not waits or (not self.can_wait and any(map(self._is_statistic, operands))):
@@ -198,7 +205,7 @@ class PendingNorm(LazyValue):
     def before_side_effects(self, *, writes: bool) -> None:
         self.before_op()
         if self.value is None and ((writes and not self._private) or not self.prepare()):
-            reasons.note(self.layer, reasons.EXPOSED)
+            reasons.note(self._options.layer, reasons.EXPOSED)
             self.compute()
 
     def peek(self) -> Any:
@@ -206,7 +213,7 @@ class PendingNorm(LazyValue):
 
     def goes_on(self, reason: str) -> None:
         if self.value is None:
-            reasons.note(self.layer, reason)
+            reasons.note(self._options.layer, reason)
 
     def was_read(self, result: object) -> None:
         """An op that may keep the output for its backward has made `result` from it."""
@@ -226,6 +233,8 @@ class PendingNorm(LazyValue):
     def compute(self) -> Any:
         if self.value is not None:
             return self.value
+        if self.is_planar and not self.operands.input.is_contiguous() and self._transpose():
+            return self.value
         unread = self.activation.name in _WITHOUT_RESIDUAL
         residual, branch = (None, None) if self.term is None else self._sum(unread)
         operands = self.operands
@@ -234,18 +243,37 @@ class PendingNorm(LazyValue):
         if residual is not None or self.slope is not None:
             operands = operands._replace(residual=residual, slope=self.slope)
         output = self.layer._run(operands, self._call(branch))
+        output = output.contiguous() if self.is_planar else output
         if self.layer._fusion and self.layer._fusion.save_memory and self.term is None:
             self._rebuild = recompute.rebuilder(output, operands)
         self._settle(output)
         return output
 
+    def _transpose(self) -> bool:
+        """Writes NCHW from channels-last in one pass, if a stage can."""
+        eager = self._mode == "eager" and self.can_be_prologue()
+        if eager and (plan := planning.plan_copy(self.operands.input, True)):
+            self.value = function.run(plan, None, self.hand_over(), None, NO_MOMENTS)[0]
+        elif self._prepared is None:
+            self._copy_input()
+        return self.value is not None
+
+    def _copy_input(self) -> None:
+        """Into NCHW. torch keeps such a copy for backward, so later code may change the input."""
+        input = self.operands.input
+        if self._mode == "eager" and (plan := planning.plan_copy(input, True)):
+            input, self._input_moments = function.copy(plan, input, self.layer._wanted_moments())
+        self.operands = self.operands._replace(input=input.contiguous())
+        self._private_input = True
+
     def _sum(self, unread: bool) -> tuple[Tensor | None, eager.PreparedNorm | None]:
         """The term as a tensor, or as another layer's call, which the same pass can finish."""
         term = self.term
         if isinstance(term, PendingNorm) and term.value is None:
-            if unread and term.prepare() and self.prepare():
+            alike = term._options.reduction.samples == self._options.reduction.samples
+            if unread and alike and term.prepare() and self.prepare():
                 return None, term.hand_over()[1].prepared
-            reasons.note(term.layer, reasons.WRITTEN)
+            reasons.note(term._options.layer, reasons.WRITTEN)
         residual, private = take(term)
         if not (unread or private) and torch.is_grad_enabled():
             residual = residual.clone()  # backward reads it, and stock lets later code change it
@@ -264,7 +292,7 @@ class PendingStage(LazyValue):
     def peek(self) -> Any:
         return self.plan.like_output if self.value is None else self.value
 
-    def compute(self, reader: Fusable | None = None) -> Any:
+    def compute(self, reader: Norm | None = None) -> Any:
         if self.value is not None:
             return self.value
         input, self.input, backend = self.input, None, self.plan.backend
@@ -279,7 +307,7 @@ class PendingStage(LazyValue):
             self.value = self.module(take(input)[0])
         else:
             source = take(input)[0] if prologue is None else prologue.hand_over()
-            measure = reader is not None and reader._measures()
+            measure = NO_MOMENTS if reader is None else reader._wanted_moments()
             self.value, self.moments = function.run(self.plan, self.module, source, reader, measure)
         if norm is not None:
             norm.was_read(self.value)

@@ -18,6 +18,7 @@ DROPPED = "dropout or stochastic depth follows it; it fuses in eval mode or with
 RETURNED = "its output is the model's, so nothing follows that could be fused"
 GUARDED = "a try block, a nested function or unreadable code calls it or takes its output"
 WRITTEN = "the layer that it is added to fuses the sum, and needs this output for its backward"
+UNUSUAL_INPUT = "its input is unusual, or its samples are very small, so it runs as written"
 # Of a convolution.
 ALONE = "it could not save a pass of a norm layer on either side"
 NO_STAGES = "the engine is 'onednn', or a transform or dispatch mode is active"

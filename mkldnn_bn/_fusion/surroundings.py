@@ -14,7 +14,7 @@ from .. import _compat
 from .._compat import checkpointing
 from .._core import settings
 from ..modules import Fusable
-from . import derived, ops, originals
+from . import derived, ops, originals, stock_norms
 
 _MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
 _SEQUENTIAL = originals.of(nn.Sequential, "forward")
@@ -27,6 +27,7 @@ class Role(NamedTuple):
     produces: bool = False  # it only makes a new tensor, as a convolution or a pool does
     rewritten: Callable[..., object] | None = None  # its `forward`, sharing the caller's context
     is_norm: bool = False
+    adapter: type[stock_norms.StockNorm] | None = None  # it is one of torch's own norms
     is_sequential: bool = False
     is_hooked: bool = False  # more than its class's `forward` runs
 
@@ -41,6 +42,8 @@ def role_of(module: nn.Module) -> Role:
         return HOOKED
     if describe := ops.describer(type(module)):
         return Role(produces=True) if describe is ops.produces else Role(describe=describe)
+    if adapter := stock_norms.adapter(type(module)):
+        return Role(adapter=adapter)
     if isinstance(module, Fusable):
         return Role(is_norm=module._has_own_forward())
     if (

@@ -14,8 +14,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
-from .._fusion import derived, ops, reasons
-from ..modules import Fusable
+from .._fusion import derived, ops, reasons, stock_norms
+from ..modules import Fusable, Layer
 from . import frozen, fusion, hazards, layers, trial
 from .report import ConvolutionRow, Report, Row
 
@@ -25,7 +25,7 @@ _NOT_CALLED = "it was not called"
 
 
 def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Report:
-    """Runs the model forward once and reports on each norm layer and each convolution.
+    """Runs the model forward and reports on each norm layer and each convolution.
 
     The model, the inputs and the random state are left as they were.
 
@@ -35,8 +35,18 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
         1.0
     """
     trial.check_initialised(model)
-    records, obstacles = _observe(model, example_inputs, keyword_inputs)
+    norms = [
+        m for m in model.modules() if normalises(m) and not isinstance(m, torch.jit.ScriptModule)
+    ]
+    inputs = (example_inputs, keyword_inputs)
+    # A layer that torch runs leaves no record of its own, so a hook must watch it. That would stop
+    # a group or instance norm from fusing, so those are watched only once they have left none.
+    records, obstacles = _observe(model, inputs, [m for m in norms if not _is_converted(m)])
+    seen = {record.layer for record in records if not record.is_stage}
+    if missed := [m for m in norms if hasattr(m, stock_norms.SETTINGS) and m not in seen]:
+        records += [r for r in _observe(model, inputs, missed)[0] if r.layer in missed]
     stages: list[Any] = [(r.engine, *r.layer) for r in records if r.is_stage]  # type: ignore[misc]
+    stages = [each for each in stages if each[2] is not None]  # a copy stands for no module
     calls = {r.layer: r for r in reversed(records) if not r.is_stage}
     callers = _caller_obstacles(model)
     rows, convolutions = [], []
@@ -49,8 +59,13 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
             row = _row(name, module, calls.get(module), obstacles.get(module), callers)
             row.stage_after = next((each[0] for each in stages if each[1] is module), None)
             row.stage_before = next((each[0] for each in stages if each[3] is module), None)
+            row.kind = _kind(module, calls.get(module))
             rows.append(row)
     return Report(tuple(rows), tuple(_suggestions(model, rows)), tuple(convolutions))
+
+
+def _is_converted(layer: nn.Module) -> bool:
+    return isinstance(layer, Fusable) or hasattr(layer, stock_norms.SETTINGS)
 
 
 def _row(
@@ -65,10 +80,21 @@ def _row(
     return Row(name, call.shape, call.layout, call.engine, call.activation, call.residual, reason)
 
 
+def _kind(layer: nn.Module, call: Record | None) -> str:
+    if isinstance(layer, (nn.GroupNorm, _compat.InstanceNormBase)):
+        return "group" if isinstance(layer, nn.GroupNorm) else "instance"
+    kind = call.kind if call else "batch"
+    if call and isinstance(layer, Layer) and layer.renorm and layer._wanted_moments():
+        return "renorm" if kind == "batch" else f"{kind} renorm"
+    return kind
+
+
 def normalises(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return any(kind in module.original_name for kind in ("BatchNorm", "InstanceNorm"))
-    kinds = (Fusable, _compat.BatchNormBase, _compat.InstanceNormBase)
+        return any(
+            kind in module.original_name for kind in ("BatchNorm", "InstanceNorm", "GroupNorm")
+        )
+    kinds = (Fusable, _compat.BatchNormBase, _compat.InstanceNormBase, nn.GroupNorm)
     return isinstance(module, kinds) or frozen.looks_frozen(module)
 
 
@@ -90,9 +116,9 @@ def _caller_obstacles(model: nn.Module) -> _Obstacles:
 
 def _reason(layer: nn.Module, met: str | None, callers: _Obstacles) -> str:
     """`met` is what the fused code found in the way, if any got that far."""
-    if not isinstance(layer, Fusable):
+    if not _is_converted(layer):
         return f"{type(layer).__name__} is not converted; {_remedy(layer)}"
-    if layer._fusion is None:
+    if isinstance(layer, Fusable) and layer._fusion is None:
         return "fusion is off for it; convert(model) turns that on"
     if met not in (None, reasons.RETURNED):
         return met
@@ -113,8 +139,10 @@ def _convolution_reason(module: nn.Module, callers: _Obstacles) -> str:
 
 
 def _remedy(module: nn.Module) -> str:
-    if isinstance(module, _compat.InstanceNormBase):
-        return "enable() gives it our kernels, unfused"
+    if type(module) in stock_norms.ADAPTERS:
+        return "convert(model) has the module that calls it fuse it"
+    if isinstance(module, (_compat.InstanceNormBase, nn.GroupNorm)):
+        return "convert leaves subclasses, and enable() gives them our kernels"
     if not isinstance(module, _compat.BatchNormBase):
         known = frozen.is_known(type(module))
         return (
@@ -129,7 +157,9 @@ def _remedy(module: nn.Module) -> str:
     return "convert leaves subclasses and patched layers, and enable() gives them our kernels"
 
 
-def _observe(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[Record], dict[object, str]]:
+def _observe(
+    model: nn.Module, inputs: tuple[Any, Any], watched: list[nn.Module]
+) -> tuple[list[Record], dict[object, str]]:
     starts: list[int] = []
 
     def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -153,11 +183,11 @@ def _observe(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[Record], di
         records = stack.enter_context(settings.recording())
         obstacles = stack.enter_context(settings.noting_obstacles())
         trial.isolate(model)
-        for module in filter(normalises, model.modules()):
-            if not isinstance(module, (Fusable, torch.jit.ScriptModule)):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
-        model(*trial.copied(args), **trial.copied(kwargs))
+        for module in watched:
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
+        args, kwargs = trial.copied(inputs)
+        model(*args, **kwargs)
     return records, obstacles
 
 
@@ -172,8 +202,8 @@ def _layout(x: Tensor) -> str:
 def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     if not process.is_enabled():
         yield "Call mkldnn_bn.enable(), so that convolutions too stop faulting in fresh memory."
-    stock = [module for module in model.modules() if not isinstance(module, Fusable)]
-    if any(map(layers.is_convertible, stock)):
+    stock = [module for module in model.modules() if not _is_converted(module)]
+    if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
     if hazards.channels_last_hazard(model):
         return
@@ -184,7 +214,8 @@ def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
         (4, nn.Conv2d, "channels_last"),
         (5, nn.Conv3d, "channels_last_3d"),
     ):
-        if rank in planar_ranks and any(isinstance(m, convolution) for m in model.modules()):
+        layouts = {_layout(m.weight) for m in model.modules() if isinstance(m, convolution)}
+        if rank in planar_ranks and layouts and "channels_last" not in layouts:
             yield (
                 "Convolutions are usually faster in channels-last: try "
                 f"model.to(memory_format=torch.{name}), and the same for the input."

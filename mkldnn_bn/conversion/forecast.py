@@ -99,7 +99,7 @@ class _Seer:
         role = surroundings.Surroundings().role(module)
         if role.is_hooked:
             return self.force(self.enter(module, self._unknown_code(values), kwargs, args))
-        if role.produces:
+        if role.produces or role.adapter:
             self.force(values)
             return {_Unseen()}
         if role.describe is None or args or kwargs:

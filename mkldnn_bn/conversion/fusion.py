@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.jit import ScriptModule
 
-from .._fusion import derived, ops
+from .._fusion import derived, ops, stock_norms
 from .._fusion.rewrite import classes
 from ..modules import Fusable, FusionSettings
 from .forecast import forecast
@@ -33,10 +33,14 @@ def _install(owner: nn.Module) -> None:
     owner.__class__ = _fused_class(derived.base_class(owner))
 
 
+def is_fusable(module: nn.Module) -> bool:
+    return isinstance(module, Fusable) or type(module) in stock_norms.ADAPTERS
+
+
 def _callers(model: nn.Module) -> Iterator[nn.Module]:
     """The modules whose code may handle a layer's input or output."""
     below = {module: list(module.modules())[1:] for module in model.modules()}
-    norms = {m for m in below if any(isinstance(each, Fusable) for each in below[m])}
+    norms = {m for m in below if any(map(is_fusable, below[m]))}
     beside = {child for module in norms for child in module.children()}
     for module, others in below.items():
         if isinstance(module, (Fusable, ScriptModule)) or not others or not norms:
@@ -84,10 +88,13 @@ def fuse(model: nn.Module, settings: FusionSettings) -> None:
     for module in model.modules():
         if isinstance(module, Fusable):
             module._fusion = settings._replace(activation=activations.get(module))
+        elif is_fusable(module) and module is not model:
+            vars(module)[stock_norms.SETTINGS] = tuple(settings[1:])
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop(stock_norms.SETTINGS, None)
         if isinstance(module, Fusable):
             module._fusion = None
         elif type(module) is not derived.base_class(module):

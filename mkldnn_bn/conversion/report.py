@@ -26,6 +26,7 @@ class _Fields(NamedTuple):
 class Row(_Fields):
     """Its other attributes stand outside the tuple, which programs unpack."""
 
+    kind: str = "batch"  # or "group", "instance", "ghost", "masked", "renorm", "masked renorm"
     stage_before: str | None = None  # the back end of the fused op that makes its input
     stage_after: str | None = None  # and of the one that applies it while reading
 
@@ -74,7 +75,7 @@ class Report:
     def _groups(self) -> list[list[Row]]:
         groups: dict[object, list[Row]] = {}
         for index, row in enumerate(self.rows):
-            alike = (re.sub(r"\d+(?=\.)", "*", row.name), row.layout, row.engine, row.describe())
+            alike = (re.sub(r"\d+(?=\.)", "*", row.name), row.kind, *row[2:4], row.describe())
             groups.setdefault(alike if len(self.rows) > _MAX_LINES else index, []).append(row)
         return list(groups.values())
 
@@ -88,12 +89,21 @@ class Report:
         return [format_table(table), ""] if groups else []
 
     def __repr__(self) -> str:
-        table = [("layer", "shape", "layout", "engine", "fused")]
+        table = [("layer", "kind", "shape", "layout", "engine", "fused")]
         for first, *others in self._groups():
             name = (first.name or "(model)") + f" and {len(others)} alike" * bool(others)
             shape = "-" if first.shape is None else str(first.shape)
             shape += ", ..." * any(other.shape != first.shape for other in others)
-            table.append((name, shape, first.layout or "-", first.engine or "-", first.describe()))
+            table.append(
+                (
+                    name,
+                    first.kind,
+                    shape,
+                    first.layout or "-",
+                    first.engine or "-",
+                    first.describe(),
+                )
+            )
         count = sum(row.activation is not None for row in self.rows)
         summary = (
             f"{len(self.rows)} norm layers, {count} with a fused activation. "

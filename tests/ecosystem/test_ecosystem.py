@@ -290,3 +290,12 @@ def test_bench_takes_a_torchvision_model_and_compare_a_transformers_one():
     model = build("transformers/ResNet").model
     report = mkldnn_bn.compare(model, pixel_values=torch.randn(4, 3, 64, 64), seconds=0)
     assert [row.problem for row in report] == [""] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("torchvision/resnet18", 13), ("timm/resnet18", 13), ("torchvision/densenet121", 58)],
+)
+def test_every_plain_3_x_3_convolution_runs_by_winograd(name, count, any_size):
+    report = mkldnn_bn.explain(mkldnn_bn.convert(build(name)), torch.randn(2, 3, 64, 64))
+    assert sum(row.engine == "winograd" for row in report.convolutions) == count

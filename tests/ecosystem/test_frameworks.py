@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 from accelerate import Accelerator
-from helpers import ROOT, assert_close, both, randomised, torchrun
+from helpers import ROOT, assert_close, assert_same_step, both, randomised, step_results, torchrun
 from models import small_net
 from monai.data import MetaTensor
-from monai.networks.nets import UNet
+from monai.networks.nets import DynUNet, SegResNet, UNet
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -55,3 +55,26 @@ def test_monai_unet_runs_our_kernels_on_meta_tensors(norm, converted):
     assert type(output) is MetaTensor
     assert torch.equal(output.affine, affine)
     assert_close(state, train(stock, batches)[0], "model")
+
+
+MONAI = {
+    "DynUNet": lambda: DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], [16, 32, 48], res_block=True),
+    "SegResNet": lambda: SegResNet(init_filters=16, blocks_down=(1, 2), blocks_up=(1,)),
+}
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.parametrize("name", MONAI)
+def test_monai_model_fuses_its_norms_with_winograd(name, memory_format):
+    wide, x = MONAI[name]().double(), torch.randn(2, 1, 16, 16, 16)
+    stock = copy.deepcopy(wide).float().to(memory_format=memory_format)
+    ours = mkldnn_bn.convert(copy.deepcopy(stock))
+    report = mkldnn_bn.explain(ours, x)
+    assert all(row.activation or row.name.endswith("norm3") for row in report)
+    assert sum(row.engine == "winograd" for row in report.convolutions) >= 7
+    actual, expected = step_results(ours, x), step_results(wide, x.double())
+    assert_close(actual[0], expected[0], "float32_model")
+    # In the mean, since float32 and float64 disagree about a few kinks.
+    assert (actual[1] - expected[1]).norm() < 1e-2 * expected[1].norm()
+    assert actual[0].stride() == stock(x).stride()
+    assert_same_step(ours.double().to(memory_format=torch.contiguous_format), wide, x.double())

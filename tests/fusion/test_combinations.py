@@ -28,10 +28,16 @@ class Residual(nn.Module):
         return self.act(self.body(x) + self.shortcut(x))
 
 
-def draw_model(draw, channels):
+def draw_model(draw, channels, empty):
+    """Stock's instance norm takes no empty batch."""
     layers = []
     for _ in range(draw.randint(1, 3)):
-        norm = nn.BatchNorm2d(channels, affine=draw.random() < 0.8)
+        affine = draw.random() < 0.8
+        others = [
+            nn.GroupNorm(1, channels, affine=affine),
+            nn.InstanceNorm2d(channels, affine=affine),
+        ]
+        norm = draw.choice([nn.BatchNorm2d(channels, affine=affine)] * 4 + others * (not empty))
         if draw.random() < 0.3:
             body = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1, bias=False), norm)
             projection = nn.Conv2d(channels, channels, 1, bias=False), nn.BatchNorm2d(channels)
@@ -64,7 +70,9 @@ def check_seed(seed):
     features = {name for name in FEATURES if draw.random() < (0.1 if name == "empty" else 0.3)}
     layout = torch.channels_last if "channels_last" in features else torch.contiguous_format
     channels = draw.choice([6, 16, 19])
-    stock = randomised(draw_model(draw, channels)).float().to(memory_format=layout)
+    stock = (
+        randomised(draw_model(draw, channels, "empty" in features)).float().to(memory_format=layout)
+    )
     stock.train("eval" not in features)
     options = {name: name in features for name in ("sync", "save_memory")}
     ours = mkldnn_bn.convert(copy.deepcopy(stock), **options)
