@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 import torchvision
-from unet import UNet
+from unet import DESIGNS, UNet
 
 
 def task(name: str) -> tuple[Any, torch.Tensor, torch.Tensor]:
     """The model, a batch of images, and their labels."""
-    if name == "unet":
-        return UNet(classes=2), torch.randn(8, 3, 128, 128), torch.randint(2, (8, 128, 128))
+    if design := DESIGNS.get(name):
+        labels = torch.randint(2, (design.input[0], *design.input[2:]))
+        return UNet(design, classes=2), torch.randn(design.input), labels
     model = torchvision.models.get_model(name)
     return model, torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
 
@@ -29,8 +30,9 @@ def main(name: str, layout: str, contender: str) -> None:
         else:
             mkldnn_bn.enable()
     torch.manual_seed(0)
-    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     model, images, labels = task(name)
+    channels_last = torch.channels_last if images.dim() == 4 else torch.channels_last_3d
+    memory_format = channels_last if layout == "channels_last" else torch.contiguous_format
     model, images = model.to(memory_format=memory_format), images.to(memory_format=memory_format)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     if contender in ("convert", "unfused", "save_memory"):

@@ -1,26 +1,51 @@
-"""A plain UNet: two convolutions at each width, with max-pooling down and upsampling back."""
+"""Plain UNets: two convolutions at each width, with max-pooling down and upsampling back."""
 
+from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def _block(channels: int, width: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for before in (channels, width):
-        conv = nn.Conv2d(before, width, 3, padding=1, bias=False)
-        layers += [conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers)
+class Design(NamedTuple):
+    input: tuple[int, ...]
+    widths: tuple[int, ...]
+    norm: Callable[[int], nn.Module]
+    activation: Callable[..., nn.Module]
+
+
+_IMAGES, _WIDTHS = (8, 3, 128, 128), (32, 64, 128, 256)
+DESIGNS = {
+    "unet": Design(_IMAGES, _WIDTHS, nn.BatchNorm2d, nn.ReLU),
+    "unet_group": Design(_IMAGES, _WIDTHS, lambda width: nn.GroupNorm(8, width), nn.SiLU),
+    "unet_3d": Design(
+        (2, 3, 32, 48, 48),
+        _WIDTHS[:3],
+        lambda width: nn.InstanceNorm3d(width, affine=True),
+        nn.LeakyReLU,
+    ),
+}
 
 
 class UNet(nn.Module):
-    def __init__(self, classes: int, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+    def __init__(self, design: Design, classes: int) -> None:
         super().__init__()
-        self.down = nn.ModuleList(_block(*pair) for pair in pairwise((3, *widths)))
-        self.up = nn.ModuleList(_block(a + b, b) for a, b in pairwise(widths[::-1]))
-        self.pool, self.head = nn.MaxPool2d(2), nn.Conv2d(widths[0], classes, 1)
+        flat, widths = len(design.input) == 4, design.widths
+        conv = nn.Conv2d if flat else nn.Conv3d
+
+        def block(channels: int, width: int) -> nn.Sequential:
+            layers: list[nn.Module] = []
+            for before in (channels, width):
+                layers.append(conv(before, width, 3, padding=1, bias=False))
+                layers += [design.norm(width), design.activation(inplace=True)]
+            return nn.Sequential(*layers)
+
+        self.down = nn.ModuleList(block(*pair) for pair in pairwise((design.input[1], *widths)))
+        self.up = nn.ModuleList(block(a + b, b) for a, b in pairwise(widths[::-1]))
+        self.pool = nn.MaxPool2d(2) if flat else nn.MaxPool3d(2)
+        self.head = conv(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []

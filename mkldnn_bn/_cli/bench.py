@@ -16,7 +16,7 @@ from torch import nn
 
 from .._core import activations, checks
 from ..bench import harness, present, stored
-from ..bench.cases import LAYOUTS, MODES, PEERS, RESNET50, Case
+from ..bench.cases import LAYOUTS, MODES, NORMS, PEERS, RESNET50, Case
 from ..bench.comparing import compare
 from ..bench.comparison import Comparison
 from ..conversion import layers
@@ -79,6 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtypes", nargs="+", choices=_DTYPES, default=["float32"])
     add("--threads", nargs="+", type=_threads, default=[None], metavar="N", help="default: torch's")
     add("--activation", choices=activations.NAMES, help="fused in ours, a second layer in stock")
+    add("--norm", choices=NORMS, default="batch", help="the kind of statistics")
     add("--mode", choices=MODES, default="train", help="eval is forward only")
     add("--peers", nargs="*", choices=PEERS, default=[], help="to time besides stock and the floor")
     add("--seconds", type=_seconds, help="per case (1.2), or in all for a model (60)")
@@ -118,19 +119,22 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
 def _time_layers(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Any:
     choices = (arguments.threads, arguments.dtypes, arguments.layouts, arguments.shapes)
     cases = [
-        Case(shape, layout, dtype, arguments.activation, arguments.mode, threads)
+        Case(shape, layout, dtype, arguments.activation, arguments.mode, threads, arguments.norm)
         for threads, dtype, layout, shape in itertools.product(*choices)
     ]
     cases = [case for case in cases if case.is_possible()]
     if not cases:
-        parser.error("channels_last needs shapes with 4 or 5 sizes")
+        parser.error(
+            "channels_last needs shapes with 4 or 5 sizes, "
+            "and group and instance norm dense ones with at least 3"
+        )
     return harness.run(
         cases, arguments.peers, 1.2 if arguments.seconds is None else arguments.seconds
     )
 
 
 def _time_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Any:
-    for name in ("shapes", "layouts", "activation", "peers"):
+    for name in ("shapes", "layouts", "activation", "peers", "norm"):
         if getattr(arguments, name) != parser.get_default(name):
             parser.error(f"--{name} is for layers, and does not go with --model")
     if len(arguments.threads) > 1 or len(arguments.dtypes) > 1:

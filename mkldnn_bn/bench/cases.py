@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._core import activations, settings
+from ..conversion import convert
 from ..layout import BlockedTensor, to_blocked, to_dense
-from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from .stock import use_stock_ops
 
 RESNET50 = tuple(
     (32, channels, size, size)
@@ -59,6 +61,16 @@ SMALL_SHAPES = (
     (4, 32, 56, 56),
     (32, 64, 16, 16),
 )
+# Those of diffusion models and of medical UNets, where group and instance norm are at home.
+NORM_SHAPES = (
+    (16, 128, 64, 64),
+    (16, 256, 32, 32),
+    (16, 512, 8, 8),
+    (32, 256, 56, 56),
+    (2, 32, 64, 64, 64),
+    (2, 128, 16, 16, 16),
+)
+NORMS = ("batch", "group", "instance", "ghost", "masked", "renorm")
 FORMATS = {"nchw": torch.contiguous_format, "channels_last": torch.channels_last}
 LAYOUTS = (*FORMATS, "blocked")
 MODES = ("train", "eval", "frozen")
@@ -78,16 +90,20 @@ class Case:
     # "train" and "frozen" are forward + backward; "eval" is forward without a gradient.
     mode: str = "train"
     threads: int | None = None
+    norm: str = "batch"
 
     def group(self) -> str:
         """All that describes the case but its shape."""
-        parts = [self.layout, self.dtype, self.activation, self.mode != "train" and self.mode]
+        parts = [self.norm != "batch" and self.norm, self.layout, self.dtype, self.activation]
+        parts.append(self.mode != "train" and self.mode)
         return " ".join(filter(None, [*parts, self.threads and f"{self.threads}t"]))  # type: ignore[list-item]
 
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.shape))} {self.group()}"
 
     def is_possible(self) -> bool:
+        if self.norm in ("group", "instance") and (self.layout == "blocked" or len(self.shape) < 3):
+            return False
         return self.layout != "channels_last" or len(self.shape) > 3
 
 
@@ -114,10 +130,13 @@ class Contenders:
         blocked = isinstance(x, BlockedTensor)
         leaf = (x.data if blocked else x).detach().requires_grad_(mode != "eval")
         input = BlockedTensor(leaf, x.shape) if blocked else leaf
+        keywords = {"mask": self._mask()} if self.case.norm == "masked" else {}
+        # Instance norm's output is NCHW whatever its input, and so is the gradient that it gets.
+        dy = dy.contiguous() if self.case.norm == "instance" and not dy.is_mkldnn else dy
         leaves = [leaf, *(p for p in layer.parameters() if p.requires_grad)]
 
         def step() -> Sequence[Any]:
-            y = layer(input)
+            y = layer(input, **keywords)
             if mode == "eval":
                 return (y,)
             if not blocked:
@@ -126,9 +145,34 @@ class Contenders:
 
         return step
 
+    def _mask(self) -> Tensor:
+        """Padding: the samples' lengths lie evenly between a half and the whole."""
+        batch, _, *spatial = self.case.shape
+        size = math.prod(spatial)
+        mask = torch.arange(size) < torch.linspace(size, size / 2, batch)[:, None]
+        return mask.view(batch, *spatial)
+
+    def _layer(self) -> Layer:
+        """Ghost batches have a sixteenth of the samples, and at least two."""
+        case = self.case
+        return _LAYERS[len(case.shape)](
+            case.shape[1],
+            activation=case.activation,
+            ghost_batch_size=max(case.shape[0] // 16, 2) if case.norm == "ghost" else None,
+            renorm=(3.0, 5.0) if case.norm == "renorm" else None,
+        )
+
     def _stock_layer(self) -> nn.Module:
-        shape, name = self.case.shape, self.case.activation
-        layer: nn.Module = getattr(nn, _LAYERS[len(shape)].__name__)(shape[1])
+        shape, name, norm = self.case.shape, self.case.activation, self.case.norm
+        layer: nn.Module
+        if norm == "group":
+            layer = nn.GroupNorm(math.gcd(shape[1], 32), shape[1])
+        elif norm == "instance":
+            layer = getattr(nn, f"InstanceNorm{len(shape) - 2}d")(shape[1], affine=True)
+        elif norm == "batch":
+            layer = getattr(nn, _LAYERS[len(shape)].__name__)(shape[1])
+        else:
+            return use_stock_ops(self._layer())
         if name is None:
             return layer
         kind = activations.KINDS[name]
@@ -141,7 +185,8 @@ class Contenders:
 
     def ours(self) -> Step:
         case = self.case
-        layer = _LAYERS[len(case.shape)](case.shape[1], activation=case.activation)
+        fused = case.norm in ("group", "instance")
+        layer = convert(nn.Sequential(self._stock_layer())) if fused else self._layer()
         if case.layout == "blocked":
             return self._step(layer, to_blocked(self.x), to_blocked(self.dy))
         return self._step(layer, self.x, self.dy)
@@ -174,8 +219,7 @@ class Contenders:
         return self._step(self._stock_layer(), self._opaque(self.x), self._opaque(self.dy))
 
     def ours_on_mkldnn(self) -> Step:
-        layer = _LAYERS[len(self.case.shape)](self.case.shape[1], activation=self.case.activation)
-        return self._step(layer, self._opaque(self.x), self._opaque(self.dy))
+        return self._step(self._layer(), self._opaque(self.x), self._opaque(self.dy))
 
     def _opaque(self, tensor: Tensor) -> Tensor:
         opaque = tensor.to_mkldnn()

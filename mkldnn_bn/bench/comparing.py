@@ -15,6 +15,7 @@ from torch import nn
 from .. import process
 from .._core import checks
 from ..conversion import explaining, hazards, trial
+from ..modules import Layer
 from . import harness, probe, timing
 from .comparison import Comparison, Row
 from .variants import CHANNELS_LAST, Recipe, Results, Variant, tensors_in
@@ -70,9 +71,21 @@ def _blamed(row: Row) -> Iterator[None]:
         row.problem = f"it failed with {type(error).__name__}: {first_line}"
 
 
+def _common_settings(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, Any]:
+    """The fields that every recipe needs to compute what the model does."""
+    ours = [layer for layer in model.modules() if isinstance(layer, Layer)]
+    keeps = any(layer._activation or layer.ghost_batch_size or layer.renorm for layer in ours)
+    with suppress(Exception):  # stock's row will say so
+        report = explaining.explain(model, *inputs[0], **inputs[1]) if ours and not keeps else ()
+        keeps = keeps or any(row.kind == "masked" for row in report)
+    ghost = next((layer.ghost_batch_size for layer in ours if layer._ghost_from_convert), None)
+    return {"keeps_layers": keeps, "ghost": ghost}
+
+
 class _Race:
     def __init__(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
         self._model, self._inputs = model, inputs
+        self._common = _common_settings(model, inputs)
         self.rows: list[Row] = []
         self._running: dict[str, Variant] = {}
         self._expected: Results | None = None
@@ -81,7 +94,7 @@ class _Race:
 
     def _variant(self, recipe: Recipe) -> Variant:
         process.switch(recipe.enabled, keep_idle=True)
-        return Variant(recipe, self._model, self._inputs)
+        return Variant(recipe._replace(**self._common), self._model, self._inputs)
 
     def enter_all(self) -> None:
         if not self._enter(Recipe("stock")):
@@ -111,7 +124,7 @@ class _Race:
     def _enter(self, recipe: Recipe) -> bool:
         """Adds a row. Returns whether the variant runs, and agrees with stock."""
         timing.show(f"checking {recipe.name}")
-        self.rows.append(row := Row(recipe.name, recipe.lines()))
+        self.rows.append(row := Row(recipe.name, recipe._replace(**self._common).lines()))
         with _blamed(row), trial.same_random_state():
             variant = self._variant(recipe)
             if crash := probe.crash_of(variant.step, _PROBE_SECONDS):

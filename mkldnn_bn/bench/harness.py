@@ -71,6 +71,7 @@ def _result(entry: stored.Fields) -> Result:
         activation=entry.get("activation", str, None),
         mode=entry.get("mode", str),
         threads=entry.get("threads", int, None),
+        norm=entry.get("norm", str) if "norm" in entry.names() else "batch",
     )
     timings = entry.object("timings")
     names = (*timings.names(), "ours", "stock", "floor")

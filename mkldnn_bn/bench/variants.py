@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from ..conversion import convert, revert, trial
+from ..conversion import convert, fusion, revert, trial
+from ..modules import Layer
+from . import stock
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -25,10 +27,13 @@ class Recipe(NamedTuple):
     memory_format: torch.memory_format | None = None
     save_memory: bool = False
     exact: bool = False  # in float64, and in the layout that torch gets right most often
+    keeps_layers: bool = False  # of ours, because torch's lack an option that they use
+    ghost: int | None = None  # the size that `convert` was given
 
     def lines(self) -> list[str]:
         """What a user writes to have it."""
         options = ", save_memory=True" * self.save_memory
+        options += f", ghost_batch_size={self.ghost}" * bool(self.ghost)
         lines = ["mkldnn_bn.enable()"] * self.enabled
         if self.memory_format is not None:
             lines.append(f"model.to(memory_format={self.memory_format})  # and each image batch")
@@ -96,7 +101,14 @@ def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
 class Variant:
     def __init__(self, recipe: Recipe, model: nn.Module, inputs: tuple[Any, Any]) -> None:
         self.recipe = recipe
-        self.model = revert(_independent_copy(model))
+        self.model = _independent_copy(model)
+        if not recipe.keeps_layers:
+            revert(self.model)
+        elif not recipe.converted:
+            fusion.unfuse(self.model)
+            for layer in self.model.modules():
+                if isinstance(layer, Layer):
+                    stock.use_stock_ops(layer)
         self._inputs = inputs
         if (memory_format := recipe.memory_format) is not None:
             self.model.to(memory_format=memory_format)  # type: ignore[call-overload]
@@ -117,7 +129,7 @@ class Variant:
                 tensor.data = _exact(tensor)
             self._inputs = _compat.pytree.tree_map_only(Tensor, _exact, inputs)
         if recipe.converted:
-            convert(self.model, save_memory=recipe.save_memory)
+            convert(self.model, save_memory=recipe.save_memory, ghost_batch_size=recipe.ghost)
         trial.isolate(self.model)
         self._weights: dict[Any, Tensor] = {}
 
