@@ -32,6 +32,10 @@ def test_any_channels_size_and_padding(isa, layout, seed):
 )
 def test_axes_of_length_one(layout, channels, sides):
     model = around(nn.Conv2d(*channels, 3, padding=1, bias=False))
+    if channels[1] == 1:
+        # A lone parameter's gradient is one sum of random signs. It can come out near zero, and
+        # then has no magnitude to measure an error by. The same sums enter the input's gradient.
+        model[3] = nn.BatchNorm2d(1, affine=False)
     check(*pair(model, (16, channels[0], *sides), layout), "winograd")
 
 
