@@ -1,5 +1,5 @@
 """A copy, which is a pool with windows of one position. It is a stage for values that have no op
-to ride on: it changes the layout, or reads a concatenation's parts, as it normalises or measures."""
+to ride on: it changes the layout as it normalises or measures."""
 
 from __future__ import annotations
 
