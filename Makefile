@@ -7,7 +7,7 @@ NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
-  tests/stages tests/memory/test_arena_properties.py tests/sanitizer
+  tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
 
 .PHONY: demo test test-slow test-oldest test-ecosystem test-install sanitize lint format wheel bench clean
 
