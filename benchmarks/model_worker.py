@@ -22,7 +22,11 @@ def task(name: str) -> tuple[Any, torch.Tensor, torch.Tensor]:
 def main(name: str, layout: str, contender: str) -> None:
     if contender.endswith("_nchw"):
         layout, contender = "nchw", contender.removesuffix("_nchw")
-    if contender not in ("default", "tuned"):  # a baseline never loads the package
+    if contender not in (
+        "default",
+        "tuned",
+        "tuned_compiled",
+    ):  # a baseline never loads the package
         import mkldnn_bn
 
         if contender == "arena":  # to show its share of the gain
@@ -32,13 +36,15 @@ def main(name: str, layout: str, contender: str) -> None:
     torch.manual_seed(0)
     model, images, labels = task(name)
     channels_last = torch.channels_last if images.dim() == 4 else torch.channels_last_3d
-    memory_format = channels_last if layout == "channels_last" else torch.contiguous_format
+    memory_format = torch.contiguous_format if layout in ("nchw", "mkldnn") else channels_last
     model, images = model.to(memory_format=memory_format), images.to(memory_format=memory_format)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     if contender in ("convert", "unfused", "save_memory"):
         mkldnn_bn.convert(
             model, fuse=contender != "unfused", save_memory=contender == "save_memory"
         )
+    if contender == "tuned_compiled":
+        model = torch.compile(model)
 
     for _ in sys.stdin:
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Whole training steps of torchvision's models and a UNet: time and peak memory. Needs torchvision.
+"""Whole training steps of torchvision's models and UNets: time and peak memory. Needs torchvision.
 
 Each contender has a process of its own, and those of a race take turns step by step.
 """
@@ -14,19 +14,26 @@ from typing import Any
 
 import baselines
 import torchvision
+from unet import DESIGNS
 
 from mkldnn_bn.bench.harness import environment
 from mkldnn_bn.bench.timing import interleave, progress
 
-MODELS = ("resnet18", "unet", "mobilenet_v2", "efficientnet_b0", "resnet50", "densenet121")
+MODELS = (
+    *("resnet18", "resnet50", "densenet121", "mobilenet_v2", "efficientnet_b0"),
+    *DESIGNS,
+    "vit_b_32",  # has no layer of ours
+)
 # The contenders on each layout. The baseline is the first, or `tuned_nchw` if that is faster.
+# "compiled" is channels-last too.
 RACES = {
     "nchw": ("default", "arena", "enable", "convert"),
     "channels_last": ("tuned", "tuned_nchw", "convert", "save_memory", "convert_nchw"),
+    "compiled": ("tuned_compiled", "convert"),
     "mkldnn": ("default", "tuned", "unfused", "convert"),
 }
-# Four such processes would leave 24 GB so little room that their arenas gave memory back.
-LEFT_OUT = {"densenet121": ("enable", "convert_nchw", "tuned_nchw")}
+# More such processes would leave 24 GB so little room that their arenas gave memory back.
+LEFT_OUT = {"densenet121": ("enable", "convert_nchw"), "resnet50": ("enable",)}
 WARM_UP = 2  # the optimiser has its state from the second step on
 
 WORKER = Path(__file__).with_name("model_worker.py")
@@ -71,7 +78,7 @@ def race(model: str, layout: str, rounds: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--models", nargs="+", choices=["unet", *torchvision.models.list_models()], metavar="M"
+        "--models", nargs="+", choices=[*DESIGNS, *torchvision.models.list_models()], metavar="M"
     )
     parser.add_argument("--layouts", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--rounds", type=int, default=5)

@@ -26,6 +26,12 @@ TITLES = {
     "resnet50": "ResNet-50",
     "densenet121": "DenseNet-121",
     "resnet18": "ResNet-18",
+    "unet": "UNet",
+    "unet_group": "UNet, group norm",
+    "unet_3d": "3-D UNet, instance norm",
+    "vit_b_32": "ViT-B/32",
+    "tuned_nchw": "tuned stock in NCHW",
+    "tuned_compiled": "tuned stock, compiled",
     "default": "default stock",
     "tuned": "tuned stock",
     "arena": "the arena alone",
@@ -42,40 +48,45 @@ def load(suite: str) -> list[Result]:
 
 
 def races(layout: str) -> dict[str, dict[str, Any]]:
-    """Each model's contenders, with their speed-up and their peak memory over the first's."""
+    """Each model's contenders, with their speed-up and their peak memory over the baseline's."""
     found = {TITLES[r["model"]]: r["contenders"] for r in MODELS["races"] if r["layout"] == layout}
     for contenders in found.values():
         first = next(iter(contenders.values()))
+        baseline = min(first, contenders.get("tuned_nchw", first), key=lambda each: each["seconds"])
         for each in contenders.values():
             each.update(
-                speed=first["seconds"] / each["seconds"],
-                memory=each["peak_mib"] / first["peak_mib"],
+                speed=baseline["seconds"] / each["seconds"],
+                memory=each["peak_mib"] / baseline["peak_mib"],
+                is_baseline=each is baseline,
             )
     return found
+
+
+def step_cell(contender: dict[str, Any] | None) -> str:
+    if contender is None:
+        return "not run"
+    if contender["is_baseline"]:
+        return "{seconds:.2f} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**contender)
+    return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender)
 
 
 def steps(layout: str) -> str:
     names = list(next(iter(races(layout).values())))
     rows = [["speed-up (spread), peak memory", *(TITLES[name] for name in names)]]
     for model, contenders in races(layout).items():
-        first, *others = (contenders.get(name) for name in names)
-        assert first is not None
-        cell = "{speed:.2f}x ({spread:.0%}), {memory:.2f}x"
-        cells = [cell.format(**each) if each else "not run" for each in others]
-        rows.append(
-            [model, "{seconds:.2f} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**first), *cells]
-        )
+        rows.append([model, *(step_cell(contenders.get(name)) for name in names)])
     return format_table(rows)
 
 
 def headline() -> str:
-    heads = ["over default stock, NCHW", "of which the arena alone", "over tuned stock"]
-    rows = [["Whole step", *heads, "peak memory over tuned", "with `save_memory`"]]
-    for (model, plain), tuned in zip(
-        races("nchw").items(), races("channels_last").values(), strict=True
-    ):
-        figures = [plain["convert"]["speed"], plain["arena"]["speed"], tuned["convert"]["speed"]]
-        figures += [tuned["convert"]["memory"], tuned["save_memory"]["memory"]]
+    heads = ["over default stock", "over tuned stock", "over compiled stock"]
+    rows = [["Speed-up of a training step", *heads, "peak memory over tuned stock"]]
+    layouts = [races(layout) for layout in ("nchw", "channels_last", "compiled")]
+    for model, tuned in layouts[1].items():
+        figures = [
+            *(each[model]["convert"]["speed"] for each in layouts),
+            tuned["convert"]["memory"],
+        ]
         rows.append([model, *(f"{figure:.2f}x" for figure in figures)])
     return format_table(rows)
 
@@ -83,28 +94,14 @@ def headline() -> str:
 def chart(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    panels = {
-        "nchw": ("Over default stock, both in NCHW", ("arena", "convert")),
-        "channels_last": ("Over stock with tcmalloc, both in channels-last", ("convert",)),
-    }
-    for axes, (layout, (title, names)) in zip(
-        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
-    ):
-        models = races(layout)
-        for index, name in enumerate(names):
-            places = [place + 0.4 * index - 0.2 * (len(names) - 1) for place in range(len(models))]
-            style = {
-                "label": TITLES[name].replace("`", ""),
-                "color": "C0" if name == "convert" else "C7",
-            }
-            bars = axes.bar(places, [each[name]["speed"] for each in models.values()], 0.4, **style)
-            axes.bar_label(bars, fmt="%.2fx", size=9)
-        axes.axhline(1, color="black", linewidth=1, linestyle="--")
-        axes.set_xticks(range(len(models)), list(models), size=9)
-        axes.set(title=title, ymargin=0.1)
-        axes.legend(frameon=False)
-    figure.supylabel("speed-up of a training step", size=10)
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = {"nchw": "default", "channels_last": "tuned", "compiled": "compiled"}
+    for axes, layout in zip(figure.subplots(1, 3, sharex=True, sharey=True), panels, strict=True):
+        models = dict(reversed(races(layout).items()))
+        bars = axes.barh(list(models), [each["convert"]["speed"] for each in models.values()])
+        axes.bar_label(bars, fmt="%.2fx", size=9, padding=2)
+        axes.axvline(1, color="black", linewidth=1, linestyle="--")
+        axes.set(title=f"Speed-up over {panels[layout]} stock", xmargin=0.2)
     figure.supxlabel(present.title(MODELS["environment"]), size=9)
     figure.savefig(path, dpi=100)
 
