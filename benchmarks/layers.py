@@ -9,7 +9,15 @@ import baselines
 import torch
 
 from mkldnn_bn.bench import harness, present
-from mkldnn_bn.bench.cases import FORMATS, LAYOUTS, OTHER_SHAPES, RESNET50, SMALL_SHAPES, Case
+from mkldnn_bn.bench.cases import (
+    FORMATS,
+    LAYOUTS,
+    NORM_SHAPES,
+    OTHER_SHAPES,
+    RESNET50,
+    SMALL_SHAPES,
+    Case,
+)
 
 DENSE = tuple(FORMATS)
 
@@ -33,6 +41,14 @@ SUITES: dict[str, tuple[list[Case], tuple[str, ...]]] = {
     "inference": (cases(DENSE, mode="eval") + cases(DENSE, mode="frozen"), ()),
     "small": (cases(DENSE, SMALL_SHAPES) + cases(DENSE, SMALL_SHAPES, activation="relu"), ()),
     "shapes": (cases(DENSE, OTHER_SHAPES), ()),
+    "norms": (
+        cases(DENSE, NORM_SHAPES, norm="group")
+        + cases(DENSE, NORM_SHAPES, norm="group", activation="silu")
+        + cases(DENSE, NORM_SHAPES, norm="instance", activation="leaky_relu")
+        + cases(DENSE, NORM_SHAPES, norm="ghost")
+        + cases(DENSE, NORM_SHAPES, norm="masked"),
+        (),
+    ),
 }
 
 
