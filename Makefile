@@ -57,6 +57,8 @@ bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/enabled.py > benchmarks/results/enabled.md
 	$(BIN)/python benchmarks/memory_bound.py > benchmarks/results/memory_bound.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
+	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
+	.venv-ecosystem/bin/python benchmarks/calls.py > benchmarks/results/calls.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
 	.venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
 	$(BIN)/python benchmarks/update_docs.py
