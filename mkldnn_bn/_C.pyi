@@ -101,6 +101,7 @@ def depthwise_stage(
     size: int,
     stride: int,
     padding: Sequence[int],
+    dilation: int,
     /,
 ) -> Stage: ...
 def dense_stage(

@@ -29,7 +29,7 @@ struct Next {
 
 class Bands {
  public:
-  // `size` is the filter's. `rows` is the height of the image that is cut.
+  // `size` is the rows that the filter spans. `rows` is the height of the image that is cut.
   Bands(const fused::Image& input, Index size, Index lanes, Index rows, bool per_sample);
 
   [[nodiscard]] Index chunks() const { return chunks_; }

@@ -206,8 +206,8 @@ void bind_stages(py::module_& module) {
   using Specs = const std::pair<TensorSpec, TensorSpec>&;
   py::class_<Stage, Shared>(module, "Stage").def("work_shares", &Stage::work_shares);
   module.def("depthwise_stage", [](Sizes shape, Planar planar, const std::string& dtype, Index size,
-                                   Index stride, std::array<Index, 2> padding) {
-    const depthwise::Filter filter{size, stride, padding[0], padding[1]};
+                                   Index stride, std::array<Index, 2> padding, Index dilation) {
+    const depthwise::Filter filter{size, stride, padding[0], padding[1], dilation};
     return Shared(depthwise::make_stage(image_of(shape, planar[0], dtype), planar[1], filter));
   });
   module.def("dense_stage", [](Sizes shape, Planar planar, Index channels,

@@ -34,6 +34,18 @@ def test_every_filter_and_padding(isa, size, stride, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("size", "dilation"), [(3, 2), (3, 12), (5, 2), (5, 3), (7, 2)])
+def test_dilated_filters(isa, size, dilation, layout):
+    for shape in SHAPES:  # some are smaller than the filter's span
+        model = around(conv(shape[1], size, dilation=dilation, padding="same"))
+        check(*pair(model, shape, layout), "depthwise")
+    widest = (size - 1) * dilation
+    for padding in (0, (1, widest), (widest, 0)):
+        model = around(conv(18, size, dilation=dilation, padding=padding, bias=True), after=False)
+        check(*pair(model, (2, 18, 26, 29), layout), "depthwise")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_large_mean_that_the_next_layer_removes_costs_no_more_than_in_stock(layout):
     """The output is rounded to float32, mean and all, before the layer removes that mean."""
     model = around(conv(32, padding=0), before=False)
@@ -53,7 +65,9 @@ def test_large_mean_that_the_next_layer_removes_costs_no_more_than_in_stock(layo
     ("options", "reason"),
     [
         ({"groups": 4}, "grouped"),
-        ({"dilation": 2}, "dilated"),
+        ({"dilation": 2, "stride": 2}, "dilated"),
+        ({"dilation": (1, 2)}, "dilated"),
+        ({"dilation": 100, "padding": 100}, "dilation is too large"),
         ({"padding_mode": "reflect"}, "reflect"),
         ({"size": 4}, "filter"),
         ({"stride": 3}, "stride"),

@@ -10,15 +10,43 @@ namespace {
 using namespace fused;
 
 // The filter has K x K taps and moves S positions at a time. Every loop over a block is unrolled,
-// so that its indices are constants and its vectors registers.
-template <Index K, Index S>
+// so that its indices are constants and its vectors registers. Unless the filter is dilated,
+// neighbouring positions share what they read.
+template <Index K, Index S, bool Dilated>
 struct Filter {
   // The output columns before the first that a block of input columns reaches, and all that it
   // does.
   static constexpr Index kBefore = (K - 1) / S;
   static constexpr Index kReached = kBefore + (kBlock - 1) / S + 1;
 
-  // y[r, t] = bias + sum(w[i, k] * a[r * S + i, t * S + k])
+  MKLDNN_BN_INLINE static Index dilation(const Convolution& c) { return Dilated ? c.dilation : 1; }
+
+  // Calls `pair(t, k, from[t + k * step])` for each column of a block and each tap.
+  template <class Pair>
+  MKLDNN_BN_INLINE static void for_each_dilated(const float* from, Index step, Pair pair) {
+#pragma GCC unroll 7
+    for (Index k = 0; k < K; ++k, from += step * kLanes) {
+#pragma GCC unroll 8
+      for (Index t = 0; t < kBlock; ++t) pair(t, k, at(from, t));
+    }
+  }
+
+  // Calls `pair(t, k, a)` for each output column of a block and each tap.
+  template <class Pair>
+  MKLDNN_BN_INLINE static void for_each_input(const Convolution& c, const float* input, Pair pair) {
+    if constexpr (Dilated) return for_each_dilated(input, c.dilation, pair);
+#pragma GCC unroll 32
+    for (Index j = 0; j < (kBlock - 1) * S + K; ++j) {
+      const V value = in_register(at(input, j));
+#pragma GCC unroll 8
+      for (Index t = 0; t < kBlock; ++t) {
+        const Index k = j - t * S;
+        if (k >= 0 && k < K) pair(t, k, value);
+      }
+    }
+  }
+
+  // y[r, t] = bias + sum(w[i, k] * a[r * S + i * dilation, t * S + k * dilation])
   static void convolve(const Convolution& shared, Rows rows, Place output, double* totals,
                        Lookahead& ahead) {
     const Convolution c = shared;
@@ -26,26 +54,22 @@ struct Filter {
     MomentSums<float> found;
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Index top = row * S - c.top;
-      const Index end = c.limit - top < K ? c.limit - top : K;
+      const Index first = top < 0 ? ceil_div(-top, dilation(c)) : 0;
+      const Index inside = ceil_div(c.limit - top, dilation(c));
+      const Index end = inside < K ? inside : K;
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
         V sums[kBlock];
 #pragma GCC unroll 8
         for (V& sum : sums) sum = bias;
-        for (Index i = top < 0 ? -top : 0; i < end; ++i) {
-          const float* input = row_of(c.input, top + i) + x * S * kLanes;
+        for (Index i = first; i < end; ++i) {
+          const float* input = row_of(c.input, top + i * dilation(c)) + x * S * kLanes;
           V taps[K];
 #pragma GCC unroll 7
           for (Index k = 0; k < K; ++k) taps[k] = at(c.taps, i * K + k);
-#pragma GCC unroll 32
-          for (Index j = 0; j < (kBlock - 1) * S + K; ++j) {
-            const V value = in_register(at(input, j));
-#pragma GCC unroll 8
-            for (Index t = 0; t < kBlock; ++t) {
-              const Index k = j - t * S;
-              if (k >= 0 && k < K) sums[t] = multiply_add(taps[k], value, sums[t]);
-            }
-          }
+          for_each_input(c, input, [&](Index t, Index k, V a) __attribute__((always_inline)) {
+            sums[t] = multiply_add(taps[k], a, sums[t]);
+          });
         }
         float* to = row_of(output.rows, row) + x * output.step;
 #pragma GCC unroll 8
@@ -61,16 +85,20 @@ struct Filter {
 
   // Whether filter row `i` joins an input row to a row of the output, and that row's gradient.
   MKLDNN_BN_INLINE static bool reaches(const Convolution& c, Index row, Index i) {
-    const Index moved = row + c.top - i;
+    const Index moved = row + c.top - i * dilation(c);
     return moved >= 0 && moved % S == 0 && moved / S < c.limit;
   }
   MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
-    return row_of(c.output, (row + c.top - i) / S) + c.left / S * kLanes;
+    return row_of(c.output, (row + c.top - i * dilation(c)) / S) + c.left / S * kLanes;
   }
 
   // Calls `pair(t, k, dy)` for each input column of a block and each tap that reaches an output.
   template <class Pair>
-  MKLDNN_BN_INLINE static void for_each_pair(const float* gradient, Pair pair) {
+  MKLDNN_BN_INLINE static void for_each_pair(const Convolution& c, const float* gradient,
+                                             Pair pair) {
+    if constexpr (Dilated) {
+      return for_each_dilated(gradient + (K - 1) * c.dilation * kLanes, -c.dilation, pair);
+    }
 #pragma GCC unroll 16
     for (Index j = 0; j < kReached; ++j) {
       const V dy = in_register(at(gradient, j));
@@ -101,7 +129,7 @@ struct Filter {
           V taps[K];
 #pragma GCC unroll 7
           for (Index k = 0; k < K; ++k) taps[k] = at(c.taps, i * K + k);
-          for_each_pair(gradient + x / S * kLanes,
+          for_each_pair(c, gradient + x / S * kLanes,
                         [&](Index t, Index k, V dy) __attribute__((always_inline)) {
                           sums[t] = multiply_add(taps[k], dy, sums[t]);
                         });
@@ -155,7 +183,7 @@ struct Filter {
 #pragma GCC unroll 8
           for (Index t = 0; t < kBlock; ++t) input[t] = at(row_of(c.input, row), x + t);
           V block[K]{};  // summed apart, so that one block need not wait for the last
-          for_each_pair(gradient + x / S * kLanes,
+          for_each_pair(c, gradient + x / S * kLanes,
                         [&](Index t, Index k, V dy) __attribute__((always_inline)) {
                           block[k] = multiply_add(input[t], dy, block[k]);
                         });
@@ -172,15 +200,16 @@ struct Filter {
 };
 
 template <Index K>
-Kernels with_size(Index stride) {
-  return stride == 1 ? Filter<K, 1>::kernels() : Filter<K, 2>::kernels();
+Kernels with_size(const Choice& choice) {
+  if (choice.dilated) return Filter<K, 1, true>::kernels();
+  return choice.stride == 1 ? Filter<K, 1, false>::kernels() : Filter<K, 2, false>::kernels();
 }
 
 }  // namespace
 
 Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
-  constexpr Kernels (*kSizes[])(Index) = {with_size<3>, with_size<5>, with_size<7>};
-  return kSizes[choice.size / 2 - 1](choice.stride);
+  constexpr Kernels (*kSizes[])(const Choice&) = {with_size<3>, with_size<5>, with_size<7>};
+  return kSizes[choice.size / 2 - 1](choice);
 }
 
 }  // namespace mkldnn_bn::depthwise

@@ -14,7 +14,7 @@ using fused::Rows;
 constexpr Index kBlock = 8;
 
 // One strip's convolution. Column 0 of `input` is the padding's first, rounded up to a stride in
-// backward. `output` starts with (size - 1) / stride zero columns in backward.
+// backward. `output` starts with (span - 1) / stride zero columns in backward.
 struct Convolution {
   Ring input;
   Ring output;
@@ -22,6 +22,7 @@ struct Convolution {
   const float* constants;  // the output's in forward, and the input's in backward
   Index top;               // rows of padding
   Index left;              // columns of padding
+  Index dilation;
   Index limit;  // rows in the image that is read: the input in forward, the output in backward
 };
 
@@ -44,6 +45,7 @@ struct Kernels {
 struct Choice {
   Index size;    // 3, 5 or 7
   Index stride;  // 1 or 2
+  bool dilated;  // only with a stride of 1
 };
 
 using KernelFactory = Kernels(const Choice&);

@@ -71,7 +71,7 @@ class Depthwise final : public fused::Stage {
  private:
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
   [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
-    return {input, filter_.size, simd::lanes(), backward ? input.height : output.height,
+    return {input, filter_.span(), simd::lanes(), backward ? input.height : output.height,
             per_sample};
   }
 
@@ -80,17 +80,17 @@ class Depthwise final : public fused::Stage {
 
 void Depthwise::forward(const fused::Forward& call) const {
   const Filter f = filter_;
-  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
+  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride, f.dilation > 1});
   const Bands cut = bands(false, call.per_sample());
   fused::ForwardIo io(*this, call, cut.chunks());
   const auto read_by = [&](Range rows) {
-    const Index last = (rows.end - 1) * f.stride - f.top + f.size;
+    const Index last = (rows.end - 1) * f.stride - f.top + f.span();
     return Range{std::max(rows.begin * f.stride - f.top, Index{0}), std::min(last, input.height)};
   };
   const Index slice = rows_per_slice(input.width * f.stride, output.height);
   const Index room = round_up(output.width, kBlock);
-  const RingSize inputs{(slice - 1) * f.stride + f.size,
-                        std::max((room - 1) * f.stride + f.size, f.left + input.width)};
+  const RingSize inputs{(slice - 1) * f.stride + f.span(),
+                        std::max((room - 1) * f.stride + f.span(), f.left + input.width)};
   const Workspace<2> plan({inputs, {slice, room}}, input.channels, f.size * f.size,
                           io.kernels.width);
 
@@ -102,7 +102,7 @@ void Depthwise::forward(const fused::Forward& call) const {
       const Origin origin{tile.image, tile.strip};
       const Convolution convolution{
           own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(origin),
-          f.top,       f.left,      input.height};
+          f.top,       f.left,      f.dilation,           input.height};
       const Place y = io.place(io.output, origin, own.ring(1));
       double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
       look_ahead(ahead, io, next, read_by(next.tile.rows));
@@ -124,7 +124,7 @@ void Depthwise::backward(const fused::Backward& call) const {
   enum Buffer : std::uint8_t { kOutputGradient, kOutput, kActivated, kGradient, kInput, kSlopes };
   const Filter f = filter_;
   const Index taps = f.size * f.size;
-  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride});
+  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride, f.dilation > 1});
   const Bands cut = bands(true, call.per_sample());
   fused::BackwardIo io(*this, call, cut.chunks());
   const Index lanes = io.kernels.width;
@@ -135,13 +135,13 @@ void Depthwise::backward(const fused::Backward& call) const {
     return std::min(ceil_div(std::max(row + f.top, Index{0}), f.stride), output.height);
   };
   const auto reached_by = [&](Range rows) {
-    return Range{first_from(rows.begin - f.size + 1), first_from(rows.end)};
+    return Range{first_from(rows.begin - f.span() + 1), first_from(rows.end)};
   };
   const Index slice = rows_per_slice(input.width, input.height);
   const Index shift = f.left % f.stride;
   const Index room = round_up(shift + input.width, kBlock);
-  const Index before = (f.size - 1) / f.stride;
-  const RingSize outputs{ceil_div(slice + f.size - 1, f.stride),
+  const Index before = (f.span() - 1) / f.stride;
+  const RingSize outputs{ceil_div(slice + f.span() - 1, f.stride),
                          before + std::max((f.left + room) / f.stride, output.width)};
   const RingSize inputs{slice, room};
   const Workspace<6> plan({outputs, outputs, inputs, inputs, inputs, inputs}, input.channels, taps,
@@ -165,6 +165,7 @@ void Depthwise::backward(const fused::Backward& call) const {
                                     constants,
                                     f.top,
                                     f.left,
+                                    f.dilation,
                                     output.height};
       const Place dx = io.place(io.grad_input, origin, own.ring(kGradient));
       const Prologue prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
@@ -210,18 +211,18 @@ void Depthwise::backward(const fused::Backward& call) const {
 
 std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output, const Filter& f) {
   const auto fits = [&](Index length, Index padding) {
-    return length > 0 && padding >= 0 && padding < f.size && length + 2 * padding >= f.size;
+    return length > 0 && padding >= 0 && padding < f.span() && length + 2 * padding >= f.span();
   };
   if (input.batch < 1 || input.channels < 1 || (f.size != 3 && f.size != 5 && f.size != 7) ||
-      (f.stride != 1 && f.stride != 2) || !fits(input.height, f.top) ||
-      !fits(input.width, f.left) ||
+      (f.stride != 1 && f.stride != 2) || f.dilation < 1 || (f.dilation > 1 && f.stride > 1) ||
+      !fits(input.height, f.top) || !fits(input.width, f.left) ||
       (input.dtype != DType::float32 && input.dtype != DType::bfloat16)) {
     throw std::invalid_argument("the depthwise kernels cannot run this convolution");
   }
   Image output = input;
   output.planar = planar_output;
-  output.height = (input.height + 2 * f.top - f.size) / f.stride + 1;
-  output.width = (input.width + 2 * f.left - f.size) / f.stride + 1;
+  output.height = (input.height + 2 * f.top - f.span()) / f.stride + 1;
+  output.width = (input.width + 2 * f.left - f.span()) / f.stride + 1;
   return std::make_unique<Depthwise>(input, output, f);
 }
 

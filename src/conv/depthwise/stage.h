@@ -12,6 +12,10 @@ struct Filter {
   Index stride;
   Index top;   // rows of padding, on each side
   Index left;  // columns of padding
+  Index dilation;
+
+  // The positions from its first tap to its last.
+  [[nodiscard]] Index span() const { return (size - 1) * dilation + 1; }
 };
 
 // The weight is contiguous. Throws std::invalid_argument unless the kernels can run it.
