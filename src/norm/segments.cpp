@@ -25,7 +25,7 @@ Problem segment_of(const Problem& whole, Index index) {
 
 template <class Pointer>
 void advance(Pointer& pointer, Index bytes) {
-  if (pointer) pointer = static_cast<char*>(const_cast<void*>(pointer)) + bytes;
+  if (pointer) pointer = const_cast<char*>(static_cast<const char*>(pointer)) + bytes;
 }
 
 // Calls `run(problem, call, index, bytes before it)` for each segment. Threads take whole segments
