@@ -16,7 +16,7 @@ from .. import process
 from .._core import checks
 from ..conversion import explaining, hazards, trial
 from ..modules import Layer
-from . import harness, probe, timing
+from . import harness, timing
 from .comparison import Comparison, Row
 from .variants import CHANNELS_LAST, Recipe, Results, Variant, tensors_in
 
@@ -123,6 +123,8 @@ class _Race:
 
     def _enter(self, recipe: Recipe) -> bool:
         """Adds a row. Returns whether the variant runs, and agrees with stock."""
+        from . import probe  # `run` must not import modules that torch has not
+
         timing.show(f"checking {recipe.name}")
         self.rows.append(row := Row(recipe.name, recipe._replace(**self._common).lines()))
         with _blamed(row), trial.same_random_state():
