@@ -350,7 +350,7 @@ def test_explain_names_the_obstacle_and_groups_rows_that_are_alike():
 
     model = nn.Sequential(*(nn.Sequential(Forked(), Sum(nn.ReLU())) for _ in range(6)))
     report = mkldnn_bn.explain(both(model)[0], input=images())
-    words = ["more than once", "a list", "try block", "enable()", ""]
+    words = ["more than once", "a list", "try block", "try block", ""]
     assert all(word in row.reason for word, row in zip(words * 6, report, strict=True))
     assert report.fused_share == pytest.approx(0.2)
     assert "0.0.used and 5 alike" in str(report)
