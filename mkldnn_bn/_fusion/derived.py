@@ -103,6 +103,7 @@ def stand_in(
     result: Any = metaclass(base.__name__, parents, members)
     forward = namespace.get("forward")
     result._mkldnn_bn_forward = (result if isinstance(forward, InPlaceOf) else None, forward)
+    result._mkldnn_bn_methods = tuple(n for n, m in namespace.items() if isinstance(m, InPlaceOf))
     result._mkldnn_bn_base = base  # last, since later assignments go to the base
     return result  # type: ignore[no-any-return]
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..layout import PLAIN_TYPES
 from . import reasons
@@ -16,6 +17,7 @@ from .surroundings import Surroundings
 
 T = TypeVar("T")
 _CONTAINERS = (tuple, list, dict, range, torch.Size, nn.ModuleList, nn.ModuleDict)
+_VIEWS: tuple[type, ...] = (type({}.items()), type({}.values()))  # as a ModuleDict gives
 # Looking at one of these runs none of the user's code.
 _INERT = (bool, int, float, str, slice, type(None), torch.dtype, torch.device, *_CONTAINERS)
 
@@ -79,7 +81,7 @@ class Ordering:
         return function(self.read(left), self.read(right))
 
     def iterate(self, values: Iterable[T]) -> Iterable[T]:
-        if type(values) in _CONTAINERS or _is_inert_module(values):
+        if type(values) in _CONTAINERS or type(values) in _VIEWS or _is_inert_module(values):
             return values
         return self._iterate(values)
 
@@ -117,6 +119,9 @@ def _is_inert_module(value: object) -> bool:
 def _has_plain_attribute(value: object, name: str) -> bool:
     """Whether looking it up runs no code, and gives no running statistic."""
     if isinstance(value, nn.Module):
+        # Dynamo would take a rewritten method's descriptor for the function, and fail its guards.
+        if is_dynamo_compiling() and name in getattr(type(value), "_mkldnn_bn_methods", ()):
+            return False
         member = getattr(type(value), name, None)
         return (
             type(value).__getattr__ is nn.Module.__getattr__
