@@ -139,22 +139,23 @@ class StagePlan:
         output: TensorSpec,
         weight: TensorSpec,
         bias: TensorSpec,
+        gate: TensorSpec,
         input_moments: tuple[TensorSpec, TensorSpec],
         moments: tuple[TensorSpec, TensorSpec],
         samples: int,
     ) -> None: ...
     def forward(
         self,
-        input: Tensor,
+        input: Tensor | list[tuple[TensorSpec, Tensor]],
         weight: Tensor | None,
         bias: Tensor | None,
         measure: int,
-        norm: tuple[Plan, Operands, Options, NormState | None] | None,
+        norm: tuple[Plan, Operands, Options, NormState | None, Tensor | None] | None,
         /,
     ) -> tuple[Tensor, Tensor | None, NormState | None] | None: ...
     def backward(
         self,
-        saved: Sequence[Tensor | None],
+        saved: Sequence[Tensor | list[tuple[TensorSpec, Tensor]] | None],
         incoming: Sequence[Tensor | None],
         state: NormState | None,
         closer: Closer,

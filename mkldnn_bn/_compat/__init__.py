@@ -152,6 +152,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been changed in place. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def never_compiled(function: Function) -> Function:
     """Keeps Dynamo out of a function that torch calls back, as `backward()` does from compiled
     code. Unlike `torch.compiler.disable`, this neither imports Dynamo nor costs a call."""

@@ -28,6 +28,8 @@ class Record(NamedTuple):
     residual: bool
     layer: object  # for a stage, a tuple: the layer fused before it, its module, the layer after
     kind: str = "batch"  # of its statistics
+    gated: bool = False  # a stage scaled its input for each sample and channel
+    parts: int = 0  # of the concatenation that a stage read
 
     @property
     def is_stage(self) -> bool:

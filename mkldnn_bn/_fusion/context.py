@@ -8,10 +8,8 @@ a replaced activation, a function of the user's.
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
-from types import MethodType
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -22,9 +20,19 @@ from .._stages import planning
 from .._stages.interface import Plan
 from ..layout import PLAIN_TYPES, BlockedTensor, is_dense_cpu
 from ..modules import Layer, Norm
-from . import derived, ops, originals, reasons, squeeze
-from .lazy import LAZY_TYPES, LazyValue, PendingNorm, PendingStage, force, take
+from . import concatenation, derived, ops, originals, reasons
+from .lazy import (
+    LAZY_TYPES,
+    LazyValue,
+    Loan,
+    PendingConcatenation,
+    PendingNorm,
+    PendingStage,
+    force,
+    take,
+)
 from .ordering import Ordering
+from .stock_norms import InstanceNorm
 from .surroundings import Surroundings
 
 __all__ = ["FusionContext", "force", "operator"]
@@ -32,6 +40,7 @@ __all__ = ["FusionContext", "force", "operator"]
 Function = Callable[..., Any]
 _TENSORS = (*PLAIN_TYPES, BlockedTensor)
 _VALUES = (*LAZY_TYPES, *_TENSORS)
+_PRODUCT = reasons.goes_to("a product")
 
 
 def sequential_forward(self, input):  # type: ignore[no-untyped-def]
@@ -47,8 +56,7 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
 class FusionContext(Ordering):
     """The pending values of one call of a rewritten method, and of the modules that it enters."""
 
-    _factor: weakref.ref[Tensor] | None = None
-    _sum: squeeze.Sum | None = None
+    _snapshots: concatenation.Snapshots | None = None
 
     # The consumers. Each is handed the only reference to a lazy value.
 
@@ -56,6 +64,8 @@ class FusionContext(Ordering):
         """`function(value, ...)`"""
         surroundings = self._surroundings or self._look_around()
         if not surroundings.fuses or type(value) not in _VALUES:
+            if surroundings.fuses and surroundings.runs_stages and type(value) in (list, tuple):
+                return self._call_on_list(function, value, args, kwargs, surroundings)
             return self._run(function, value, args, kwargs, reasons.WATCHED)
         if type(function) not in surroundings.roles and not isinstance(function, nn.Module):
             if isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
@@ -88,10 +98,34 @@ class FusionContext(Ordering):
             return value
         return self._activate(function, op, value, args, kwargs)
 
+    def _call_on_list(
+        self,
+        function: Any,
+        values: Any,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        surroundings: Surroundings,
+    ) -> object:
+        """Rewritten code shares this context, and so the snapshots of a concatenation's parts."""
+        if isinstance(function, nn.Module):
+            if rewritten := surroundings.role(function).rewritten:
+                return rewritten(function, values, *args, **kwargs, _mkldnn_bn_context=self)
+        elif isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
+            return lazy(function.__self__, values, *args, **kwargs, _mkldnn_bn_context=self)
+        elif layout := concatenation.layout_of(function, values, args, kwargs):
+            self.flush_ordered()
+            self._snapshots = self._snapshots or concatenation.Snapshots()
+            whole = concatenation.Concatenation(
+                tuple(values), layout, self._snapshots, surroundings
+            )
+            self._pending += [pending := PendingConcatenation(whole)]
+            return pending
+        return self._run(function, values, args, kwargs)
+
     def callee(self, owner: object, name: str) -> object:
-        """`owner.name`, for `call`. Dynamo cannot tell the type of a tensor's method."""
+        """`owner.name`, for `call`. Dynamo cannot tell the type of a built-in method."""
         function = self.attribute(owner, name)
-        hidden = torch.compiler.is_compiling() and isinstance(owner, Tensor)
+        hidden = torch.compiler.is_compiling() and isinstance(owner, (Tensor, list, dict, set))
         return (lambda *args, **kwargs: function(*args, **kwargs)) if hidden else function
 
     def method(self, value: object, name: str) -> object:
@@ -162,15 +196,21 @@ class FusionContext(Ordering):
         """`layer.forward(value)`"""
         surroundings = self._surroundings or self._look_around()
         fused, moments = surroundings.fuses and layer._fusion is not None, None
+        whole = None
         if fused and type(value) is PendingStage and value.value is None:
             value.compute(reader=layer)
             moments = value.moments
         elif type(value) is PendingNorm:
             value.goes_on(reasons.goes_to("another layer"))
-        input, private = take(value)
+        elif fused and type(value) is PendingConcatenation and value.value is None:
+            reads_parts = type(layer) is not InstanceNorm and not layer._communicates()
+            whole = value.concatenation if reads_parts else None
+        input, private = take(value) if whole is None else (whole.stand_in(), True)
         if not isinstance(layer, Layer) and not layer._accepts(input):
             reasons.note(getattr(layer, "stock_layer", layer), reasons.UNUSUAL_INPUT)
             return self._run(layer, value, (), {})  # type: ignore[arg-type]
+        if whole is not None:  # the layer sees to it from now on
+            self._pending = [each for each in self._pending if each is not value]
         self.flush_ordered(input)
         if self._pending:
             self.flush_ordered(layer._statistics())
@@ -181,6 +221,8 @@ class FusionContext(Ordering):
         elif fused:
             value = PendingNorm(layer, input, private, moments, surroundings.mode)
             self._pending += [value]
+            if whole is not None:
+                value.read_in_parts(whole)
         else:
             value = LazyValue(layer._normalize(input))
         followers = layer._followers()
@@ -210,7 +252,11 @@ class FusionContext(Ordering):
         norm = value if type(value) is PendingNorm else None
         if surroundings.explains and norm is not None:
             norm.goes_on(reasons.goes_to(type(module).__name__))
-        if type(module) in planning.READERS and not self._squeezes(module):
+        if type(value) is Loan and type(module) is nn.AdaptiveAvgPool2d:
+            mean = self._squeeze(value.norm, module, surroundings)
+            if mean is not None:
+                return LazyValue(mean)
+        if type(module) in planning.READERS:
             plan = _plan(module, value, norm, surroundings)
             if type(plan) is Plan:
                 self.flush_ordered(value)
@@ -222,43 +268,52 @@ class FusionContext(Ordering):
                 reasons.note(module, str(plan))
         input = take(value)[0]
         self.flush_ordered(input)
-        output = (self.averaging(module) if type(module) is nn.AdaptiveAvgPool2d else module)(input)
+        output = module(input)
         if norm is not None:
             norm.was_read(output)
         return LazyValue(output) if type(output) is Tensor else output
 
-    # Squeeze-and-excite.
+    # Squeeze-and-excite, `x * gate(mean(x))`. These are given a variable that is multiplied later.
 
-    def factor(self, value: object) -> object:
-        """Reads a variable that the code will multiply later, and whose mean it may take first."""
-        tensor = force(value, reasons.USED_ELSEWHERE)
+    def lend(self, function: Any, value: object, /, *args: object, **kwargs: object) -> object:
+        """`function(value, ...)`"""
+        if type(value) is not PendingNorm or not value.takes_gate():
+            return self.call(function, force(value, reasons.USED_ELSEWHERE), *args, **kwargs)
+        result = self.call(function, Loan(value), *args, **kwargs)
+        return force(result) if type(result) is Loan else result
+
+    def mean(self, value: object, /, *args: object, **kwargs: object) -> object:
+        """`value.mean(...)`"""
         surroundings = self._surroundings or self._look_around()
-        suits = surroundings.fuses and surroundings.mode == "eager" and squeeze.suits(tensor)
-        self._factor = weakref.ref(tensor) if suits else None
-        return tensor
+        if type(value) is PendingNorm and surroundings.fuses and surroundings.runs_stages:
+            keepdim = ops.keepdim_of_spatial_mean(args, kwargs)
+            mean = None if keepdim is None else self._squeeze(value, ops.GLOBAL_POOL, surroundings)
+            if mean is not None:
+                flat = mean.flatten(1)
+                return LazyValue(flat.view(mean.shape) if keepdim else flat)
+        return self.barrier(force(value, reasons.USED_ELSEWHERE)).mean(*args, **kwargs)
 
-    def _squeezes(self, module: nn.Module) -> bool:
-        return self._factor is not None and type(module) is nn.AdaptiveAvgPool2d
+    def _squeeze(
+        self, norm: PendingNorm, pool: nn.Module, surroundings: Surroundings
+    ) -> Tensor | None:
+        if not (surroundings.runs_stages and norm.takes_gate()):
+            return None
+        if type(plan := _plan_after(pool, norm, surroundings)) is not Plan:
+            return None
+        self.flush_ordered(norm)
+        return norm.pooled(plan, pool) if norm.value is None else None
 
-    def averaging(self, function: Function) -> Function:
-        """`function`, which may be about to take that mean."""
-        factor = None if self._factor is None else self._factor()
-        return function if factor is None else partial(self._average, factor, function)
-
-    def _average(self, factor: Tensor, function: Function, /, *args: Any, **kwargs: Any) -> object:
+    def multiply(self, left: object, right: object) -> object:
+        """`left * right`"""
         surroundings = self._surroundings or self._look_around()
-        eager = surroundings.fuses and surroundings.mode == "eager"
-        found = squeeze.mean(factor, function, args, kwargs) if eager else None
-        if found is None:
-            return self.barrier(function)(*args, **kwargs)
-        result, self._sum = found
-        return result
-
-    def compute(self, function: Function, left: object, right: object) -> object:
-        result = super().compute(function, left, right)
-        if function is operator.mul and self._sum and self._sum.follow(result, left, right):
-            self._factor = self._sum = None
-        return result
+        if surroundings.fuses and surroundings.runs_stages and originals.intact(ops.MULTIPLY):
+            for value, gate in ((left, right), (right, left)):
+                if type(value) is PendingNorm and value.value is None:
+                    factor = force(gate, _PRODUCT)
+                    self.flush_ordered(value, factor)
+                    if value.scale(factor):
+                        return value
+        return self.compute(operator.mul, force(left, _PRODUCT), force(right, _PRODUCT))
 
     # Unknown code.
 
@@ -272,12 +327,17 @@ class FusionContext(Ordering):
     ) -> object:
         if not reason and type(value) is PendingNorm:
             reason = reasons.goes_to_callee(function)
-        if not isinstance(function, nn.Module):
-            function = self.averaging(function)
+        if self._snapshots is not None and _is_append(function):  # which leaves them valid
+            return function(force(value, reason), *args, **kwargs)
         return function(self.barrier(force(value, reason)), *args, **kwargs)
 
     def _run_method(self, value: object, name: str, args: tuple[object, ...]) -> object:
         return getattr(self.barrier(force(value, reasons.goes_to(f"`.{name}`"))), name)(*args)
+
+
+def _is_append(function: Any) -> bool:
+    builtin = type(function) is BuiltinMethodType
+    return builtin and type(function.__self__) is list and function.__name__ == "append"
 
 
 def _is_pending(value: object) -> bool:
@@ -290,12 +350,14 @@ def _plan(
     """Computes `value`, unless it can be the stage's prologue."""
     if not surroundings.runs_stages:
         return reasons.NO_STAGES
-    as_planar = False
     if norm is not None and norm.can_be_prologue():
-        input, as_planar = norm.operands.input, norm.is_planar
-        strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
-    elif is_dense_cpu(input := take(value)[0]):
-        strides = input.stride()
-    else:
+        return _plan_after(module, norm, surroundings)
+    if not is_dense_cpu(input := take(value)[0]):
         return reasons.NOT_DENSE
-    return planning.plan_for(module, input, strides, surroundings.autocast, as_planar)
+    return planning.plan_for(module, input, input.stride(), surroundings.autocast)
+
+
+def _plan_after(module: nn.Module, prologue: PendingNorm, surroundings: Surroundings) -> Plan | str:
+    input = prologue.operands.input
+    strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
+    return planning.plan_for(module, input, strides, surroundings.autocast, prologue.is_planar)

@@ -14,9 +14,10 @@ from .._native.geometry import memory_format_of
 from .._norm import eager, recompute
 from .._stages import function, planning
 from .._stages.interface import Plan
-from ..layout import PLAIN_TYPES, is_eager_cpu
+from ..layout import PLAIN_TYPES, is_dense_cpu, is_eager_cpu
 from ..modules import Norm
 from . import reasons
+from .concatenation import Concatenation
 from .ops import OpInfo
 from .stock_norms import InstanceNorm
 
@@ -81,11 +82,32 @@ def force(value: Any, reason: str = "") -> Any:
     return value.value
 
 
+class PendingConcatenation(LazyValue):
+    """It waits to see whether a layer reads it."""
+
+    def __init__(self, concatenation: Concatenation) -> None:
+        self.value, self.concatenation = None, concatenation
+
+    def peek(self) -> Any:
+        return self.concatenation.stand_in() if self.value is None else self.value
+
+    def compute(self) -> Any:
+        if self.value is None:
+            self.value, self.concatenation = self.concatenation.build(), None  # type: ignore[assignment]
+        return self.value
+
+
 class PendingNorm(LazyValue):
-    """`activation(layer(input) + term)`, as far as the code has got."""
+    """`activation(layer(input) + term)` or `activation(layer(input)) * gate`, as far as the code
+    has got."""
 
     term: object = None
     slope: Tensor | None = None
+    gate: Tensor | None = None
+    concatenation: Concatenation | None = None  # the input, if that has not been built
+    _copy: Plan | None = None  # writes its output with a gate, where no other stage does
+    _awaits_gate = False  # its mean has been taken, as in squeeze-and-excite
+    _preparable: bool | None = None
     _prepared: eager.PreparedNorm | None = None
     _rebuild: recompute.Rebuild | None = None  # writes the output again, for `save_memory`
 
@@ -102,6 +124,17 @@ class PendingNorm(LazyValue):
         if self.is_planar and not private and not self.operands.input.is_contiguous():
             self._copy_input()
 
+    def read_in_parts(self, concatenation: Concatenation) -> None:
+        """Its input only stands in for this."""
+        self.concatenation, self._private = concatenation, False
+        if self._options.training and self.layer._wanted_moments() == NO_MOMENTS:
+            self._build_input()  # which it measures in a way of its own
+
+    def _build_input(self) -> None:
+        if self.concatenation is not None:
+            self.operands = self.operands._replace(input=self.concatenation.build())
+            self.concatenation, self._private = None, self.term is None and self.gate is None
+
     def _call(self, branch: eager.PreparedNorm | None = None) -> Options:
         return self._options._replace(
             activation=self.activation,
@@ -112,7 +145,7 @@ class PendingNorm(LazyValue):
         )
 
     def takes_activation(self) -> bool:
-        if self.value is not None or self.activation is not NONE:
+        if self.value is not None or self.activation is not NONE or self.gate is not None:
             return False
         return self._prepared is None or self._prepared.has_current_mode()
 
@@ -123,11 +156,16 @@ class PendingNorm(LazyValue):
         """Whether a stage could apply it, and so keep the layer's input in place of its output."""
         if self.value is not None or self.term is not None or self.slope is not None:
             return False
+        if self._options.reduction.samples > 1:  # a stage has constants for one sample, or for all
+            return False
         if self._prepared is not None:
             return self._prepared.has_current_mode() and self._may_save_input()
-        return (
-            _norm.can_prepare(self.operands, self._options, self._mode) and self._may_save_input()
-        )
+        return self._can_prepare() and self._may_save_input()
+
+    def _can_prepare(self) -> bool:
+        if self._preparable is None:
+            self._preparable = _norm.can_prepare(self.operands, self._options, self._mode)
+        return self._preparable
 
     def _may_save_input(self) -> bool:
         """False if stock would let later code change it."""
@@ -175,9 +213,40 @@ class PendingNorm(LazyValue):
         self.activation, self.slope, self.can_wait = op.activation, slope, False
         return True
 
+    def takes_gate(self) -> bool:
+        if self.value is not None or self.gate is not None:
+            return False
+        if self._copy is None:
+            if self._mode == "eager" and not self._communicates and self.can_be_prologue():
+                self._copy = planning.plan_copy(self.operands.input, self.is_planar)
+            return self._copy is not None
+        unchanged = self.term is None and self.slope is None
+        return unchanged and (self._prepared is None or self._prepared.has_current_mode())
+
+    def scale(self, gate: Any) -> bool:
+        """Returns whether it took a factor, which must have one value per sample and channel."""
+        if not (self.takes_gate() and is_dense_cpu(gate) and gate.dtype == torch.float32):
+            return False
+        shape = self.operands.input.shape
+        if gate.shape != (*shape[:2], *[1] * (len(shape) - 2)) or not gate.is_contiguous():
+            return False
+        if gate.is_inference() and not torch.is_inference_mode_enabled():
+            return False
+        self.gate = gate.view(-1)
+        self._private = self._awaits_gate = self.can_wait = False
+        return True
+
+    def pooled(self, plan: Plan, module: nn.Module) -> Tensor:
+        """Runs a pool on it, and stays pending."""
+        self._awaits_gate = self.prepare()
+        prologue = function.Prologue(self.operands, self._call())
+        return function.run(plan, module, prologue, None, NO_MOMENTS)[0]
+
     def prepare(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
-        if self._prepared is None and _norm.can_prepare(self.operands, self._options, self._mode):
+        if self.concatenation is not None:
+            self._build_input()
+        if self._prepared is None and self._can_prepare():
             self._prepared = _norm.prepare(self.operands, self._call())
         return self._prepared is not None
 
@@ -186,7 +255,8 @@ class PendingNorm(LazyValue):
         # synchronised layer later, their collectives would pair with the wrong ones.
         if self._communicates:
             reasons.note(self._options.layer, reasons.SYNCHRONISED)
-        waits = self.activation is NONE and not self._communicates
+        waits = self._awaits_gate or (self.activation is NONE and self.gate is None)
+        waits = waits and not self._communicates
         self.can_wait = waits and self.prepare()
         if not waits or (not self.can_wait and any(map(self._is_statistic, operands))):
             self.compute()
@@ -222,17 +292,27 @@ class PendingNorm(LazyValue):
 
     def hand_over(self) -> function.Prologue:
         """Its call, for the op that applies it in passing."""
-        call = self.operands, self._call()
+        parts: tuple[Any, ...] = ()
+        if (whole := self.concatenation) is not None:
+            tensors, self._input_moments = whole.read(self.layer._wanted_moments())
+            parts = (tensors, whole.layout.parts)
+        prologue = function.Prologue(self.operands, self._call(), self.gate, *parts)
         self._settle(_FUSED_AWAY)
-        return call
+        return prologue
 
     def _settle(self, value: object) -> None:
         self.value = value
         self.operands = self._prepared = self._input_moments = self.term = None  # type: ignore[assignment]
+        self.gate = self.concatenation = None
 
     def compute(self) -> Any:
         if self.value is not None:
             return self.value
+        if self.gate is not None and self._copy is not None:
+            self.value = function.run(self._copy, None, self.hand_over(), None, NO_MOMENTS)[0]
+            return self.value
+        if self.concatenation is not None:
+            self._build_input()
         if self.is_planar and not self.operands.input.is_contiguous() and self._transpose():
             return self.value
         unread = self.activation.name in _WITHOUT_RESIDUAL
@@ -272,7 +352,7 @@ class PendingNorm(LazyValue):
         if isinstance(term, PendingNorm) and term.value is None:
             alike = term._options.reduction.samples == self._options.reduction.samples
             if unread and alike and term.prepare() and self.prepare():
-                return None, term.hand_over()[1].prepared
+                return None, term.hand_over().options.prepared
             reasons.note(term._options.layer, reasons.WRITTEN)
         residual, private = take(term)
         if not (unread or private) and torch.is_grad_enabled():
@@ -314,4 +394,21 @@ class PendingStage(LazyValue):
         return self.value
 
 
-LAZY_TYPES = (PendingNorm, PendingStage, LazyValue)
+class Loan(LazyValue):
+    """A pending norm, for one call that is not its last reader. Only a global pool can read it
+    without computing it."""
+
+    escaped = True
+
+    def __init__(self, norm: PendingNorm) -> None:
+        self.value, self.norm = None, norm
+
+    def peek(self) -> Any:
+        return self.norm.peek()
+
+    def compute(self) -> Any:
+        self.value = force(self.norm, reasons.USED_ELSEWHERE)
+        return self.value
+
+
+LAZY_TYPES = (PendingNorm, PendingStage, LazyValue, PendingConcatenation, Loan)

@@ -178,6 +178,9 @@ ADDS = {operator.add: False, operator.iadd: True} | {
     if function is not None
 }
 ADD_OPERATORS = originals.of(Tensor, "__add__", "__radd__", "__iadd__")
+MULTIPLY = originals.of(Tensor, "__mul__", "__rmul__")
+GLOBAL_POOL = nn.AdaptiveAvgPool2d(1)
+_MEAN = originals.of(Tensor, "mean")
 
 # Other libraries' classes, by name. An entry is an activation, or the attribute with a drop rate.
 _WRAPPERS = {
@@ -276,3 +279,16 @@ def _takes(function: Any, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str
     positional = list(entry.arguments)[: len(args)]
     native = not isinstance(function, FunctionType)
     return not native or not ("inplace" in (*positional, *kwargs) or "approximate" in positional)
+
+
+def keepdim_of_spatial_mean(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+    """None unless `image.mean(*args, **kwargs)` is over its height and width."""
+    names = ("dim", "keepdim")
+    if len(args) > 2 or any(name not in names[len(args) :] for name in kwargs):
+        return None
+    given = {"dim": None, "keepdim": False, **dict(zip(names, args, strict=False)), **kwargs}
+    dims, keepdim = given.values()
+    if type(dims) not in (tuple, list) or type(keepdim) is not bool:
+        return None
+    spatial = sorted(d % 4 if type(d) is int and -4 <= d < 4 else 0 for d in dims) == [2, 3]
+    return keepdim if spatial and originals.intact(_MEAN) else None

@@ -39,6 +39,7 @@ def native_plan(
         output=output.spec,
         weight=weight.spec if weight else vector_spec(0, torch.float32),
         bias=vector_spec(output.shape[1], torch.float32),
+        gate=vector_spec(input.shape[0] * input.shape[1], torch.float32),
         input_moments=moments(input),
         moments=moments(output),
         samples=input.shape[0],

@@ -1,5 +1,5 @@
 """A copy, which is a pool with windows of one position. It is a stage for values that have no op
-to ride on: it changes the layout as it normalises or measures."""
+to ride on: it normalises, scales or measures them, and may change their layout."""
 
 from __future__ import annotations
 
@@ -17,16 +17,20 @@ from .interface import UNUSUAL, Sizes
 
 @dataclass(frozen=True)
 class Copy(pooling.Pooling):
+    needed: bool  # whatever it costs
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         return dy, None, None
 
 
-def describe(shape: Sizes, strides: Sizes, as_planar: bool, dtype: torch.dtype) -> Copy | str:
+def describe(
+    shape: Sizes, strides: Sizes, as_planar: bool, dtype: torch.dtype, needed: bool
+) -> Copy | str:
     if dtype != torch.float32 or len(shape) not in (4, 5) or 0 in shape:
         return UNUSUAL
     input, ones = dense_geometry(shape, strides, dtype), (1,) * (len(shape) - 2)
     output = input.contiguous() if as_planar else input
-    return Copy(input, output, None, ones, ones, (0, 0), False, False, False)
+    return Copy(input, output, None, ones, ones, (0, 0), False, False, False, needed)
 
 
 NAME = "copy"
@@ -36,4 +40,4 @@ claims, unsupported, kernels = pooling.claims, pooling.unsupported, pooling.kern
 
 
 def is_profitable(op: Copy) -> bool:
-    return pooling.is_profitable(op)
+    return op.needed or pooling.is_profitable(op)

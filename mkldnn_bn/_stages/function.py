@@ -7,6 +7,7 @@ as the gradient of the moments, and that stage adds it as it reads the first.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,24 @@ from .. import _compat, _norm
 from .._core import settings
 from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans
+from .._native.geometry import Geometry
 from .._native.memory import conform, conform_vector
 from .._native.stages import Closer
 from .._norm import eager, higher_order, reference, shared
 from ..layout import is_eager_cpu
+from . import copying
 from .interface import Plan, StageOp
 
-# The call of the norm before a stage, which has no residual or slope, and can be prepared.
-Prologue = tuple[Operands, Options]
+
+class Prologue(NamedTuple):
+    """The call of the norm before a stage, which has no residual or slope, and can be prepared."""
+
+    operands: Operands
+    options: Options
+    gate: Tensor | None = None  # scales the activation's output: [batch * channels]
+    # If the input is a concatenation, the call's own only stands in for these, and is not read.
+    parts: tuple[Tensor, ...] = ()
+    geometries: tuple[Geometry, ...] = ()  # of the parts
 
 
 class _Norm(NamedTuple):
@@ -33,6 +44,7 @@ class _Norm(NamedTuple):
     state: plans.NormState
     closer: Closer  # who adds the second part of the input's gradient
     bias: Tensor | None  # for higher derivatives
+    geometries: tuple[Geometry, ...] = ()
 
 
 def run(
@@ -43,18 +55,19 @@ def run(
     if weight is not None and weight.dtype != torch.float32:
         weight, bias = weight.float(), None if bias is None else bias.float()
     leaves: tuple[Tensor | None, ...]
-    if isinstance(source, Tensor):
-        output, moments, _ = _forward(plan, source, weight, bias, measure, None)
-        leaves, norm, before = (source, None, None, None), None, None
-    else:
+    if type(source) is Prologue:
         output, moments, leaves, norm = _forward_with_norm(plan, source, weight, bias, measure)
-        before = source[1].layer
+        leaves, before = (*leaves, weight, bias, source.gate, *source.parts), source.options.layer
+    else:
+        output, moments, _ = _forward(plan, source, weight, bias, measure, None)
+        leaves, norm, before = (source, None, None, None, weight, bias, None), None, None  # type: ignore[assignment]
     if settings.current.records is not None:
-        _record("forward", plan, norm, (before, module, getattr(reader, "stock_layer", reader)))
+        modules = (before, module, getattr(reader, "stock_layer", reader))
+        _record("forward", plan, norm, modules, leaves[6])
     if torch.is_grad_enabled():
-        for leaf in (weight, bias, *leaves):
+        for leaf in leaves:
             if leaf is not None and leaf.requires_grad:
-                return _join(*leaves, weight, bias, (plan, norm, output, moments))  # type: ignore[no-any-return]
+                return _join((plan, norm, output, moments), *leaves)  # type: ignore[no-any-return]
     return output, moments
 
 
@@ -74,33 +87,49 @@ class MkldnnBnCopy(torch.autograd.Function):
         return gradient, None
 
 
+def _located(parts: Sequence[Tensor], geometries: tuple[Geometry, ...]) -> list[Any]:
+    """A concatenation, as the kernels take it."""
+    return [(each.spec, conform(part, each)) for part, each in zip(parts, geometries, strict=True)]
+
+
+def _fitting(input: Any, weight: Any, op: StageOp) -> tuple[Any, Any]:
+    input = input if type(input) is list else conform(input, op.input)
+    return input, op.weight and conform(weight, op.weight)
+
+
 def _forward(
-    plan: Plan, input: Tensor, weight: Any, bias: Tensor | None, measure: int, norm: Any
+    plan: Plan, input: Any, weight: Any, bias: Tensor | None, measure: int, norm: Any
 ) -> tuple[Tensor, Tensor | None, Any]:
     name, op = f"mkldnn_bn::{plan.backend.NAME}", plan.op
     result = _compat.profiled(name, plan.native.forward, input, weight, bias, measure, norm)
     if result is None:  # a tensor does not lie as planned
         bias = conform_vector(bias, op.output.shape[1], torch.float32)
-        fitting = (conform(input, op.input), op.weight and conform(weight, op.weight), bias)
+        fitting = (*_fitting(input, weight, op), bias)
+        norm = norm and (*norm[:4], _fitting_gate(norm[4], op))
         result = _compat.profiled(name, plan.native.forward, *fitting, measure, norm)
     return result  # type: ignore[no-any-return]
+
+
+def _fitting_gate(gate: Tensor | None, op: StageOp) -> Tensor | None:
+    return conform_vector(gate, op.input.shape[0] * op.input.shape[1], torch.float32)
 
 
 def _forward_with_norm(
     plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, measure: int
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
-    operands, options = prologue
+    operands, options, gate, parts, geometries = prologue
+    located = _located(parts, geometries) if parts else None
     result = ranks = None
     leaves: tuple[Tensor | None, ...]
     if norm_plan := eager.plan_to_prepare_again(operands, options):
-        call = (norm_plan.native, operands, options, None)
-        result = plan.native.forward(operands.input, weight, bias, measure, call)
+        call = (norm_plan.native, operands, options, None, gate)
+        result = plan.native.forward(located or operands.input, weight, bias, measure, call)
     if norm_plan is None or result is None:
         prepared = options.prepared or _norm.prepare(operands, options)
         operands, ranks = prepared.operands, prepared.ranks
         norm_plan = plans.with_activation(prepared.plan, options.activation)
-        finished = (norm_plan.native, operands, options, prepared.state)
-        result = _forward(plan, operands.input, weight, bias, measure, finished)
+        finished = (norm_plan.native, operands, options, prepared.state, gate)
+        result = _forward(plan, located or operands.input, weight, bias, measure, finished)
     output, moments, state = result
     assert state is not None
     if ranks is not None:
@@ -108,37 +137,44 @@ def _forward_with_norm(
         return output, moments, leaves, _Norm(norm_plan, state, Closer.ranks, None)
     produced = options.moments is not None and options.moments.requires_grad
     closer = Closer.producer if produced else Closer.stage
-    leaves = (operands.input, options.moments, operands.weight, operands.bias)
-    return output, moments, leaves, _Norm(norm_plan, state, closer, operands.bias)
+    leaves = (None if parts else operands.input, options.moments, operands.weight, operands.bias)
+    return output, moments, leaves, _Norm(norm_plan, state, closer, operands.bias, geometries)
 
 
-def _record(direction: str, plan: Plan, norm: _Norm | None, modules: tuple[object, ...]) -> None:
+def _record(
+    direction: str, plan: Plan, norm: _Norm | None, modules: tuple[object, ...], gate: object
+) -> None:
     """`modules` are the layer before, the stage's own and the layer after."""
     if norm is not None:
         norm.plan.record(direction, norm.state, False, modules[0])
     input, records = plan.op.input, settings.current.records
     assert records is not None
     place = (plan.backend.NAME, input.layout, input.shape)
-    records.append(settings.Record(direction, *place, None, False, modules))
+    extras = {"gated": gate is not None, "parts": len(norm.geometries) if norm else 0}
+    records.append(settings.Record(direction, *place, None, False, modules, **extras))  # type: ignore[arg-type]
 
 
 class MkldnnBnStage(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        input: Tensor,
+        ran: tuple[Plan, _Norm | None, Tensor, Tensor | None],
+        input: Tensor | None,
         input_moments: Tensor | None,
         norm_weight: Tensor | None,
         norm_bias: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        ran: tuple[Plan, _Norm | None, Tensor, Tensor | None],
+        gate: Tensor | None,
+        *parts: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.plan, ctx.norm, output, moments = ran
+        ctx.plan, ctx.norm, output, moments = plan, norm, *_ = ran
         # An output that was not measured may be changed in place, and backward does not read it.
         measured = None if moments is None else output
-        trained = norm_weight is not None and norm_weight.requires_grad
-        ctx.save_for_backward(input, weight, measured, moments, norm_weight if trained else None)
+        if norm is None and plan.backend is copying:  # whose input later code may change
+            input = output
+        trained = norm_weight if norm_weight is not None and norm_weight.requires_grad else None
+        ctx.save_for_backward(input, weight, measured, moments, gate, trained, *parts)
         ctx.set_materialize_grads(False)
         return output, moments
 
@@ -146,30 +182,33 @@ class MkldnnBnStage(torch.autograd.Function):
     @_compat.never_compiled
     def backward(ctx: Any, grad_output: Tensor | None, grad_moments: Tensor | None) -> Gradients:
         if grad_output is None:
-            return (None,) * 7
-        plan, norm, needs = ctx.plan, ctx.norm, ctx.needs_input_grad[:6]
-        saved, incoming = ctx.saved_tensors, (grad_output, grad_moments)
+            return (None,) * len(ctx.needs_input_grad)
+        plan, norm, needs = ctx.plan, ctx.norm, ctx.needs_input_grad[1:8]
+        input, weight, output, moments, gate, _, *parts = saved = ctx.saved_tensors
+        if parts:
+            needs = (any(ctx.needs_input_grad[8:]), *needs[1:])
+        gradients: Any
         if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
-            return (*_differentiable(plan.op, norm, saved, *incoming, needs), None)
-        name, op = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.op
-        rest = (None, Closer.stage, needs) if norm is None else (norm.state, norm.closer, needs)
-        gradients = _compat.profiled(name, plan.native.backward, saved[:4], incoming, *rest)
-        if gradients is None:  # a tensor does not lie as planned
-            input, weight, output, moments, _ = saved
-            output = None if grad_moments is None else conform(output, op.output)
-            if grad_moments is not None:
-                moments = conform_vector(moments, len(grad_moments), torch.float64)
-            fitting = (
-                conform(input, op.input),
-                op.weight and conform(weight, op.weight),
-                output,
-                moments,
-            )
-            incoming = (conform(grad_output, op.output), grad_moments)
-            gradients = _compat.profiled(name, plan.native.backward, fitting, incoming, *rest)
-        if settings.current.records is not None:
-            _record("backward", plan, norm, (None, None, None))
-        return (*gradients, None)
+            gradients = _differentiable(plan.op, norm, saved, grad_output, grad_moments, needs)
+        else:
+            name, op = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.op
+            input = _located(parts, norm.geometries) if parts else input
+            rest = (None, Closer.stage, needs) if norm is None else (norm.state, norm.closer, needs)
+            given = ((input, weight, output, moments, gate), (grad_output, grad_moments))
+            gradients = _compat.profiled(name, plan.native.backward, *given, *rest)
+            if gradients is None:  # a tensor does not lie as planned
+                output = None if grad_moments is None else conform(output, op.output)
+                if grad_moments is not None:
+                    moments = conform_vector(moments, len(grad_moments), torch.float64)
+                    grad_moments = conform_vector(grad_moments, len(grad_moments), torch.float64)
+                fitting = (*_fitting(input, weight, op), output, moments, _fitting_gate(gate, op))
+                incoming = (conform(grad_output, op.output), grad_moments)
+                gradients = _compat.profiled(name, plan.native.backward, fitting, incoming, *rest)
+            if settings.current.records is not None:
+                _record("backward", plan, norm, (None, None, None), gate)
+        if parts:
+            return (None, None, *gradients[1:], *(gradients[0] or [None] * len(parts)))
+        return (None, *gradients)
 
 
 def _differentiable(
@@ -179,9 +218,10 @@ def _differentiable(
     grad_output: Tensor,
     grad_moments: Tensor | None,
     needs: Needs,
-) -> Gradients:
+) -> tuple[Any, ...]:
     """Backward in torch's ops. It gives the input its whole gradient, and the moments none."""
-    input, weight, output, moments, norm_weight = saved
+    input, weight, output, moments, gate, norm_weight, *parts = saved
+    input = torch.cat(parts, 1) if parts else input
     dy, activated = grad_output.float(), input
     if grad_moments is not None:
         shape = (-1, 2, dy.shape[1], *[1] * len(op.size))
@@ -194,13 +234,19 @@ def _differentiable(
             shared.Ranks.check_first_order(grad_output)
         forward = higher_order.Forward(norm.plan, norm.state, Saved(input), norm_weight, norm.bias)
         activated = reference.forward(*higher_order.call_of(forward, input))[0]
-    wanted = (any(needs[:4]), *needs[4:])
-    gradients = op.torch_backward(dy, activated.float(), weight, wanted)
+    if gate is not None:
+        gate = gate.reshape(*input.shape[:2], *[1] * len(op.size))
+    scaled = activated.float() if gate is None else activated.float() * gate
+    wanted = (any(needs[:4]) or needs[6], *needs[4:6])
+    gradients = op.torch_backward(dy, scaled, weight, wanted)
     dx, dw, db = (each if need else None for each, need in zip(gradients, wanted, strict=True))
     if norm is None or dx is None:
-        return dx, None, None, None, dw, db
+        return dx, None, None, None, dw, db, None
+    grad_gate = (dx * activated).sum_to_size(gate.shape).reshape(-1).float() if needs[6] else None
+    dx = dx if gate is None else dx * gate
     dx, *parameters = higher_order.backward(forward, dx, (needs[0], *needs[2:4], False))[:3]
-    return dx, None, *parameters, dw, db
+    shares = dx.split([each.shape[1] for each in parts], 1) if parts and dx is not None else dx
+    return shares, None, *parameters, dw, db, grad_gate
 
 
 _join = _compat.direct_apply(MkldnnBnStage)

@@ -44,7 +44,13 @@ def plan_for(
 
 
 def plan_copy(input: Tensor, as_planar: bool) -> Plan | None:
-    plan = decide(copying, input.shape, input.stride(), as_planar, input.dtype)
+    plan = decide(copying, input.shape, input.stride(), as_planar, input.dtype, False)
+    return plan if isinstance(plan, Plan) else None
+
+
+def plan_snapshot(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Plan | None:
+    """A copy of any size, since its gain lies with those who read it."""
+    plan = decide(copying, shape, strides, False, dtype, True)
     return plan if isinstance(plan, Plan) else None
 
 

@@ -46,7 +46,9 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     if missed := [m for m in norms if hasattr(m, stock_norms.SETTINGS) and m not in seen]:
         records += [r for r in _observe(model, inputs, missed)[0] if r.layer in missed]
     stages: list[Any] = [(r.engine, *r.layer) for r in records if r.is_stage]  # type: ignore[misc]
-    stages = [each for each in stages if each[2] is not None]  # a copy stands for no module
+    # A copy stands for no module. A layer's last reader comes first, and so not a gate's pool.
+    stages = [each for each in reversed(stages) if each[2] is not None]
+    readers: list[Any] = [r for r in records if r.is_stage]
     calls = {r.layer: r for r in reversed(records) if not r.is_stage}
     callers = _caller_obstacles(model)
     rows, convolutions = [], []
@@ -59,6 +61,8 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
             row = _row(name, module, calls.get(module), obstacles.get(module), callers)
             row.stage_after = next((each[0] for each in stages if each[1] is module), None)
             row.stage_before = next((each[0] for each in stages if each[3] is module), None)
+            row.gate = any(r.gated for r in readers if r.layer[0] is module)
+            row.concatenation = any(r.parts for r in readers if r.layer[0] is module)
             row.kind = _kind(module, calls.get(module))
             rows.append(row)
     return Report(tuple(rows), tuple(_suggestions(model, rows)), tuple(convolutions))

@@ -29,6 +29,8 @@ class Row(_Fields):
     kind: str = "batch"  # or "group", "instance", "ghost", "masked", "renorm", "masked renorm"
     stage_before: str | None = None  # the back end of the fused op that makes its input
     stage_after: str | None = None  # and of the one that applies it while reading
+    gate: bool = False  # its output is scaled on the way, as in squeeze-and-excite
+    concatenation: bool = False  # its input is one, and is never built
 
     @property
     def before_depthwise(self) -> bool:
@@ -41,8 +43,9 @@ class Row(_Fields):
     def describe(self) -> str:
         before = self.stage_before and f"{self.stage_before} before"
         after = self.stage_after and f"{self.stage_after} after"
-        parts = (before, "residual" * self.residual, self.activation, after)
-        return " + ".join(filter(None, parts)) or f"no: {self.reason}"
+        parts = ("concatenation" * self.concatenation, before, "residual" * self.residual)
+        steps = (*parts, self.activation, "gate" * self.gate, after)
+        return " + ".join(filter(None, steps)) or f"no: {self.reason}"
 
 
 class ConvolutionRow(NamedTuple):

@@ -15,6 +15,10 @@ Kernels kernels_for(const Image& image, const PreparedNorm& prologue) {
   return simd::select_kernels(Choice{image.dtype, image.planar, activation});
 }
 
+Tensor in_parts(const Image& image, const Parts& parts) {
+  return {image, parts.front().data, false, &parts};
+}
+
 void add(Lookahead& ahead, Region region) {
   if (region.run_bytes == region.stride) region = {region.run, region.stride * region.runs, 0, 1};
   if (ahead.count < Lookahead::kCapacity) ahead.regions[ahead.count++] = region;
@@ -31,11 +35,14 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
       threads(
           threads_for(bytes(stage.input) + bytes(stage.output) + 4 * stage.weights, call.threads)),
       has_prologue(call.prologue.problem != nullptr),
-      input{stage.input, call.input},
+      input(call.parts.empty() ? Tensor{stage.input, call.input}
+                               : in_parts(stage.input, call.parts)),
       stage_(stage),
       output_kernels_(kernels_for(stage.output, call.prologue)),
       prologue_(call.prologue),
-      input_constants_(call.input_segments(), stage.input.channels, kernels.width, kInputConstants),
+      gate_(call.gate),
+      input_constants_(gate_ ? stage.input.batch : call.input_segments(), stage.input.channels,
+                       kernels.width, kInputConstants),
       output_constants_(call.output_segments, stage.output.channels, kernels.width,
                         kOutputConstants),
       input_sums(groups, stage.input.channels, kernels.width, 2),
@@ -53,6 +60,7 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
       set(kScale, own.scale);
       set(kShift, own.shift);
       set(kParameter, prologue_.problem->parameter);
+      set(kGate, gate_ ? read_as<float>(gate_, segment * stage_.input.channels + c) : 1);
     };
     if (has_prologue) input_constants_.fill(worker, fill);
     set_constants(worker);
@@ -75,7 +83,19 @@ const Kernels& Io::kernels_of(const Tensor& tensor) const {
   return tensor.image.planar == input.image.planar ? kernels : output_kernels_;
 }
 
-Strip Io::strip(const Tensor& tensor, Origin origin) const {
+Tensor Io::part_of(const Tensor& tensor, Origin& origin) const {
+  if (!tensor.parts) return tensor;
+  const Index channel = origin.strip * kernels.width;
+  const auto ends_before = [&](const Part& part) { return part.first + part.channels <= channel; };
+  const Part& part = *std::partition_point(tensor.parts->begin(), tensor.parts->end(), ends_before);
+  origin.strip -= part.first / kernels.width;
+  Tensor result{tensor.image, part.data};
+  result.image.channels = part.channels;
+  return result;
+}
+
+Strip Io::strip(const Tensor& whole, Origin origin) const {
+  const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   const Index size = size_of(image.dtype);
   const Index plane = image.height * image.width * size;
@@ -88,7 +108,8 @@ Strip Io::strip(const Tensor& tensor, Origin origin) const {
           image.width * position, tensor.stream};
 }
 
-Place Io::place(const Tensor& tensor, Origin origin, Ring ring) const {
+Place Io::place(const Tensor& whole, Origin origin, Ring ring) const {
+  const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   if (!tensor.data || image.planar || image.dtype != DType::float32 ||
       (origin.strip + 1) * kernels.width > image.channels) {
@@ -115,6 +136,16 @@ void Io::will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows 
                     Index strips) const {
   const Image& image = tensor.image;
   if (!tensor.data || tensor.stream || rows.begin >= rows.end) return;
+  if (tensor.parts) {
+    const Index end = std::min(origin.strip + strips, ceil_div(image.channels, kernels.width));
+    while (origin.strip < end) {
+      Origin within = origin;
+      const Tensor part = part_of(tensor, within);
+      will_touch(ahead, part, within, rows, end - origin.strip);
+      origin.strip += ceil_div(part.image.channels, kernels.width) - within.strip;
+    }
+    return;
+  }
   origin.row += rows.begin;
   const Strip first = strip(tensor, origin);
   const auto start = reinterpret_cast<std::uintptr_t>(first.data);
@@ -197,11 +228,13 @@ void ForwardIo::store_totals(Worker worker) const {
 
 BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
     : Io(stage, call, groups),
-      writes(call.grad_input || call.sums),
-      grad_input(written(stage.input, call.grad_input)),
+      writes(call.grad_input || call.sums || call.grad_gate),
+      grad_input(call.grad_parts.empty() ? written(stage.input, call.grad_input)
+                                         : in_parts(stage.input, call.grad_parts)),
       call_(call),
       grad_output_{stage.output, call.grad_output},
-      output_{stage.output, call.grad_moments ? call.output : nullptr} {}
+      output_{stage.output, call.grad_moments ? call.output : nullptr},
+      gate_sums_(call.grad_gate ? groups : 1, stage.input.channels, kernels.width, 1) {}
 
 void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
   if (!output_.data) return output_kernels_.load(strip(grad_output_, from), rows, to);
@@ -214,7 +247,8 @@ void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare)
   const Place dx = place(grad_input, to, from);
   if (has_prologue) {
     kernels.through_activation(loaded(input, to, rows, spare), from, dx, rows, input_constants(to),
-                               input_sums.of(group, to.strip));
+                               input_sums.of(group, to.strip),
+                               call_.grad_gate ? gate_sums_.of(group, to.strip) : nullptr);
   }
   if (grad_input.data && !(has_prologue && dx.in_tensor)) {
     kernels.store(from, rows, strip(grad_input, to));
@@ -238,6 +272,7 @@ void BackwardIo::add_to_bias(Ring gradient, Rows rows, Index group, Index strip)
 void BackwardIo::set_constants(Worker worker) {
   if (has_prologue) input_sums.clear(worker);
   if (call_.grad_bias) output_sums.clear(worker);
+  if (call_.grad_gate) gate_sums_.clear(worker);
   const auto fill_input = [&](Index segment, Index c, auto set) {
     const Channel own = channel(segment, c);
     set(kCentre, own.coarse_mean());
@@ -268,8 +303,14 @@ void BackwardIo::store_totals(Worker worker) const {
       write_as(call_.grad_bias, c, static_cast<float>(totals[0]));
     });
   }
-  if (!call_.sums) return;
   const Index channels = stage_.input.channels;
+  if (call_.grad_gate) {
+    const auto store = [&](Index sample, Index c, const double* totals) {
+      write_as(call_.grad_gate, sample * channels + c, static_cast<float>(totals[0]));
+    };
+    gate_sums_.for_each_total(worker, stage_.input.batch, store);
+  }
+  if (!call_.sums) return;
   const auto store = [&](Index segment, Index c, const double* totals) {
     const Channel own = channel(segment, c);
     const GradientSums sums = own.recentre(totals[0], totals[kernels.width] / own.unit(),

@@ -30,7 +30,8 @@ struct Origin {
 struct Tensor {
   Image image;
   const void* data;
-  bool stream = false;  // it is written past the cache
+  bool stream = false;           // it is written past the cache
+  const Parts* parts = nullptr;  // where its channels lie, if it is a concatenation
 };
 
 class Io {
@@ -80,8 +81,12 @@ class Io {
   virtual void store_totals(Worker worker) const = 0;
 
   [[nodiscard]] Channel channel(Index segment, Index c) const {
-    return {*prologue_.problem, of_segment(*prologue_.problem, prologue_.operands, segment), c};
+    const Problem& problem = *prologue_.problem;
+    const Index own = segments(problem) > 1 ? segment : 0;  // a gate has one for each sample
+    return {problem, of_segment(problem, prologue_.operands, own), c};
   }
+  // The part that holds a strip. `origin` then counts strips from that part's first.
+  [[nodiscard]] Tensor part_of(const Tensor& tensor, Origin& origin) const;
   [[nodiscard]] Tensor written(const Image& image, void* data) const;
   void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows rows,
                   Index strips) const;
@@ -92,6 +97,7 @@ class Io {
   const Stage& stage_;
   const Kernels output_kernels_;
   const PreparedNorm& prologue_;
+  const void* gate_;
   Constants input_constants_;
   Constants output_constants_;
 
@@ -147,6 +153,7 @@ class BackwardIo final : public Io {
   const Backward& call_;
   const Tensor grad_output_;
   const Tensor output_;
+  const Sums gate_sums_;
 };
 
 // Empties it.

@@ -17,11 +17,12 @@ __attribute__((flatten)) void activate(Place input, Ring activated, Rows rows,
                                        const float* constants) {
   const Normalizer<V> normalize = normalizer(constants);
   const V parameter = at(constants, kParameter);
+  const V gate = at(constants, kGate);
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* from = row_of(input.rows, row);
     float* value = row_of(activated, row);
     for (Index x = 0; x < rows.width; ++x, from += input.step) {
-      store(value + x * kLanes, Act<V>::value(normalize(load<V>(from)), parameter));
+      store(value + x * kLanes, Act<V>::value(normalize(load<V>(from)), parameter) * gate);
     }
   }
 }
@@ -45,11 +46,19 @@ __attribute__((flatten)) void rebuild(Place input, Ring activated, Ring slopes, 
 
 template <template <class> class Act>
 __attribute__((flatten)) void through_activation(Place input, Ring gradients, Place output,
-                                                 Rows rows, const float* constants, double* sums) {
+                                                 Rows rows, const float* constants, double* sums,
+                                                 double* gate_sums) {
   const Normalizer<V> normalize = normalizer(constants);
   const V parameter = at(constants, kParameter);
   const V gain = at(constants, kGain);
   CentredSums<float> found(at(constants, kCentre), at(constants, kUnit));
+  const V gate = at(constants, kGate);
+  V by_gate{};
+  const auto flush = [&] {
+    found.move_sums_to(sums, sums + kLanes);
+    if (gate_sums) Wide<float>::of(by_gate).add_to(gate_sums);
+    by_gate = V{};
+  };
   Index terms = 0;
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* from = row_of(input.rows, row);
@@ -57,13 +66,15 @@ __attribute__((flatten)) void through_activation(Place input, Ring gradients, Pl
     float* to = row_of(output.rows, row);
     for (Index x = 0; x < rows.width; ++x, from += input.step, to += output.step) {
       const V value = load<V>(from);
-      const V g = Act<V>::gradient(normalize(value), at(gradient, x), parameter);
+      const V z = normalize(value);
+      const V g = Act<V>::gradient(z, at(gradient, x) * gate, parameter);
+      if (gate_sums) by_gate = multiply_add(at(gradient, x), Act<V>::value(z, parameter), by_gate);
       found.add(g, value);
       put(output, to, g * gain);
-      if (++terms % kMaxFloatTerms == 0) found.move_sums_to(sums, sums + kLanes);
+      if (++terms % kMaxFloatTerms == 0) flush();
     }
   }
-  found.move_sums_to(sums, sums + kLanes);
+  flush();
 }
 
 template <class T>

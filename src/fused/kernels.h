@@ -66,6 +66,7 @@ enum InputConstant : std::uint8_t {
   kScale,
   kShift,
   kParameter,
+  kGate,
   kCentre,
   kUnit,
   kGain,
@@ -87,14 +88,14 @@ struct Kernels {
   void (*load)(const Strip&, Rows, Ring to);
   void (*store)(Ring from, Rows, const Strip&);
 
-  // a = activation((x - mean) * scale + shift)
+  // a = activation((x - mean) * scale + shift) * gate
   void (*activate)(Place x, Ring a, Rows, const float* constants);
-  // The same, and the activation's derivative into `slopes`.
+  // The same without a gate, and the activation's derivative into `slopes`.
   void (*rebuild)(Place x, Ring a, Ring slopes, Rows, const float* constants);
   // Takes a's gradient back through the activation to g. It sums g and g * (x - centre) * unit,
-  // and writes g * gain.
+  // and writes g * gain. Unless `gate_sums` is null, it sums the gate's gradient too.
   void (*through_activation)(Place x, Ring grad_a, Place to, Rows, const float* constants,
-                             double* sums);
+                             double* sums, double* gate_sums);
 
   // y = value + bias. Unless `sums` is null, it sums y and y^2, with y as `store` rounds it.
   void (*finish)(Ring values, Place y, Rows, const float* constants, double* sums);

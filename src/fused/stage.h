@@ -29,13 +29,23 @@ static constexpr Index groups_per_sample(Index groups, Index batch, Index most) 
   return batch * (ceil_div(groups, batch) < most ? ceil_div(groups, batch) : most);
 }
 
+// Some channels of a concatenation that is never built. They lie in a tensor of their own.
+struct Part {
+  Index first;  // a multiple of every vector's width
+  Index channels;
+  const void* data;
+};
+using Parts = std::vector<Part>;
+
 // Optional memory is null. The weight, the bias and their gradients are float32. Moments are
 // the count, and then for each segment the means and the biased variances. A segment is the whole
 // batch or one sample.
 struct Operands {
   const void* input = nullptr;
+  Parts parts;  // of the input, if it is a concatenation. `input` is then the first one's data
   const void* weight = nullptr;
-  PreparedNorm prologue;  // there is none unless it has a problem
+  PreparedNorm prologue;       // there is none unless it has a problem
+  const void* gate = nullptr;  // float32 [batch, channels], which scales the prologue's result
   Index output_segments = 1;
   int threads = 1;
 
@@ -43,7 +53,9 @@ struct Operands {
     return prologue.problem ? segments(*prologue.problem) : 1;
   }
   // If so, no sum may span two samples.
-  [[nodiscard]] bool per_sample() const { return input_segments() > 1 || output_segments > 1; }
+  [[nodiscard]] bool per_sample() const {
+    return gate || input_segments() > 1 || output_segments > 1;
+  }
 };
 
 struct Forward : Operands {
@@ -61,9 +73,11 @@ struct Backward : Operands {
 
   void* grad_weight = nullptr;
   void* grad_bias = nullptr;
+  void* grad_gate = nullptr;
   // With a prologue this takes g, the gradient behind the activation, times the norm's scale if
   // `scaled`. What reaches the input through the batch's statistics is left to the caller.
   void* grad_input = nullptr;
+  Parts grad_parts;
   bool scaled = false;
   double* sums = nullptr;  // [segments, 2, channels]: sum(g), sum(g * (x - mean))
 };

@@ -50,12 +50,18 @@ void store_moments_gradient(const PreparedNorm& norm, const NormState& state, co
   }
 }
 
+// The parts of a concatenation, each with how it must lie.
+using PartList = std::vector<std::pair<const TensorSpec*, py::object>>;
+
+constexpr std::size_t kGradients = 7;
+
 struct StagePlan {
   std::shared_ptr<const fused::Stage> stage;
   TensorSpec input;
   TensorSpec output;
   TensorSpec weight;
   TensorSpec bias;
+  TensorSpec gate;
   // Those of the whole batch, and those of each sample.
   std::array<TensorSpec, 2> input_moments;
   std::array<TensorSpec, 2> moments;
@@ -68,13 +74,36 @@ struct StagePlan {
     };
     if (input.nbytes() != bytes(stage->input) || output.nbytes() != bytes(stage->output) ||
         weight.nbytes() != stage->weights * 4 || bias.nbytes() != stage->output.channels * 4 ||
-        !fit(input_moments, stage->input) || !fit(moments, stage->output)) {
+        gate.nbytes() != samples * stage->input.channels * 4 || !fit(input_moments, stage->input) ||
+        !fit(moments, stage->output)) {
       throw py::value_error("the tensors of a plan must have the sizes of its stage");
     }
   }
 
   [[nodiscard]] bool lacks_weight(const fused::Operands& call) const {
     return stage->weights > 0 && !call.weight;
+  }
+
+  // `x` is a tensor, or a PartList, which is returned.
+  PartList find_input(Finder& find, py::handle x, fused::Operands& call) const {
+    if (!py::isinstance<py::list>(x)) {
+      call.input = find(input, x);
+      return {};
+    }
+    constexpr Index kWidestVector = 16;
+    auto parts = x.cast<PartList>();
+    const Index channel_bytes = input.nbytes() / stage->input.channels;
+    Index first = 0;
+    for (const auto& [spec, tensor] : parts) {
+      if (!spec || first % kWidestVector != 0 || spec->nbytes() == 0 || tensor.is_none()) break;
+      call.parts.push_back({first, spec->nbytes() / channel_bytes, find(*spec, tensor)});
+      first += call.parts.back().channels;
+    }
+    if (first != stage->input.channels || call.parts.size() != parts.size()) {
+      throw py::value_error("the parts do not make up the input");
+    }
+    call.input = call.parts.front().data;
+    return parts;
   }
 
   void lend(NormState& state, fused::Operands& call) const {
@@ -88,13 +117,15 @@ struct StagePlan {
   }
 
   // `measure` is 0, 1 for the batch's moments, or 2 for each sample's. `norm`, unless None, is the
-  // prologue: (plan, operands, options, state). Without a state, this call prepares one. Returns
-  // (output, moments, state), or None, having changed nothing, if a tensor does not lie as planned.
+  // prologue: (plan, operands, options, state, gate). Without a state, this call prepares one.
+  // Returns (output, moments, state), or None, having changed nothing, if a tensor does not lie as
+  // planned.
   [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, Index measure,
                                    const std::optional<py::tuple>& norm) const {
     fused::Forward call;
     Finder find;
-    call.input = find(input, x);
+    find_input(find, x, call);
+    if (norm) call.gate = find(gate, (*norm)[4]);
     call.weight = find(weight, w);
     call.bias = find(bias, b);
     if (!find.found || !call.input || lacks_weight(call)) return py::none();
@@ -119,15 +150,18 @@ struct StagePlan {
     return py::make_tuple(result.tensor, row.tensor, state);
   }
 
-  // `saved` is (input, weight, output, moments), and `incoming` the gradients of the last two.
-  // Returns those that `needs` asks for: of the input, its moments, the norm's weight and bias, and
-  // the stage's. With Closer::ranks, the norm's sums stand in for the moments' gradient.
-  [[nodiscard]] py::object backward(const std::array<py::object, 4>& saved,
+  // `saved` is (input, weight, output, moments, gate), and `incoming` the gradients of the output
+  // and the moments. Returns those that `needs` asks for: of the input, its moments, the norm's
+  // weight and bias, the stage's, and the gate. That of a concatenation is a list. With
+  // Closer::ranks, the norm's sums stand in for the moments' gradient.
+  [[nodiscard]] py::object backward(const std::array<py::object, 5>& saved,
                                     const std::array<py::object, 2>& incoming, NormState* state,
-                                    Closer closer, const std::array<bool, 6>& needs) const {
+                                    Closer closer,
+                                    const std::array<bool, kGradients>& needs) const {
     fused::Backward call;
     Finder find;
-    call.input = find(input, saved[0]);
+    const PartList parts = find_input(find, saved[0], call);
+    if (state) call.gate = find(gate, saved[4]);
     call.weight = find(weight, saved[1]);
     call.grad_output = find(output, incoming[0]);
     if (!incoming[1].is_none()) {
@@ -142,12 +176,16 @@ struct StagePlan {
 
     const TensorSpec* vector = state ? &state->plan().vector : nullptr;
     const TensorSpec* row = state ? &input_moments[segments(state->plan().problem) > 1] : nullptr;
-    const std::array<const TensorSpec*, 6> specs{&input, row, vector, vector, &weight, &bias};
-    std::array<NewTensor, 6> made;
+    const std::array<const TensorSpec*, kGradients> specs{
+        parts.empty() ? &input : nullptr, row, vector, vector, &weight, &bias,
+        call.gate ? &gate : nullptr};
+    std::array<NewTensor, kGradients> made;
     for (std::size_t i = 0; i < specs.size(); ++i) {
       if (needs[i] && specs[i]) made[i] = specs[i]->make();
     }
+    if (needs[0] && !parts.empty()) made[0] = make_parts(parts, call);
     call.grad_input = made[0].data;
+    call.grad_gate = made[6].data;
     call.grad_weight = made[4].data;
     call.grad_bias = made[5].data;
     call.threads = torch_threads();
@@ -165,10 +203,28 @@ struct StagePlan {
     return std::move(results);
   }
 
+  static NewTensor make_parts(const PartList& parts, fused::Backward& call) {
+    NewTensor result;
+    py::list tensors;
+    call.grad_parts = call.parts;
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      const NewTensor part = parts[i].first->make();
+      tensors.append(part.tensor);
+      call.grad_parts[i].data = part.data;
+      if (i == 0) result.data = part.data;
+    }
+    result.tensor = std::move(tensors);
+    return result;
+  }
+
   void run_with_norm(fused::Backward& call, NormState& state, Closer closer,
-                     const std::array<NewTensor, 6>& made) const {
+                     const std::array<NewTensor, kGradients>& made) const {
     const Problem& problem = state.plan().problem;
     const bool constant = problem.source == Source::running;
+    const bool finishes = call.grad_input && !constant && closer == Closer::stage;
+    if (finishes && !call.parts.empty()) {
+      throw std::invalid_argument("a concatenation's gradient is finished by its parts");
+    }
     std::vector<double> sums(2 * segments(problem) * state.channels());
     const bool needs_sums =
         (made[0].data && !constant) || made[1].data || made[2].data || made[3].data;
@@ -183,7 +239,7 @@ struct StagePlan {
     } else if (row) {
       store_moments_gradient(call.prologue, state, sums.data(), row);
     }
-    if (call.grad_input && !constant && closer == Closer::stage) {
+    if (finishes) {
       finish_gradient(call.prologue, call.input, sums.data(), call.grad_input);
     }
   }
@@ -233,13 +289,14 @@ void bind_stages(py::module_& module) {
       .value("producer", Closer::producer)
       .value("ranks", Closer::ranks);
   py::class_<StagePlan>(module, "StagePlan")
-      .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias,
+      .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias, Spec gate,
                        Specs input_moments, Specs moments, Index samples) {
              StagePlan plan{std::move(stage),
                             input,
                             output,
                             weight,
                             bias,
+                            gate,
                             {input_moments.first, input_moments.second},
                             {moments.first, moments.second},
                             samples};
@@ -247,7 +304,7 @@ void bind_stages(py::module_& module) {
              return plan;
            }),
            "stage"_a.none(false), py::kw_only(), "input"_a, "output"_a, "weight"_a, "bias"_a,
-           "input_moments"_a, "moments"_a, "samples"_a)
+           "gate"_a, "input_moments"_a, "moments"_a, "samples"_a)
       .def("forward", &StagePlan::forward)
       .def("backward", &StagePlan::backward);
 }

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._fusion import squeeze
 
 HEAD = """
 import torch
@@ -33,9 +32,10 @@ class Squeeze(nn.Module):
     def __init__(self):
         super().__init__()
         self.bn, self.pool = nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1)
+        self.sigmoid = nn.Sigmoid()
     def forward(self, x):
         x = F.silu(self.bn(x))
-        return x * self.pool(x).sigmoid()
+        return x * self.sigmoid(self.pool(x))
 
 class Base(nn.Module):
     def __init__(self, child=None):
@@ -198,10 +198,6 @@ def expected_of(stock, x, grad):
 def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch, any_size):
     monkeypatch.setattr(F, "batch_norm", batch_norm)
     tolerance, seen = "model" if dtype == torch.float64 else "float32_model", Counter()
-    divided_sum = squeeze._divided_sum
-    monkeypatch.setattr(
-        squeeze, "_divided_sum", lambda *a, **k: seen.update(["squeeze"]) or divided_sum(*a, **k)
-    )
     for seed in range(batch * 30, batch * 30 + 30):
         (path := tmp_path / f"random_{seed}.py").write_text(Writer(seed).source())
         written, x = load_module(path), images().float().double()
@@ -216,7 +212,8 @@ def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch, 
             seen.update(
                 {r.engine for r in records} | {"activation" for r in records if r.activation}
             )
+            seen["squeeze"] += any(r.gated for r in records)
     assert min(seen["activation"], seen["differentiated"]) >= 10
-    assert seen["squeeze"] >= 3
+    assert (seen["squeeze"] >= 3) == (dtype == torch.float32)
     for stage in ("depthwise", "winograd", "pointwise"):
         assert (seen[stage] >= 10) == (dtype == torch.float32)

@@ -1,217 +1,221 @@
-"""The mean of a squeeze-and-excite block runs as a sum, and nothing else changes."""
+"""Squeeze-and-excite: the mean and the product both read the norm's input, and not its output."""
 
 import copy
-import weakref
 
 import pytest
 import torch
+from chains import LAYOUTS, Gated, check, pair, stages_in, step
 from helpers import assert_close
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+
+pytestmark = pytest.mark.usefixtures("any_size")
+SHAPE = (4, 20, 7, 5)
 
 
-class Gate(nn.Module):
-    def __init__(self, size=1):
-        super().__init__()
-        self.pool, self.conv = nn.AdaptiveAvgPool2d(size), nn.Conv2d(8, 8, size)
-
-    def squeeze(self, x):
-        return self.conv(self.pool(x)).sigmoid()
-
+class InOneLine(Gated):
     def forward(self, x):
-        scale = self.squeeze(x)
-        return scale * x
+        return x * torch.sigmoid(self.conv(self.pool(x)))
 
 
-class InOneLine(Gate):
+class ByHelper(Gated):
     def forward(self, x):
-        return x * self.conv(self.pool(x))
+        return x * self.excite(x)
 
 
-class ByMethod(Gate):
+class ByMethod(Gated):
     def forward(self, x):
         mean = x.mean((2, 3), keepdim=True)
+        self.strides = mean.stride()
         return x * self.conv(mean)
 
 
-class ByKeyword(Gate):
+class ByKeyword(Gated):
     def forward(self, x):
         mean = x.mean(dim=[-1, -2])
+        self.strides = mean.stride()
         return x * self.conv(mean[..., None, None])
 
 
-class ByFunction(Gate):
-    def forward(self, x):
-        mean = torch.mean(x, 1, True)
-        return x * mean
-
-
-class ByPool(Gate):
+class ByFunction(Gated):
     def forward(self, x):
         mean = F.adaptive_avg_pool2d(x, output_size=(1, 1))
+        self.strides = mean.stride()
         return self.conv(mean) * x
 
 
-class InAnotherDtype(Gate):
+def model_with(gate, *rest, norm=nn.BatchNorm2d):
+    first = nn.Conv2d(20, 20, 2, padding=1, bias=False)
+    return nn.Sequential(first, norm(20), nn.SiLU(), gate(20), *rest)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("gate", [Gated, InOneLine, ByHelper, ByMethod, ByKeyword, ByFunction])
+def test_every_way_to_write_it(gate, layout):
+    ours, stock, x = pair(model_with(gate, nn.Conv2d(20, 8, 1)), SHAPE, layout)
+    check(ours, stock, x, "pooling", "pointwise")
+    assert getattr(ours[3], "strides", None) == getattr(stock[3], "strides", None)
+    (row,) = mkldnn_bn.explain(ours, x)
+    assert row.describe() == "silu + gate + pointwise after"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "norm",
+    [nn.BatchNorm2d, lambda c: nn.GroupNorm(4, c), lambda c: nn.InstanceNorm2d(c, affine=True)],
+)
+def test_product_that_no_stage_reads_is_written_in_one_pass(norm, layout):
+    check(*pair(model_with(Gated, nn.Tanh(), norm=norm), SHAPE, layout), "pooling", "copy")
+
+
+class ByMaximum(Gated):
     def forward(self, x):
-        mean = x.mean((2, 3), keepdim=True, dtype=torch.float64)
-        return x * mean.float()
+        return x * x.amax((2, 3), keepdim=True)
 
 
-class ByMaximum(Gate):
+class OverChannels(Gated):
     def forward(self, x):
-        peak = x.amax((2, 3), keepdim=True)
-        return x * peak
+        return x * x.mean(1, True)
 
 
-def pair(gate, **options):
-    """Both have our layer, so that they differ in the gate alone."""
-    model = nn.Sequential(nn.BatchNorm2d(8), gate).to(**options)
-    return mkldnn_bn.convert(copy.deepcopy(model)), mkldnn_bn.convert(model, fuse=False)
+class InAnotherDtype(Gated):
+    def forward(self, x):
+        return x * x.mean((2, 3), keepdim=True, dtype=torch.float64).to(x.dtype)
 
 
-def run(model, x):
-    """The results of a step with a second derivative, and how many means it differentiated."""
-    x = x.clone().requires_grad_()
-    with torch.profiler.profile() as profile:
-        y = model(x)
-        (first,) = torch.autograd.grad(y.square().sum(), x, retain_graph=True)
-    (again,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-    (second,) = torch.autograd.grad(again.square().sum(), x)
-    return [y, first], second, sum(e.name.startswith("MeanBackward") for e in profile.events())
+class UsedAgain(Gated):
+    def forward(self, x):
+        return x * self.excite(x) + x
 
 
-def assert_alike(models, x):
-    (ours, our_second, means), (stock, second, stocks_means) = (run(m, x) for m in models)
-    for got, expected in zip(ours, stock, strict=True):
-        assert torch.equal(got, expected)
-        assert got.stride() == expected.stride()
-    assert_close(our_second, second, "float64" if x.dtype == torch.float64 else "stock")
-    return stocks_means - means
+class Aliased(Gated):
+    def same(self, x):
+        return x
+
+    def forward(self, x):
+        other = self.same(x)
+        return x * self.excite(x) + other
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("cls", [Gate, InOneLine, ByMethod, ByKeyword, ByFunction, ByPool])
-def test_the_mean_is_replaced_and_results_keep_their_bits(cls, memory_format, dtype):
-    x = torch.randn(4, 8, 7, 5, dtype=dtype).contiguous(memory_format=memory_format)
-    assert assert_alike(pair(cls(), dtype=dtype, memory_format=memory_format), x) == 1
+class ChangedInPlace(Gated):
+    def forward(self, x):
+        scale = self.excite(x)
+        x.add_(1)
+        return x * scale
 
 
-@pytest.mark.parametrize("make", [lambda: Gate(2), InAnotherDtype, ByMaximum])
-def test_other_reductions_run_as_written(make):
-    assert assert_alike(pair(make()), torch.randn(4, 8, 7, 5)) == 0
+class ChangedWhileLent(Gated):
+    def spoil(self, x):
+        scale = self.excite(x)
+        x *= 2
+        return scale
+
+    def forward(self, x):
+        return x * self.spoil(x)
+
+
+class ThenActivated(Gated):
+    def forward(self, x):
+        return F.elu(x * self.excite(x) * self.conv.bias.view(1, -1, 1, 1)) + 1
+
+
+class Twice(Gated):
+    def forward(self, x):
+        scale = self.excite(x)
+        x = x * scale
+        return x * self.excite(x)
+
+
+class GateWithoutGradient(Gated):
+    def forward(self, x):
+        with torch.no_grad():
+            scale = self.excite(x)
+        return x * scale * self.conv(scale)
+
+
+class WithMean(Gated):
+    def forward(self, x):
+        mean = self.pool(x)
+        return x * self.conv(mean) + mean
+
+
+OTHERS = [UsedAgain, Aliased, ChangedInPlace, ChangedWhileLent, ThenActivated, Twice]
+OTHERS += [GateWithoutGradient, WithMean, ByMaximum, OverChannels, InAnotherDtype]
+
+
+def assert_alike(ours, stock, x):
+    with recording() as records:
+        actual = ours(x)
+    expected = stock(x.double())
+    assert_close(actual, expected, "simd")
+    weights = torch.randn(actual.shape)
+    actual.backward(weights)
+    expected.backward(weights.double())
+    for (name, got), wanted in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        if wanted.grad is not None:
+            assert_close(got.grad, wanted.grad, "simd", name)
+    return [name for name, _ in stages_in(records)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("gate", OTHERS)
+def test_other_uses_see_stocks_values(gate, layout):
+    assert_alike(*pair(model_with(gate, nn.Conv2d(20, 8, 1)), SHAPE, layout))
+
+
+def test_gate_changed_after_the_product_does_not_reach_it():
+    class Spoiling(Gated):
+        def forward(self, x):
+            scale = self.excite(x)
+            product = x * scale
+            scale.zero_()
+            return product
+
+    ours, stock, x = pair(model_with(Spoiling, nn.Conv2d(20, 8, 1)), SHAPE)
+    with torch.no_grad():
+        assert_close(ours(x), stock(x.double()), "simd")
+
+
+def test_nothing_of_the_images_size_is_saved_but_the_norms_input():
+    ours, _, x = pair(model_with(Gated, nn.Conv2d(20, 8, 1)), SHAPE)
+    saved = set()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.add(t.data_ptr() * (t.shape == (4, 20, 8, 6))) or t, lambda t: t
+    ):
+        ours(x)
+    assert len(saved - {0}) == 1
 
 
 def test_a_hook_on_the_pool_runs():
-    models, seen = pair(Gate()), []
-    models[0][1].pool.register_forward_hook(lambda *_: seen.append(1))
-    assert assert_alike(models, torch.randn(4, 8, 7, 5)) == 0
-    assert seen == [1]
+    ours, stock, x = pair(model_with(Gated), SHAPE)
+    seen = []
+    ours[3].pool.register_forward_hook(lambda _, args, output: seen.append(args[0].shape))
+    assert assert_alike(ours, stock, x) == []
+    assert seen == [(4, 20, 8, 6)]
 
 
 def test_a_replaced_pool_runs(monkeypatch):
-    models = pair(Gate())
+    models = pair(model_with(Gated), SHAPE)
     monkeypatch.setattr(F, "adaptive_avg_pool2d", F.adaptive_max_pool2d)
-    assert assert_alike(models, torch.randn(4, 8, 7, 5)) == 0
+    assert assert_alike(*models) == []
 
 
-def test_bfloat16_keeps_torchs_mean():
-    x = torch.randn(4, 8, 7, 5, dtype=torch.bfloat16, requires_grad=True)
-    ours, stock = pair(Gate(), dtype=torch.bfloat16)
-    assert torch.equal(ours(x), stock(x))
+def test_other_dtypes_keep_torchs_ops():
+    stock = model_with(Gated).double()
+    ours, x = mkldnn_bn.convert(copy.deepcopy(stock)), torch.randn(SHAPE).double()
+    actual = step(ours, x)
+    for name, expected in step(stock, x).items():
+        assert_close(actual[name], expected, "model", name)
 
 
-def test_a_checkpoint_runs_it_the_same_way_twice():
-    class Outer(nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner = inner
-
-        def forward(self, x):
-            return checkpoint(self.inner, x, use_reentrant=False)
-
-    assert assert_alike([Outer(model) for model in pair(Gate())], torch.randn(4, 8, 7, 5)) == 1
-
-
-class WithMean(Gate):
-    def forward(self, x):
-        mean = self.pool(x)
-        return x * self.conv(mean), mean
-
-
-class MeanLast(Gate):
-    def forward(self, x):
-        doubled = x * 2
-        mean = self.pool(x)
-        return doubled + mean + x.shape[0], mean
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("cls", [WithMean, MeanLast])
-def test_the_gradient_has_stocks_strides_whichever_result_is_used(cls, memory_format):
-    x, seen = torch.randn(4, 8, 7, 5).contiguous(memory_format=memory_format), []
-
-    def watch(module, inputs, output):
-        output.register_hook(seen.append)
-
-    for model in pair(cls()):
-        model[0].register_forward_hook(watch)
-        outputs = model(x)
-        for index in (1, 0, 1):
-            outputs[index].square().sum().backward(retain_graph=True)
-    for got, expected in zip(seen[:3], seen[3:], strict=True):
-        assert torch.equal(got, expected)
-        assert got.stride() == expected.stride()
-
-
-def test_the_products_gradient_spares_writing_out_the_means():
-    loss = pair(Gate())[0](torch.randn(4, 8, 7, 5)).sum()
-    with torch.profiler.profile(record_shapes=True) as profile:
-        loss.backward()
-    divided = [e.input_shapes[0] for e in profile.events() if e.name == "aten::div"]
-    assert divided == [[4, 8, 1, 1]]
-
-
-class ByTensorMethods(Gate):
-    def forward(self, x):
-        scale = self.conv(self.pool(x))
-        scale = scale.expand_as(x)
-        return x * x.maximum(scale)
-
-
-def test_tensor_methods_compile_whole():
-    (ours, stock), x = pair(ByTensorMethods()), torch.randn(4, 8, 7, 5)
-    assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), stock(x), "stock")
-
-
-def test_other_arguments_are_not_formatted(monkeypatch):
-    models, formatted = pair(ByTensorMethods()), []
-    monkeypatch.setattr(torch.Tensor, "__repr__", lambda _: formatted.append(1) or "")
-    assert assert_alike(models, torch.randn(4, 8, 7, 5)) == 1
-    assert not formatted
-
-
-def test_a_factor_is_not_kept_alive():
-    references, alive = [], []
-
-    class Doubling(Gate):
-        def forward(self, x):
-            references.append(weakref.ref(x))
-            return x * 2 + x.tanh() + x
-
-    class Probe(nn.Module):
-        def forward(self, x):
-            alive.append(references[0]() is not None)
-            return x
-
-    model = nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), Doubling(), nn.Tanh(), Probe())
-    mkldnn_bn.convert(model)(torch.randn(4, 8, 7, 5))
-    assert alive == [False]
+@pytest.mark.parametrize("gate", [Gated, InOneLine, ByHelper, ByKeyword, ByMaximum])
+def test_it_compiles_whole(gate):
+    ours, stock, x = pair(model_with(gate), SHAPE)
+    assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), stock(x.double()), "simd")
 
 
 def test_a_mode_entered_in_forward_sees_the_mean():
@@ -222,11 +226,12 @@ def test_a_mode_entered_in_forward_sees_the_mean():
             seen.append(function.__name__)
             return function(*args, **(kwargs or {}))
 
-    class Watched(Gate):
+    class Watched(Gated):
         def forward(self, x):
             with Watching():
                 mean = x.mean((2, 3), keepdim=True)
             return x * mean
 
-    pair(Watched())[0](torch.randn(4, 8, 7, 5))
+    ours, _, x = pair(model_with(Watched), SHAPE)
+    ours(x)
     assert seen == ["mean"]

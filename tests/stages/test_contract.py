@@ -5,7 +5,20 @@ import itertools
 
 import pytest
 import torch
-from chains import LAYOUTS, STAGES, around, chain, check, pair, penalty, stages_in, step
+from chains import (
+    LAYOUTS,
+    STAGES,
+    Concatenating,
+    Gated,
+    around,
+    chain,
+    check,
+    in_mode,
+    pair,
+    penalty,
+    stages_in,
+    step,
+)
 from helpers import assert_close, error
 from torch import nn
 from torch.nn import functional as F
@@ -86,7 +99,7 @@ def test_large_image_with_a_large_mean_has_the_same_bits_on_any_thread_count(sta
         torch.set_num_threads(threads)
         results.append(step(copy.deepcopy(ours), x))
     torch.set_num_threads(2)
-    for name, value in check(ours, stock, x, stage, stage).items():
+    for name, value in check(ours, stock, x, stage, stage)[0].items():
         assert all(torch.equal(value, each[name]) for each in results), name
 
 
@@ -262,3 +275,91 @@ def test_autocast_is_no_further_from_float64_than_stock(isa, convolution, layout
 def test_nchw_input_meets_a_channels_last_weight(isa, convolution):
     ours, stock, x = pair(chain(convolution, 19), (3, 19, 21, 18))
     check(ours, stock, x.contiguous(), convolution)
+
+
+def gated(stage, channels):
+    """After an op that keeps channels apart, a norm would cancel most of the gate's gradient."""
+    model = chain(stage, channels, after=stage in ("winograd", "pointwise"))
+    model.insert(2, Gated(channels))
+    return model
+
+
+def concatenating(stage, channels):
+    return Concatenating(chain(stage, channels))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval", "frozen"])
+def test_gate_scales_the_input_on_its_way_in(isa, stage, layout, mode):
+    for shape in SHAPES:
+        model = in_mode(gated(stage, shape[1]), mode)
+        _, records = check(*pair(model, shape, layout), "pooling", stage)
+        assert [r.engine for r in records if r.gated] == [stage, stage]
+
+
+@pytest.mark.parametrize("mode", ["train", "eval", "frozen"])
+def test_concatenation_is_read_in_parts(isa, stage, layout, mode):
+    for shape in [(3, 53, 9, 11), (2, 80, 7, 7), (1, 64, 30, 131)]:
+        model = in_mode(concatenating(stage, shape[1]), mode)
+        copies = ["copy"] * 3 * (mode == "train")
+        _, records = check(*pair(model, shape, layout), *copies, stage)
+        assert [(r.engine, r.parts) for r in records if r.parts] == [(stage, 3)] * 2
+
+
+@pytest.mark.parametrize("make", [gated, concatenating])
+def test_gates_and_parts_have_the_same_bits_on_any_thread_count(stage, layout, make):
+    ours, _, x = pair(make(stage, 53), (3, 53, 40, 37), layout, mean=100)
+    if make is gated:
+        ours[2].conv = nn.Identity()  # it is torch's, whose bits depend on the threads
+    results = []
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        results.append(step(copy.deepcopy(ours), x))
+    assert all(
+        torch.equal(each[name], value) for each in results[1:] for name, value in results[0].items()
+    )
+
+
+def with_other_strides(model, x):
+    def transposed(tensor):
+        return (
+            tensor.mT.contiguous().mT
+            if tensor.dim() == 4
+            else tensor.repeat_interleave(2)[::2].view(tensor.shape)
+        )
+
+    with torch.autograd.graph.saved_tensors_hooks(transposed, lambda tensor: tensor):
+        return model(x)
+
+
+@pytest.mark.parametrize("make", [gated, concatenating])
+@pytest.mark.parametrize(
+    "call",
+    [penalty, with_other_strides, lambda model, x: checkpoint(model, x, use_reentrant=False)],
+)
+def test_gates_and_parts_differentiate_in_other_ways(stage, layout, make, call):
+    ours, stock, x = pair(make(stage, 53), (3, 53, 9, 11), layout)
+    with recording() as records:
+        actual = step(ours, x, lambda x: call(ours, x))
+    assert any(r.gated or r.parts for r in records)
+    for name, expected in step(stock, x.double(), lambda x: call(stock, x)).items():
+        assert_close(actual[name], expected, "simd", name)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_ghost_batches_on_both_sides(stage, layout, size):
+    ours, stock, x = pair(chain(stage, 20), (7, 20, 9, 11), layout, ghost_batch_size=size)
+    mkldnn_bn.convert(stock, fuse=False, ghost_batch_size=size)
+    actual = step(ours, x)
+    for name, expected in step(stock, x.double()).items():
+        assert_close(actual[name], expected, "simd", name)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_renormalised_layers_on_both_sides(stage, layout, training):
+    model = chain(stage, 20)
+    for index in (0, 3):
+        model[index] = mkldnn_bn.BatchNorm2d(model[index].num_features, renorm=(3, 5))
+    ours, stock, x = pair(model.train(training), (7, 20, 9, 11), layout)
+    actual = step(ours, x)
+    for name, expected in step(stock, x.double()).items():
+        assert_close(actual[name], expected, "simd", name)

@@ -88,7 +88,7 @@ def test_very_wide_image_stays_with_torch():
 def test_gradient_of_an_nchw_chain_can_be_viewed():
     first, last = (nn.Conv2d(*channels, 1, bias=False) for channels in ((8, 32), (32, 8)))
     ours, stock, x = pair(nn.Sequential(first, *around(conv(32)), last), (4, 8, 64, 64), LAYOUTS[0])
-    assert check(ours, stock, x, "pointwise", "depthwise", "pointwise")["input"].is_contiguous()
+    assert check(ours, stock, x, "pointwise", "depthwise", "pointwise")[0]["input"].is_contiguous()
 
 
 @pytest.mark.parametrize("threads", [8, 56, 128])

@@ -36,6 +36,41 @@ def chain(stage, channels, bias=False, **options):
     return around(STAGES[stage](channels, bias=bias), **options)
 
 
+class Gated(nn.Module):
+    """Squeeze-and-excite, as torchvision writes it."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.pool, self.conv = nn.AdaptiveAvgPool2d(1), nn.Conv2d(channels, channels, 1)
+        self.sigmoid = nn.Sigmoid()
+
+    def excite(self, x):
+        return self.sigmoid(self.conv(self.pool(x)))
+
+    def forward(self, x):
+        scale = self.excite(x)
+        return scale * x
+
+
+class Concatenating(nn.Module):
+    """Gives a model its input in parts, of 16, 32 and the remaining channels."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        parts = [part * 2 for part in x.tensor_split([16, 48], 1)]
+        return self.model(torch.cat(parts, 1))
+
+
+def in_mode(model, mode):
+    for module in model.train(mode == "train").modules():
+        if mode == "frozen" and isinstance(module, nn.BatchNorm2d):
+            module.requires_grad_(False)
+    return model
+
+
 def step(model, x, call=None):
     x = x.detach().requires_grad_()
     output = (call or model)(x)
@@ -78,7 +113,7 @@ def check(ours, stock, x, *stages):
     for name in ("output", "input"):
         strides = zip(actual[name].shape, actual[name].stride(), theirs[name].stride(), strict=True)
         assert all(length == 1 or a == b for length, a, b in strides), name
-    return actual
+    return actual, records
 
 
 def shares(module, shape, layout, threads, backward):

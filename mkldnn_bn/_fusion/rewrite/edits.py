@@ -156,8 +156,7 @@ class _Editor:
     def _read(self, node: ast.Name, last: bool) -> ast.expr:
         if last or node.id not in self._flow.variables:
             return node
-        again = node.id in self._flow.factors and node not in self._flow.last_reads
-        return _context("factor", node) if again else _force(node, self._flow.fate(node))
+        return _force(node, self._flow.fate(node))
 
     def _lazy(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""
@@ -172,14 +171,30 @@ class _Editor:
             case ast.BinOp(op=ast.Add()):
                 function = _path(RUNTIME, "operator", "add")
                 result = _context("add", function, self._lazy(node.left), self._lazy(node.right))
+            case ast.BinOp(op=ast.Mult()) if self._has_factor(node):
+                operands = (node.left, node.right)
+                edited = [(self._lazy if type(n) is ast.Name else self._value)(n) for n in operands]
+                result = _context("multiply", *edited)
+            case ast.Call(func=ast.Attribute(value=owner, attr="mean")) if self._flow.lent(
+                owner, node
+            ):
+                result = self._consume("mean", node, [owner], node.args)
             case ast.Call() if kind := self._flow.consumer(node):
                 result = self._consumer(kind, node)
             case _:
                 return self._value(node)
         return _at(result, node)
 
+    def _has_factor(self, product: ast.BinOp) -> bool:
+        operands = (product.left, product.right)
+        return any(isinstance(n, ast.Name) and n.id in self._flow.factors for n in operands)
+
     def _consumer(self, kind: str, call: ast.Call) -> ast.expr:
         function: Any = call.func
+        if kind == "call" and self._flow.lent(call.args[0], call):
+            return self._consume(
+                "lend", call, [self._callee(function), call.args[0]], call.args[1:]
+            )
         if kind == "call":
             return self._consume(
                 kind, call, [self._callee(function), self._lazy(call.args[0])], call.args[1:]
@@ -221,6 +236,12 @@ class _Editor:
             case ast.Constant():
                 return node
             case ast.IfExp() | ast.BinOp(op=ast.Add()):
+                return _force(self._lazy(node), self._flow.fate(node))
+            case ast.BinOp(op=ast.Mult()) if self._has_factor(node):
+                return _force(self._lazy(node), self._flow.fate(node))
+            case ast.Call(func=ast.Attribute(value=owner, attr="mean")) if self._flow.lent(
+                owner, node
+            ):
                 return _force(self._lazy(node), self._flow.fate(node))
             case ast.Call() if self._flow.consumer(node):
                 return _force(self._lazy(node), self._flow.fate(node))
@@ -269,8 +290,6 @@ class _Editor:
         ]
         if self._flow.is_builtin(node.func, "getattr") and len(args) > 1 and simple:
             return _context("attribute", *args)
-        if self._flow.factors and getattr(node.func, "attr", None) == "mean":
-            function = _context("averaging", function)
         if keywords:
             keywords[-1].value = _context("barrier", keywords[-1].value)
         elif args and not isinstance(args[-1], ast.Starred):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .. import ops, reasons, squeeze
+from .. import concatenation, ops, reasons
 from . import liveness
 from .source import Source
 
@@ -67,10 +67,17 @@ class Flow:
             return "method"
         # Other calls stay as they are, since some look at their caller's frame.
         literal = not args or isinstance(args[0], (ast.Constant, ast.JoinedStr))
-        known = name in ops.FUNCTION_NAMES or (name in squeeze.NAMES and self.factors)
+        known = name in ops.FUNCTION_NAMES or name in concatenation.NAMES
         if not literal and (known or self._may_be_module(function)):
             return "call"
         return None
+
+    def lent(self, node: ast.AST, call: ast.Call) -> bool:
+        """Whether `node` is a variable that is multiplied later, and the only one in `call`."""
+        if not isinstance(node, ast.Name) or node.id not in self.factors or node in self.last_reads:
+            return False
+        rest = [each for each in (*call.args, *call.keywords) if each is not node]
+        return not liveness.names_in(rest)
 
     def _may_be_value(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):

@@ -88,6 +88,10 @@ class _Walk:
         if isinstance(node, ast.IfExp):
             branches = self._expression(node.body, live) | self._expression(node.orelse, live)
             return self._expression(node.test, branches)
+        match node:
+            # In `x * gate(x)`, nothing happens to the first `x` until the product is taken.
+            case ast.BinOp(left=ast.Name() as left, op=ast.Mult(), right=ast.Call() as right):
+                return self._expression(right, self._read(left, live))
         if isinstance(node, (*NESTED, *COMPREHENSIONS, ast.Dict, ast.NamedExpr)):
             return self._whole([node], live)
         return self._parts(node, live)

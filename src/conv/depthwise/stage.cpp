@@ -147,6 +147,9 @@ void Depthwise::backward(const fused::Backward& call) const {
   const Workspace<6> plan({outputs, outputs, inputs, inputs, inputs, inputs}, input.channels, taps,
                           lanes);
 
+  // The kernels go through a prologue themselves, unless it has a gate.
+  const bool own_prologue = io.has_prologue && !call.gate;
+
   const auto work = [&](Worker worker, float* scratch) {
     Workspace<6> own = plan;
     own.open(scratch, call.weight, cut.strips_of(worker));
@@ -167,9 +170,10 @@ void Depthwise::backward(const fused::Backward& call) const {
                                     f.left,
                                     f.dilation,
                                     output.height};
-      const Place dx = io.place(io.grad_input, origin, own.ring(kGradient));
+      const Place dx =
+          io.place(call.gate ? fused::Tensor{} : io.grad_input, origin, own.ring(kGradient));
       const Prologue prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
-                              io.has_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
+                              own_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
       look_ahead(ahead, io, next, reached_by(next.tile.rows));
       pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock * (call.grad_weight ? 2 : 1));
       Index loaded = reached_by(tile.rows).begin;
@@ -181,7 +185,7 @@ void Depthwise::backward(const fused::Backward& call) const {
         io.read(origin, fresh, dy, own.ring(kOutput));
         io.add_to_bias(dy, {row == 0 ? 0 : first_from(row), fresh.end, fresh.width}, chunk,
                        tile.strip);
-        if (io.has_prologue) {
+        if (own_prologue) {
           io.kernels.rebuild(io.loaded(io.input, origin, rows, own.ring(kInput)), activated,
                              prologue.slopes, rows, constants);
         } else if (call.grad_weight) {
@@ -191,7 +195,9 @@ void Depthwise::backward(const fused::Backward& call) const {
           kernels.filter_gradient(convolution, shifted, tap_sums.of(chunk, tile.strip), ahead);
         }
         if (io.writes) kernels.input_gradient(convolution, shifted, dx, prologue, ahead);
-        if (call.grad_input && !dx.in_tensor) {
+        if (call.gate && io.writes) {
+          io.write(dx.rows, origin, rows, chunk, own.ring(kInput));
+        } else if (call.grad_input && !dx.in_tensor) {
           io.kernels.store(dx.rows, rows, io.strip(io.grad_input, origin));
         }
       }

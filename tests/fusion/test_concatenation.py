@@ -1,0 +1,217 @@
+"""A concatenation that only norm layers read is never built."""
+
+import pytest
+import torch
+from chains import LAYOUTS, Concatenating, pair, stages_in, step
+from helpers import assert_close
+from torch import nn
+from torch.nn import functional as F
+
+import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+from mkldnn_bn._fusion.concatenation import Concatenation
+
+pytestmark = pytest.mark.usefixtures("any_size")
+SHAPE = (4, 16, 6, 7)
+
+
+class DenseLayer(nn.Module):
+    def __init__(self, channels, norm):
+        super().__init__()
+        self.norm, self.conv = norm(channels), nn.Conv2d(channels, 16, 1, bias=False)
+
+    def forward(self, features):
+        return self.conv(F.silu(self.norm(torch.cat(features, dim=1))))
+
+
+class DenseBlock(nn.ModuleDict):
+    def __init__(self, norm=nn.BatchNorm2d):
+        super().__init__({str(i): DenseLayer(16 * (i + 1), norm) for i in range(3)})
+
+    def forward(self, x):
+        features = [x * 2]
+        for _, layer in self.items():
+            features.append(layer(features))
+        return features[-1]
+
+
+def run(ours, stock, x):
+    """How many parts were copied, and how many each reader read."""
+    with recording() as records:
+        actual = step(ours, x)
+    for name, expected in step(stock, x.double()).items():
+        assert_close(actual[name], expected, "simd", name)
+    read = [r.parts for r in records if r.parts and r.direction == "forward"]
+    return stages_in(records).count(("copy", "forward")), read
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda c: nn.GroupNorm(2, c)])
+def test_each_part_is_measured_once_and_the_whole_never_read(norm, layout, monkeypatch):
+    stand_in = Concatenation.stand_in
+
+    def poisoned(self):
+        whole = stand_in(self)
+        whole.data.fill_(torch.nan)
+        return whole
+
+    monkeypatch.setattr(Concatenation, "stand_in", poisoned)
+    monkeypatch.setattr(Concatenation, "build", None)
+    ours, stock, x = pair(DenseBlock(norm), SHAPE, layout, mean=100)
+    for _ in range(2):  # the second step takes the short way
+        assert run(ours, stock, x) == (3, [1, 2, 3])
+    assert all(row.concatenation for row in mkldnn_bn.explain(ours, x))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("training", [True, False])
+def test_without_gradients(mode, training):
+    ours, stock, x = pair(DenseBlock().train(training), SHAPE)
+    with mode(), recording() as records:
+        assert_close(ours(x), stock(x.double()), "simd")
+    assert [r.parts for r in records if r.parts] == [1, 2, 3]
+
+
+def in_place(part):
+    part.mul_(1.5).add_(1)
+
+
+def through_data(part):
+    part.data.add_(1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("change", "copies"), [(in_place, 5), (through_data, 5), (id, 3)])
+def test_part_may_change_between_readers(change, copies, training):
+    class Changing(DenseBlock):
+        def forward(self, x):
+            features = [x * 2]
+            for layer in self.values():
+                features.append(layer(features))
+                self.change(features[0])
+            return features[-1]
+
+    model = Changing().train(training)
+    model.change = change
+    assert run(*pair(model, SHAPE)) == (copies * training, [1, 2, 3])
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = nn.BatchNorm2d(32), nn.Conv2d(32, 32, 1, bias=False)
+
+
+class ChangedBeforeTheNorm(Pair):
+    def forward(self, x):
+        part = x * 2
+        whole = torch.cat([part, x], 1)
+        part.add_(1)
+        return self.conv(self.norm(whole))
+
+
+class ChangedAfterTheNorm(Pair):
+    def forward(self, x):
+        part = x * 2
+        y = self.norm(torch.cat((part, x), 1))
+        part.add_(1)
+        return self.conv(y)
+
+
+class ListChanged(Pair):
+    def forward(self, x):
+        parts = [x, x.sin()]
+        whole = torch.concat(parts, 1)
+        parts.append(x)
+        return self.conv(self.norm(whole))
+
+
+class ReadTwice(Pair):
+    def forward(self, x):
+        whole = torch.cat([x, x.sin()], 1)
+        return self.conv(self.norm(whole)) + whole
+
+
+class NoStageFollows(Pair):
+    def forward(self, x):
+        return self.conv(self.norm(torch.cat([x, x.sin()], 1)).tanh())
+
+
+class NoNormFollows(Pair):
+    def forward(self, x):
+        return self.norm(self.conv(torch.cat([x, x.sin()], 1)))
+
+
+class AlongTheBatch(Pair):
+    def forward(self, x):
+        x = x.repeat(1, 2, 1, 1)
+        return self.conv(self.norm(torch.cat([x, x.sin()], 0)))
+
+
+class NarrowParts(Pair):
+    def forward(self, x):
+        return self.conv(self.norm(torch.cat([x[:, :4] * 2, x, x[:, 4:].sin()], 1)))
+
+
+class MixedLayouts(Pair):
+    def forward(self, x):
+        return self.conv(self.norm(torch.cat([x, x.sin().contiguous()], 1)))
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        ChangedBeforeTheNorm,
+        ChangedAfterTheNorm,
+        ReadTwice,
+        NoStageFollows,
+        NoNormFollows,
+        AlongTheBatch,
+        NarrowParts,
+        MixedLayouts,
+    ],
+)
+def test_any_other_use_gets_the_real_tensor(cls):
+    assert run(*pair(cls(), SHAPE)) == (0, [])
+
+
+def test_list_may_change_after_the_call():
+    assert run(*pair(ListChanged(), SHAPE)) == (2, [2])
+
+
+@pytest.mark.parametrize("options", [{"ghost_batch_size": 2}, {"track_running_stats": False}])
+def test_layer_that_measures_in_its_own_way_gets_the_real_tensor(options):
+    block = DenseBlock(lambda c: mkldnn_bn.BatchNorm2d(c, **options))
+    assert run(*pair(block.train("ghost_batch_size" in options), SHAPE)) == (0, [])
+
+
+def test_readers_of_a_leaf_have_backward_passes_of_their_own():
+    class Heads(DenseBlock):
+        def forward(self, x):
+            return self["0"]([x]), self["1"]([x, x])
+
+    ours, stock, x = pair(Heads(), SHAPE)
+    leaves = x.requires_grad_(), x.detach().double().requires_grad_()
+    for model, leaf in zip((ours, stock), leaves, strict=True):
+        for output in model(leaf):
+            output.sin().sum().backward()
+    assert_close(leaves[0].grad, leaves[1].grad, "simd")
+
+
+def test_volumes():
+    inner = nn.Sequential(nn.BatchNorm3d(56), nn.SiLU(), nn.Conv3d(56, 8, 3, padding=1))
+    assert run(*pair(Concatenating(inner), (2, 56, 3, 6, 7))) == (3, [3])
+
+
+def test_wrong_parts_raise_what_stock_raises():
+    layer = mkldnn_bn.convert(DenseLayer(32, nn.BatchNorm2d))
+    with pytest.raises(RuntimeError, match="must match"):
+        layer([torch.randn(SHAPE), torch.randn(4, 16, 6, 6)])
+    with pytest.raises(RuntimeError, match="32"):
+        layer([torch.randn(SHAPE)] * 3)
+    assert layer.norm.num_batches_tracked == 0
+
+
+def test_it_compiles_whole():
+    ours, stock, x = pair(DenseBlock(), SHAPE)
+    assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), stock(x.double()), "simd")
