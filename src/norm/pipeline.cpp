@@ -178,13 +178,15 @@ void Pipeline::reduce_channels(Reduce reduce, Range channels) {
   }
 }
 
+// The totals grow on the stack, because neighbouring threads' totals may share a cache line.
 void Pipeline::add_chunks(Range channels) {
+  constexpr Index kTogether = 256;
   const Index lanes = shape_.lanes;
   for (Index begin = channels.begin; begin < channels.end;) {
     const Index group = begin / lanes;
-    const Index count = std::min(channels.end, (group + 1) * lanes) - begin;
+    const Index count = std::min({channels.end, (group + 1) * lanes, begin + kTogether}) - begin;
     for (Index which = 0; which < 2; ++which) {
-      double* total = &sums_[which * padded_ + begin];
+      double total[kTogether];
       const double* part =
           &partial_sums_[(group * tiling_.chunks() * 2 + which) * lanes + begin - group * lanes];
       std::copy_n(part, count, total);
@@ -192,6 +194,7 @@ void Pipeline::add_chunks(Range channels) {
 #pragma omp simd
         for (Index i = 0; i < count; ++i) total[i] += part[chunk * 2 * lanes + i];
       }
+      std::copy_n(total, count, &sums_[which * padded_ + begin]);
     }
     begin += count;
   }
