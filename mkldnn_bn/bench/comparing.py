@@ -18,7 +18,7 @@ from ..conversion import explaining, hazards, trial
 from ..modules import Layer
 from . import harness, timing
 from .comparison import Comparison, Row
-from .variants import CHANNELS_LAST, Recipe, Results, Variant, tensors_in
+from .variants import CHANNELS_LAST, Recipe, Results, Variant
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 # A variant disagrees if it differs by this much, and by more than rounding can account for.
@@ -110,7 +110,7 @@ class _Race:
         recipe = Recipe("+ convert", enabled=True, converted=True)
         self._enter(recipe)
         weights = {parameter.dim() for parameter in self._model.parameters()}
-        ranks = {x.dim() for x in tensors_in(self._inputs)} & weights & CHANNELS_LAST.keys()
+        ranks = {x.dim() for x in trial.tensors_in(self._inputs)} & weights & CHANNELS_LAST.keys()
         if ranks:
             rearranged = recipe._replace(
                 name="+ channels-last", memory_format=CHANNELS_LAST[max(ranks)]

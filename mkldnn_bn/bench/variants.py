@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,24 +35,6 @@ class Recipe(NamedTuple):
         if self.memory_format is not None:
             lines.append(f"model.to(memory_format={self.memory_format})  # and each image batch")
         return lines + [f"mkldnn_bn.convert(model{options})"] * self.converted
-
-
-def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
-    """Those in containers, and in the attributes of any object but a module."""
-    if isinstance(value, Tensor):
-        value = value.to_dense() if value.is_mkldnn else value
-        yield torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-        return
-    if isinstance(value, (Mapping, list, tuple)):
-        parts = value.values() if isinstance(value, Mapping) else value
-    elif callable(value) or isinstance(value, ModuleType):
-        parts = []
-    elif dataclasses.is_dataclass(value):
-        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    else:
-        parts = getattr(value, "__dict__", {}).values()
-    for part in parts if depth else ():
-        yield from tensors_in(part, depth - 1)
 
 
 def _independent_copy(model: nn.Module) -> nn.Module:
@@ -149,7 +128,9 @@ class Variant:
         torch.clear_autocast_cache()  # as a new `with` block would, and so must count
         with torch.enable_grad():
             args, kwargs = trial.copied(self._inputs)
-            outputs = [x for x in tensors_in(self.model(*args, **kwargs)) if x.is_floating_point()]
+            outputs = [
+                x for x in trial.tensors_in(self.model(*args, **kwargs)) if x.is_floating_point()
+            ]
             if differentiable := [x for x in outputs if x.requires_grad]:
                 with torch.autocast("cpu", enabled=False):
                     torch.autograd.backward(differentiable, list(map(self._weight, differentiable)))

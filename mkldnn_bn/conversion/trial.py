@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,6 +33,24 @@ def copied(inputs: Any) -> Any:
     return _compat.pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad).clone(), inputs
     )
+
+
+def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
+    """Those in containers, and in the attributes of any object but a module."""
+    if isinstance(value, Tensor):
+        value = value.to_dense() if value.is_mkldnn else value
+        yield torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        return
+    if isinstance(value, (Mapping, list, tuple)):
+        parts = value.values() if isinstance(value, Mapping) else value
+    elif callable(value) or isinstance(value, ModuleType):
+        parts = []
+    elif dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        parts = getattr(value, "__dict__", {}).values()
+    for part in parts if depth else ():
+        yield from tensors_in(part, depth - 1)
 
 
 def isolate(model: nn.Module) -> None:
