@@ -44,7 +44,8 @@ def main(name: str, layout: str, contender: str) -> None:
             model, fuse=contender != "unfused", save_memory=contender == "save_memory"
         )
     if contender == "tuned_compiled":
-        model = torch.compile(model)
+        # With torch's own random numbers, dropout gives every contender the same first loss.
+        model = torch.compile(model, options={"fallback_random": True})
 
     for _ in sys.stdin:
         optimizer.zero_grad()
