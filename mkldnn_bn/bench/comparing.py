@@ -76,7 +76,7 @@ def _common_settings(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, Any
     ours = [layer for layer in model.modules() if isinstance(layer, Layer)]
     keeps = any(layer._activation or layer.ghost_batch_size or layer.renorm for layer in ours)
     with suppress(Exception):  # stock's row will say so
-        report = explaining.explain(model, *inputs[0], **inputs[1]) if ours and not keeps else ()
+        report = explaining.survey(model, inputs) if ours and not keeps else ()
         keeps = keeps or any(row.kind == "masked" for row in report)
     ghost = next((layer.ghost_batch_size for layer in ours if layer._ghost_from_convert), None)
     return {"keeps_layers": keeps, "ghost": ghost}

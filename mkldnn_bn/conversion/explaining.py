@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .._core import settings
 from .._core.settings import Record
 from .._fusion import derived, ops, reasons, stock_norms
 from ..modules import Fusable, Layer
-from . import frozen, fusion, hazards, layers, trial
+from . import frozen, fusion, hazards, layers, time_shares, trial
 from .report import ConvolutionRow, Report, Row
 
 _Obstacles = dict[nn.Module, str]
@@ -25,8 +26,9 @@ _NOT_CALLED = "it was not called"
 
 
 def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Report:
-    """Runs the model forward and reports on each norm layer and each convolution.
+    """Runs the model, and reports on each norm layer, each convolution, and where the time goes.
 
+    The time is that of forward and backward, or under `torch.no_grad()` of forward alone.
     The model, the inputs and the random state are left as they were.
 
     Example:
@@ -34,11 +36,16 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
         >>> mkldnn_bn.explain(model, torch.randn(8, 3, 4, 4)).fused_share
         1.0
     """
+    inputs = (example_inputs, keyword_inputs)
+    return replace(survey(model, inputs), time_shares=time_shares.measure(model, inputs))
+
+
+def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
+    """All of a report but the time."""
     trial.check_initialised(model)
     norms = [
         m for m in model.modules() if normalises(m) and not isinstance(m, torch.jit.ScriptModule)
     ]
-    inputs = (example_inputs, keyword_inputs)
     # A layer that torch runs leaves no record of its own, so a hook must watch it. That would stop
     # a group or instance norm from fusing, so those are watched only once they have left none.
     records, obstacles = _observe(model, inputs, [m for m in norms if not _is_converted(m)])

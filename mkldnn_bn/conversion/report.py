@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._core.table import format_table
@@ -61,6 +61,7 @@ class Report:
     rows: tuple[Row, ...]
     suggestions: tuple[str, ...]
     convolutions: tuple[ConvolutionRow, ...] = ()
+    time_shares: dict[str, float] = field(default_factory=dict, compare=False)  # by kind of op
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -91,6 +92,12 @@ class Report:
             table.append((first + f" and {len(others)} more" * bool(others), engine, reason))
         return [format_table(table), ""] if groups else []
 
+    def _time_table(self) -> list[str]:
+        rows = [
+            (kind, f"{share:.0%}") for kind, share in self.time_shares.items() if share >= 0.005
+        ]
+        return [format_table([("kind of op", "share of a step's time"), *rows]), ""] if rows else []
+
     def __repr__(self) -> str:
         table = [("layer", "kind", "shape", "layout", "engine", "fused")]
         for first, *others in self._groups():
@@ -112,6 +119,5 @@ class Report:
             f"{len(self.rows)} norm layers, {count} with a fused activation. "
             f"{self.fused_share:.0%} of their values have a fused activation or add."
         )
-        return "\n".join(
-            [format_table(table), "", *self._convolution_table(), summary, *self.suggestions]
-        )
+        tables = [format_table(table), "", *self._convolution_table(), *self._time_table()]
+        return "\n".join([*tables, summary, *self.suggestions])

@@ -80,3 +80,43 @@ def test_add_that_does_not_fit_names_the_difference(term, word):
     model = Sum()
     model.term = term
     assert f"has another {word};" in explained(model).rows[0].reason
+
+
+def stem_and_block():
+    stem, block = nn.Conv2d(3, 16, 5, 2), nn.Conv2d(16, 16, 3)
+    return nn.Sequential(stem, nn.BatchNorm2d(16), nn.ReLU(), block)
+
+
+def test_time_shares_name_who_runs_each_kind_of_op():
+    model, x = stem_and_block(), torch.randn(4, 3, 40, 40)
+    before = mkldnn_bn.explain(model, x).time_shares
+    report = mkldnn_bn.explain(mkldnn_bn.convert(model), x)
+    assert before["torch's norms"] > 0
+    assert not any(kind.startswith("our") for kind in before)
+    after = report.time_shares
+    assert min(after["torch's convolutions"], after["our Winograd convolutions"]) > 0
+    assert "torch's norms" not in after
+    assert sum(after.values()) == pytest.approx(1)
+    assert list(after.values()) == sorted(after.values(), reverse=True)
+    assert next(iter(after)) in str(report)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_time_shares_take_backward_only_with_gradients():
+    model, x, seen = stem_and_block(), torch.randn(4, 3, 40, 40), []
+    model[0].weight.register_hook(lambda _: seen.append(1))
+    with torch.no_grad():
+        assert mkldnn_bn.explain(model, x).time_shares
+    assert not seen
+    mkldnn_bn.explain(model, x)
+    assert seen
+
+
+def test_time_shares_are_left_out_where_they_cannot_be_measured():
+    model, x = stem_and_block(), torch.randn(4, 3, 40, 40)
+    with torch.profiler.profile():
+        assert mkldnn_bn.explain(model, x).time_shares == {}
+    model[0].weight.register_hook(lambda _: 1 / 0)
+    assert mkldnn_bn.explain(model, x).time_shares == {}
+    hazard = nn.Conv2d(3, 8, 1, 2)
+    assert mkldnn_bn.explain(hazard, x.to(memory_format=torch.channels_last)).time_shares == {}

@@ -1,0 +1,87 @@
+"""Each kind of op's share of the time of a step."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _compat
+from . import hazards, trial
+
+_QUICK_SECONDS = 1.0  # a quicker step is repeated, since its first run is mostly set-up
+_OTHER = "torch's other ops"
+# The first pattern that matches the name of a profiler's event gives its kind.
+_KINDS = {
+    "mkldnn_bn::winograd": "our Winograd convolutions",
+    "mkldnn_bn::pointwise": "our pointwise convolutions",
+    "mkldnn_bn::depthwise": "our depthwise convolutions",
+    "mkldnn_bn::pooling": "our pools",
+    "mkldnn_bn::": "our norm layers' own passes",
+    "aten::.*conv(olution|[123]d|_)": "torch's convolutions",
+    "aten::(.*mm$|.*linear$|matmul|.*attention)": "torch's matrix products",
+    "aten::.*(batch|group|layer|instance)_norm": "torch's norms",
+    "aten::.*pool": "torch's pools",
+    "aten::(copy_|cat$)": "torch's copies and concatenations",
+    "aten::": _OTHER,
+}
+
+
+def measure(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, float]:
+    """The largest comes first. A step has a backward pass if the caller's mode has gradients."""
+    if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
+        return {}
+    if torch.is_grad_enabled() and _may_crash(model, inputs):
+        return {}
+    try:
+        events, seconds = _profiled_step(model, inputs)
+        if seconds < _QUICK_SECONDS:
+            events, seconds = _profiled_step(model, inputs)
+    except Exception:  # forward has run, but the model's code may refuse gradients in any way
+        return {}
+    spent: defaultdict[str, float] = defaultdict(float)
+    for event in events:
+        if kind := _kind(event):
+            spent[kind] += event.self_cpu_time_total / 1e6
+    spent["Python and autograd"] = max(seconds - sum(spent.values()), 0)
+    total = sum(spent.values())
+    return {kind: spent[kind] / total for kind in sorted(spent, key=lambda kind: -spent[kind])}
+
+
+def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
+    tensors = (*model.parameters(), *trial.tensors_in(inputs))
+    strided = (each for each in tensors if each.layout == torch.strided and not each.is_nested)
+    return hazards.channels_last_hazard(model) is not None and any(
+        _compat.suggest_memory_format(each) != torch.contiguous_format for each in strided
+    )
+
+
+def _kind(event: Any) -> str | None:
+    """A copy or a product inside a convolution counts towards that."""
+    kind = None
+    while event is not None:
+        own = next((kind for name, kind in _KINDS.items() if re.match(name, event.name)), None)
+        if own is not None and event.name.startswith("mkldnn_bn::"):
+            return own
+        kind = own if kind is None or own not in (None, _OTHER) else kind
+        event = event.cpu_parent
+    return kind
+
+
+def _profiled_step(model: nn.Module, inputs: tuple[Any, Any]) -> tuple[list[Any], float]:
+    with trial.undone(model), torch.compiler.set_stance("force_eager"):
+        trial.isolate(model)
+        args, kwargs = trial.copied(inputs)
+        leaves = [each for each in model.parameters() if each.requires_grad]
+        with torch.autograd.profiler.profile() as profile:
+            start = time.perf_counter()
+            outputs = [x for x in trial.tensors_in(model(*args, **kwargs)) if x.requires_grad]
+            if outputs and leaves:
+                gradients = [torch.ones_like(each) for each in outputs]
+                torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+            seconds = time.perf_counter() - start
+    return list(profile.function_events), seconds
