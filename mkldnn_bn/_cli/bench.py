@@ -19,11 +19,22 @@ from ..bench import harness, present, stored
 from ..bench.cases import LAYOUTS, MODES, NORMS, PEERS, RESNET50, Case
 from ..bench.comparing import compare
 from ..bench.comparison import Comparison
+from ..bench.scaling import Scaling
 from ..conversion import layers
 from . import info
 
 _DTYPES = [str(dtype).removeprefix("torch.") for dtype in checks.DTYPES]
 _MAX_THREADS = 1024
+_FORMATS: dict[int, Any] = {
+    stored.LAYERS: harness.Run,
+    stored.MODEL: Comparison,
+    stored.SCALING: Scaling,
+}
+_CHARTS: dict[type, Any] = {
+    harness.Run: present.chart,
+    Comparison: present.model_chart,
+    Scaling: present.scaling_chart,
+}
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -35,10 +46,10 @@ def _shape(text: str) -> tuple[int, ...]:
     return shape
 
 
-def _threads(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
+def _threads(text: str) -> list[int]:
+    if not all(n.isdecimal() and 1 <= int(n) <= _MAX_THREADS for n in text.split(",")):
         raise argparse.ArgumentTypeError(f"expected 1 to {_MAX_THREADS} threads, got {text!r}")
-    return int(text)
+    return list(map(int, text.split(",")))
 
 
 def _seconds(text: str) -> float:
@@ -77,12 +88,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     add("--dtypes", nargs="+", choices=_DTYPES, default=["float32"])
-    add("--threads", nargs="+", type=_threads, default=[None], metavar="N", help="default: torch's")
+    add(
+        "--threads",
+        nargs="+",
+        type=_threads,
+        default=[[None]],
+        metavar="N,N",
+        help="default: torch's",
+    )
     add("--activation", choices=activations.NAMES, help="fused in ours, a second layer in stock")
     add("--norm", choices=NORMS, default="batch", help="the kind of statistics")
     add("--mode", choices=MODES, default="train", help="eval is forward only")
     add("--peers", nargs="*", choices=PEERS, default=[], help="to time besides stock and the floor")
-    add("--seconds", type=_seconds, help="per case (1.2), or in all for a model (60)")
+    add("--seconds", type=_seconds, help="per case (1.2), or per thread count for a model (60)")
     add("--model", metavar="MODULE:FUNCTION", help="which returns a model, given no arguments")
     add("--input", nargs="+", type=_input, metavar="NxCxHxW", help="the model's random inputs")
     add("--json", type=_new_file, metavar="FILE", help="write the results")
@@ -97,22 +115,21 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         parser.error("--chart needs matplotlib: install it, or this package's 'plot' extra")
     if (arguments.model is None) != (arguments.input is None):
         parser.error("--model and --input go together")
+    arguments.threads = list(itertools.chain(*arguments.threads))
     try:
         if arguments.load:
-            whole = stored.read(arguments.load)[0] == stored.MODEL
-            results = (Comparison if whole else harness.Run).load(arguments.load)
+            results = _FORMATS[stored.read(arguments.load)[0]].load(arguments.load)
         else:
             results = (_time_model if arguments.model else _time_layers)(parser, arguments)
         _show(results)
         if arguments.json:
             results.save(arguments.json)
-        if arguments.chart and isinstance(results, Comparison):
-            present.model_chart(results, arguments.chart)
-        elif arguments.chart and isinstance(results, harness.Run):
-            present.chart(results, arguments.chart)
+        if arguments.chart:
+            _CHARTS[type(results)](results, arguments.chart)
     except (OSError, RuntimeError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
-    if isinstance(results, Comparison) and results.rows[0].timing is None:
+    comparisons = results.comparisons if isinstance(results, Scaling) else [results]
+    if any(isinstance(each, Comparison) and each.rows[0].timing is None for each in comparisons):
         parser.exit(1, f"{parser.prog}: the model does not run on this input\n")
 
 
@@ -137,15 +154,14 @@ def _time_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
     for name in ("shapes", "layouts", "activation", "peers", "norm"):
         if getattr(arguments, name) != parser.get_default(name):
             parser.error(f"--{name} is for layers, and does not go with --model")
-    if len(arguments.threads) > 1 or len(arguments.dtypes) > 1:
-        parser.error("--model takes one value for --threads, and one for --dtypes")
+    if len(arguments.dtypes) > 1:
+        parser.error("--model takes one value for --dtypes")
     try:
         model = pkgutil.resolve_name(arguments.model)()
     except Exception as error:  # it is the user's code
         parser.error(f"--model {arguments.model} gave no model: {type(error).__name__}: {error}")
     if not isinstance(model, nn.Module):
         parser.error(f"--model must return a torch.nn.Module, got {type(model).__name__}")
-    torch.set_num_threads(arguments.threads[0] or torch.get_num_threads())
     dtype = getattr(torch, arguments.dtypes[0])
     mixed = dtype.itemsize == 2  # as such models are trained
     model = (model if dtype != torch.float64 else model.double()).train(arguments.mode != "eval")
@@ -155,15 +171,17 @@ def _time_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
     inputs = [
         torch.randn(shape, dtype=torch.float32 if mixed else dtype) for shape in arguments.input
     ]
-    with torch.autocast("cpu", dtype if mixed else None, enabled=mixed):
-        return compare(
-            model, *inputs, seconds=60 if arguments.seconds is None else arguments.seconds
-        )
+    seconds, comparisons = 60 if arguments.seconds is None else arguments.seconds, []
+    for threads in arguments.threads:
+        torch.set_num_threads(threads or torch.get_num_threads())
+        with torch.autocast("cpu", dtype if mixed else None, enabled=mixed):
+            comparisons.append(compare(model, *inputs, seconds=seconds))
+    return Scaling(comparisons) if len(comparisons) > 1 else comparisons[0]
 
 
-def _show(results: harness.Run | Comparison) -> None:
+def _show(results: harness.Run | Comparison | Scaling) -> None:
     print(info.describe(results.environment), end="\n\n")
-    if isinstance(results, Comparison):
+    if not isinstance(results, harness.Run):
         print(results)
         return
     tables = (present.details(results.results), present.summary(results.results))

@@ -102,17 +102,22 @@ class Comparison:
         problems = [f"{r.name}: {r.problem or r.note}" for r in self.rows if r.problem or r.note]
         return "\n\n".join([format_table(table), *problems, legend, self.verdict])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def fields(self) -> dict[str, object]:
+        """What is stored."""
         rows = [{**asdict(row), "timing": row.timing and row.timing._asdict()} for row in self.rows]
         for row in rows:  # JSON has no infinity
             row.update({key: None for key, value in row.items() if value == math.inf})
-        stored.write(
-            Path(path), stored.MODEL, environment=self.environment, layers=self.layers, rows=rows
-        )
+        return {"environment": self.environment, "layers": self.layers, "rows": rows}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        stored.write(Path(path), stored.MODEL, **self.fields())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Comparison:
-        _, document = stored.read(Path(path))
+        return Comparison.of(stored.read(Path(path))[1], path)
+
+    @staticmethod
+    def of(document: stored.Fields, path: str | os.PathLike[str]) -> Comparison:
         rows = list(map(_row, document.objects("rows")))
         if rows[0].timing is None and any(row.timing for row in rows):
             raise ValueError(f"{path} lacks the field 'timing' in its first row.")

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from .._core.table import format_table
 from .comparison import Comparison
 from .harness import Result, Run
+from .scaling import Scaling
 
 LEGEND = (
     "Ratios under a peer's name are its time over ours, so above 1 we are faster; blocked is\n"
@@ -96,6 +97,21 @@ def model_chart(comparison: Comparison, path: Path) -> None:
     memory.barh(names, [row.peak_bytes / 2**20 for row, _ in timed], color="C1")
     memory.set_xlabel("peak tensor memory, MiB")
     figure.suptitle(title(comparison.environment), size=10)
+    figure.savefig(path, dpi=110)
+
+
+def scaling_chart(scaling: Scaling, path: Path) -> None:
+    """Draws stock's steps per second and the best variant's, by threads. Needs matplotlib."""
+    from matplotlib.figure import Figure
+
+    figure, points = Figure(figsize=(6, 3.6), layout="constrained"), scaling.points()
+    axes = figure.subplots()
+    threads = [point[0] for point in points]
+    axes.plot(threads, [1 / point[1] for point in points], "o-", label="stock")
+    axes.plot(threads, [1 / point[2] for point in points], "o-", label="best variant")
+    axes.set(xlabel="threads", ylabel="steps per second", ylim=(0, None))
+    axes.legend(frameon=False)
+    figure.suptitle(title(scaling.environment), size=10)
     figure.savefig(path, dpi=110)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from .timing import Timing
 
-# Version 1 holds layers. Version 2 holds the comparison of one model.
-LAYERS, MODEL = 1, 2
+# Version 1 holds layers. Version 2 holds the comparison of one model, and version 3 one such for
+# each thread count.
+LAYERS, MODEL, SCALING = 1, 2, 3
 
 
 class Fields:
@@ -72,9 +73,9 @@ def read(path: Path) -> tuple[int, Fields]:
     except (json.JSONDecodeError, RecursionError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is not a file of benchmark results: {error}.") from error
     version = document.get("format_version", int)
-    if version not in (LAYERS, MODEL):
+    if version not in (LAYERS, MODEL, SCALING):
         raise ValueError(
-            f"{path} has format version {version}, and this release reads {LAYERS} and {MODEL}. "
+            f"{path} has format version {version}, and this release reads {LAYERS} to {SCALING}. "
             "Upgrade mkldnn_bn."
         )
     return version, document

@@ -92,6 +92,7 @@ def test_contender_that_computes_something_else_is_not_timed(monkeypatch):
         "--shapes 4x8 --layouts channels_last",
         "--shapes 99999x99999x99999x9",
         "--threads 0",
+        "--threads 1,,2",
         "--seconds nan",
         "--json /no/such/folder/out.json",
         "--json /proc/version",

@@ -132,6 +132,19 @@ def test_command_stores_loads_and_draws(command, tmp_path):
     assert command("bench", "--load", results) == output
 
 
+def test_command_compares_on_each_thread_count(command, tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    options = "--model models:small_net --input 4x3x8x8 --seconds 0 --threads 1,3 2"
+    output = command("bench", *options.split(), "--json", results, "--chart", chart)
+    stored = json.loads(results.read_text())
+    assert stored["format_version"] == 3
+    assert [each["environment"]["threads"] for each in stored["comparisons"]] == ["1", "3", "2"]
+    table = output.rpartition("| threads")[2].splitlines()[2:5]
+    assert [line.split()[1] for line in table] == ["1", "3", "2"]
+    assert "steps per second" in chart.read_text()
+    assert command("bench", "--load", results) == output
+
+
 def wrapped():
     model = small_net()
     model.forward = lambda x, forward=model.forward: forward(x)
