@@ -76,7 +76,8 @@ clean:
 	touch $@
 
 .venv/package: .venv/requirements $(BUILD_INPUTS)
-	MKLDNN_BN_PORTABLE16=1 $(BIN)/pip install -q -e .
+	MKLDNN_BN_PORTABLE16=1 MKLDNN_BN_OBJECTS=build/objects \
+	  $(BIN)/pip install -q --no-build-isolation -e .
 	touch $@
 
 .venv-demo/package: .venv-demo/requirements $(PACKAGE)

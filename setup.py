@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
@@ -122,6 +123,15 @@ def bundle(library: Path, licences: list[Path], folder: Path) -> Path:
     return copy
 
 
+def is_current(compiled: Path) -> bool:
+    """Whether it is newer than each file that the compiler listed as read for it."""
+    listing = compiled.with_suffix(".d")
+    if not (compiled.exists() and listing.exists()):
+        return False
+    read = map(Path, listing.read_text().replace("\\\n", " ").partition(": ")[2].split())
+    return all(each.exists() and each.stat().st_mtime < compiled.stat().st_mtime for each in read)
+
+
 class BuildNative(build_ext):
     """Compiles in parallel, and the kernels once per instruction set."""
 
@@ -162,11 +172,13 @@ class BuildNative(build_ext):
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:
             source, folder, flags = job
-            (result,) = self.compiler.compile(
-                [source],
-                output_dir=os.path.join(self.build_temp, folder),
-                extra_postargs=COMPILE_FLAGS + flags,
-            )
+            flags = [*COMPILE_FLAGS, *flags, "-MMD"]
+            objects = os.environ.get("MKLDNN_BN_OBJECTS") or str(self.build_temp)
+            command = repr([self.compiler.compiler_so, self.compiler.include_dirs, flags])
+            folder = os.path.join(objects, f"{folder}-{zlib.crc32(command.encode()):08x}")
+            (result,) = self.compiler.object_filenames([source], output_dir=folder)
+            if not is_current(Path(result)):
+                self.compiler.compile([source], output_dir=folder, extra_postargs=flags)
             return str(result)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
