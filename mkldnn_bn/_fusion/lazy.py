@@ -230,9 +230,8 @@ class PendingNorm(LazyValue):
         shape = self.operands.input.shape
         if gate.shape != (*shape[:2], *[1] * (len(shape) - 2)) or not gate.is_contiguous():
             return False
-        if gate.is_inference() and not torch.is_inference_mode_enabled():
-            return False
-        self.gate = gate.view(-1)
+        # A stage saves it even where stock's product would not, and lets later code change it.
+        self.gate = (gate.clone() if torch.is_grad_enabled() else gate).view(-1)
         self._private = self._awaits_gate = self.can_wait = False
         return True
 
@@ -395,8 +394,8 @@ class PendingStage(LazyValue):
 
 
 class Loan(LazyValue):
-    """A pending norm, for one call that is not its last reader. Only a global pool can read it
-    without computing it."""
+    """A pending norm, for one call that is not its last reader. Only an adaptive average pool can
+    read it without computing it."""
 
     escaped = True
 

@@ -9,6 +9,7 @@ from helpers import assert_close
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -235,3 +236,27 @@ def test_a_mode_entered_in_forward_sees_the_mean():
     ours, _, x = pair(model_with(Watched), SHAPE)
     ours(x)
     assert seen == ["mean"]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_gate_that_stock_does_not_save_may_change_before_backward(checkpointed):
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.conv = nn.BatchNorm2d(20).requires_grad_(False), nn.Conv2d(20, 8, 1)
+            self.stem = nn.Conv2d(20, 20, 2).requires_grad_(False)
+
+        def forward(self, x):
+            gate = x[:, :, :1, :1].contiguous()
+            y = self.norm(self.stem(x))
+            y = self.conv(y * gate)
+            gate *= 2
+            return y
+
+    ours, stock, x = pair(Frozen().eval(), SHAPE)
+    with recording() as records:
+        for model, input in ((ours, x), (stock, x.double())):
+            y = checkpoint(model, input, use_reentrant=False) if checkpointed else model(input)
+            y.sin().sum().backward()
+    assert any(record.gated for record in records)
+    assert_close(ours.conv.weight.grad, stock.conv.weight.grad, "simd")
