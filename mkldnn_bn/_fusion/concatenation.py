@@ -90,10 +90,8 @@ class Snapshots:
         elif measure == NO_MOMENTS:
             found = _Snapshot(part.clone(), None, state, epoch)
         else:
-            found = _Snapshot(*function.run(copy, None, part, None, measure), state, epoch)
-        # Stock's readers of a leaf share no node, so each may have a backward pass of its own.
-        if not (differentiated and part.grad_fn is None):
-            self._of[part] = found
+            found = _Snapshot(*function.snapshot(copy, part, measure), state, epoch)
+        self._of[part] = found
         return found
 
 

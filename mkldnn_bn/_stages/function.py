@@ -22,7 +22,6 @@ from .._native.memory import conform, conform_vector
 from .._native.stages import Closer
 from .._norm import eager, higher_order, reference, shared
 from ..layout import is_eager_cpu
-from . import copying
 from .interface import Plan, StageOp
 
 
@@ -85,6 +84,43 @@ class MkldnnBnCopy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         return gradient, None
+
+
+def snapshot(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor]:
+    """A copy and its moments, for any number of stages to read as a part of a concatenation."""
+    output, moments, _ = _forward(plan, input, None, None, measure, None)
+    if settings.current.records is not None:
+        _record("forward", plan, None, (None, None, None), None)
+    return _join_snapshot(input, (plan, output, moments))  # type: ignore[no-any-return]
+
+
+class MkldnnBnSnapshot(torch.autograd.Function):
+    """Stock's readers share no node, so each may have a backward pass of its own, and the first
+    would free what this one saved. It therefore saves nothing, and a reader lends it the values."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, ran: tuple[Plan, Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        ctx.plan, output, moments = ran
+        ctx.moments = moments.detach()
+        ctx.set_materialize_grads(False)
+        return output, moments
+
+    @staticmethod
+    @_compat.never_compiled
+    def backward(ctx: Any, grad_output: Any, grad_moments: Tensor | None) -> Gradients:
+        if grad_moments is None:  # the readers gave the whole gradient
+            return grad_output, None
+        plan, geometry = ctx.plan, ctx.plan.op.output
+        values = conform(vars(ctx).pop("values"), geometry)
+        grad_moments = conform_vector(grad_moments, len(ctx.moments), torch.float64)
+        saved = (values, None, values, ctx.moments, None)
+        incoming = (conform(grad_output, geometry), grad_moments)
+        rest = (None, Closer.stage, (True, *[False] * 6))
+        name = f"mkldnn_bn::{plan.backend.NAME}_backward"
+        gradients = _compat.profiled(name, plan.native.backward, saved, incoming, *rest)
+        if settings.current.records is not None:
+            _record("backward", plan, None, (None, None, None), None)
+        return gradients[0], None
 
 
 def _located(parts: Sequence[Tensor], geometries: tuple[Geometry, ...]) -> list[Any]:
@@ -168,11 +204,9 @@ class MkldnnBnStage(torch.autograd.Function):
         gate: Tensor | None,
         *parts: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.plan, ctx.norm, output, moments = plan, norm, *_ = ran
+        ctx.plan, ctx.norm, output, moments = ran
         # An output that was not measured may be changed in place, and backward does not read it.
         measured = None if moments is None else output
-        if norm is None and plan.backend is copying:  # whose input later code may change
-            input = output
         trained = norm_weight if norm_weight is not None and norm_weight.requires_grad else None
         ctx.save_for_backward(input, weight, measured, moments, gate, trained, *parts)
         ctx.set_materialize_grads(False)
@@ -193,6 +227,9 @@ class MkldnnBnStage(torch.autograd.Function):
         else:
             name, op = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.op
             input = _located(parts, norm.geometries) if parts else input
+            for part in parts if needs[1] else ():
+                if part.grad_fn is not None:  # an MkldnnBnSnapshot, which runs after this
+                    part.grad_fn.values = part.detach()
             rest = (None, Closer.stage, needs) if norm is None else (norm.state, norm.closer, needs)
             given = ((input, weight, output, moments, gate), (grad_output, grad_moments))
             gradients = _compat.profiled(name, plan.native.backward, *given, *rest)
@@ -250,3 +287,4 @@ def _differentiable(
 
 
 _join = _compat.direct_apply(MkldnnBnStage)
+_join_snapshot = _compat.direct_apply(MkldnnBnSnapshot)

@@ -5,6 +5,7 @@ import torch
 from chains import LAYOUTS, Concatenating, pair, stages_in, step
 from helpers import assert_close
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -185,17 +186,36 @@ def test_layer_that_measures_in_its_own_way_gets_the_real_tensor(options):
     assert run(*pair(block.train("ghost_batch_size" in options), SHAPE)) == (0, [])
 
 
-def test_readers_of_a_leaf_have_backward_passes_of_their_own():
+@pytest.mark.parametrize("leaf", [True, False])
+def test_readers_have_backward_passes_of_their_own(leaf):
     class Heads(DenseBlock):
         def forward(self, x):
             return self["0"]([x]), self["1"]([x, x])
 
     ours, stock, x = pair(Heads(), SHAPE)
-    leaves = x.requires_grad_(), x.detach().double().requires_grad_()
-    for model, leaf in zip((ours, stock), leaves, strict=True):
-        for output in model(leaf):
-            output.sin().sum().backward()
-    assert_close(leaves[0].grad, leaves[1].grad, "simd")
+    found = []
+    with recording() as records:
+        for model, input in ((ours, x), (stock, x.double())):
+            input = input.requires_grad_() if leaf else input.requires_grad_().sin()
+            found.append([torch.autograd.grad(y.sin().sum(), input)[0] for y in model(input)])
+    assert stages_in(records).count(("copy", "forward")) == 1
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, "simd")
+
+
+def test_no_copy_outlives_the_backward_pass():
+    ours, _, x = pair(DenseBlock(), SHAPE)
+    copies = []
+
+    def note(tensor):
+        copies.extend([StorageWeakRef(tensor.untyped_storage())] * (tensor.shape == SHAPE))
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = ours(x).sum()
+    loss.backward()
+    assert len(copies) == 6
+    assert all(each.expired() for each in copies)
 
 
 def test_volumes():
