@@ -19,12 +19,21 @@ class TensorSpec:
     def fits(self, tensor: object, /) -> bool: ...
     def make(self) -> Tensor: ...
 
+class Box:
+    size: list[int]
+    stride: list[int]
+    offset: int
+
+class Share:
+    work: int
+    writes: list[Box]
+
 class Shape:
     def __init__(
         self, *, batch: int, channels: int, spatial: int, layout: str, block: int, dtype: str
     ) -> None: ...
     def chunks(self) -> int: ...
-    def work_shares(self, threads: int, with_sums: bool, /) -> list[int]: ...
+    def split(self, threads: int, with_sums: bool, /) -> list[Share]: ...
 
 class Problem:
     def __init__(
@@ -92,7 +101,7 @@ class NormState:
     backward_from_sums = backward
 
 class Stage:
-    def work_shares(self, threads: int, backward: bool, /) -> list[int]: ...
+    def split(self, threads: int, backward: bool, /) -> list[Share]: ...
 
 def depthwise_stage(
     shape: Sequence[int],

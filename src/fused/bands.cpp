@@ -9,8 +9,12 @@ constexpr Index kBandBytes = Index{192} << 10;
 
 }  // namespace
 
-Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows, bool per_sample)
-    : planar_(input.planar), rows_(rows), strips_(ceil_div(input.channels, lanes)) {
+Bands::Bands(const Image& input, const Image& target, Index size, Index lanes, bool per_sample)
+    : target_(target),
+      lanes_(lanes),
+      planar_(input.planar),
+      strips_(ceil_div(input.channels, lanes)) {
+  const Index rows = target.height;
   const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
   const Index input_rows = std::max(kBandBytes / row_bytes, 2 * size);
@@ -25,11 +29,14 @@ Bands::Bands(const fused::Image& input, Index size, Index lanes, Index rows, boo
   if (per_sample) chunks_ = groups_per_sample(chunks_, input.batch, cuts_);
 }
 
-std::vector<Index> Bands::work_shares(int threads) const {
-  std::vector<Index> shares(threads);
+Split Bands::split(int threads) const {
+  Split shares(threads);
   for (int index = 0; index < threads; ++index) {
     for_each_tile({index, threads}, [&](const Tile& tile, Index /*chunk*/, const Next&) {
-      shares[index] += tile.rows.end - tile.rows.begin;
+      const Range channels{tile.strip * lanes_, (tile.strip + 1) * lanes_};
+      shares[index].work += tile.rows.end - tile.rows.begin;
+      shares[index].writes.push_back(
+          box_of(target_, tile.image, channels, tile.rows, {0, target_.width}));
     });
   }
   return shares;

@@ -29,12 +29,12 @@ struct Next {
 
 class Bands {
  public:
-  // `size` is the rows that the filter spans. `rows` is the height of the image that is cut.
-  Bands(const fused::Image& input, Index size, Index lanes, Index rows, bool per_sample);
+  // `size` is the rows that the filter spans. `target` is the image that is cut, and written.
+  Bands(const Image& input, const Image& target, Index size, Index lanes, bool per_sample);
 
   [[nodiscard]] Index chunks() const { return chunks_; }
-  // In rows of one strip.
-  [[nodiscard]] std::vector<Index> work_shares(int threads) const;
+  // Its work is in rows of one strip.
+  [[nodiscard]] Split split(int threads) const;
 
   // A range that holds all the strips of a worker's items.
   [[nodiscard]] Range strips_of(Worker worker) const {
@@ -78,12 +78,13 @@ class Bands {
 
  private:
   [[nodiscard]] Tile tile(Index band, Index strip) const {
-    const Index cut = band % cuts_;
-    return {band / cuts_, {rows_ * cut / cuts_, rows_ * (cut + 1) / cuts_}, strip};
+    const Index cut = band % cuts_, rows = target_.height;
+    return {band / cuts_, {rows * cut / cuts_, rows * (cut + 1) / cuts_}, strip};
   }
 
-  bool planar_;
-  Index rows_;
+  Image target_;
+  Index lanes_;
+  bool planar_;  // the input
   Index strips_;
   Index cuts_;  // bands per image
   Index bands_;

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "base/split.h"
+#include "base/threading.h"
 #include "norm/problem.h"
 
 namespace mkldnn_bn::fused {
@@ -21,6 +23,18 @@ struct Image {
 static constexpr Index positions(const Image& i) { return i.batch * i.height * i.width; }
 static constexpr Index bytes(const Image& i) {
   return positions(i) * i.channels * size_of(i.dtype);
+}
+
+// Some channels, rows and columns of one sample.
+static constexpr Box box_of(const Image& i, Index sample, Range channels, Range rows,
+                            Range columns) {
+  const Index plane = i.height * i.width;
+  const Index channel = i.planar ? plane : 1, column = i.planar ? 1 : i.channels;
+  return {{(channels.end < i.channels ? channels.end : i.channels) - channels.begin,
+           rows.end - rows.begin, columns.end - columns.begin},
+          {channel, i.width * column, column},
+          sample * i.channels * plane + channels.begin * channel +
+              (rows.begin * i.width + columns.begin) * column};
 }
 
 // The groups of positions that are summed apart, when each sample must have its own. A sample can
@@ -90,8 +104,7 @@ class Stage {
 
   virtual void forward(const Forward& call) const = 0;
   virtual void backward(const Backward& call) const = 0;
-  // The work that each of `threads` threads gets, in any unit.
-  [[nodiscard]] virtual std::vector<Index> work_shares(int threads, bool backward) const = 0;
+  [[nodiscard]] virtual Split split(int threads, bool backward) const = 0;
 
   const Image input;
   const Image output;

@@ -233,11 +233,17 @@ void write_mask(const Shape& shape, const std::uint8_t* counts, void* words, int
 
 Index chunks(const Shape& shape) { return tiling_of(shape).chunks(); }
 
-std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums) {
+Split split(const Shape& shape, int threads, bool with_sums) {
   // Only a real team shows the split that runs. Its kernels count, and touch no tensor.
-  static thread_local Index visited = 0;
+  static thread_local Share visited;
   const Map map = [](const KernelArgs& /*args*/, const Tile& tile) {
-    visited += tile.runs * tile.length * (tile.end_column - tile.first_column) / tile.period;
+    const Index columns = tile.end_column - tile.first_column;
+    const Index rows = columns == tile.period ? 1 : tile.length / tile.period;
+    const Index length = columns == tile.period ? tile.length : columns;
+    visited.work += tile.runs * rows * length;
+    visited.writes.push_back({{tile.runs, rows, length},
+                              {tile.run_stride, tile.period, 1},
+                              tile.offset + tile.first_column});
   };
   const Reduce reduce = [](const KernelArgs& /*args*/, const Tile& tile, double* first,
                            double* second) {
@@ -248,8 +254,9 @@ std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums) 
   Pipeline pipeline(shape, select_kernels(shape.dtype, Activation::none, Bits::none).width, {});
   if (with_sums) pipeline.then(reduce);
   pipeline.run(map, threads);
-  std::vector<Index> shares(threads);
-  parallel(threads, [&](Worker worker) { shares[worker.index] = std::exchange(visited, 0); });
+  Split shares(pipeline.team(threads));
+  parallel(pipeline.team(threads),
+           [&](Worker worker) { shares[worker.index] = std::exchange(visited, {}); });
   return shares;
 }
 

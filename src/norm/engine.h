@@ -1,8 +1,7 @@
 // Our own kernels: every layout, dtype and activation.
 #pragma once
 
-#include <vector>
-
+#include "base/split.h"
 #include "norm/problem.h"
 
 namespace mkldnn_bn::simd {
@@ -17,7 +16,7 @@ Index relu_bits_bytes(const Shape& shape);
 void write_mask(const Shape& shape, const std::uint8_t* counts, void* words, int threads);
 // The partial sums that make up one channel's.
 Index chunks(const Shape& shape);
-// The elements that each of `threads` threads writes, in a pass that follows sums or in a lone one.
-std::vector<Index> work_shares(const Shape& shape, int threads, bool with_sums);
+// Of a pass that follows sums, or of a lone one.
+Split split(const Shape& shape, int threads, bool with_sums);
 
 }  // namespace mkldnn_bn::simd

@@ -77,12 +77,15 @@ bool Pipeline::joins_runs(int team) const {
          run_bytes() < kShortRunBytes;
 }
 
-void Pipeline::run(Map map, int threads) {
-  threads = threads_for(bytes(shape_), threads);
-  if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads))
-    threads = 1;
+int Pipeline::team(int threads) const {
+  if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads)) return 1;
   // torch starts no team for some single images, so a forked child may have come this far.
-  if (shape_.batch == 1 && was_forked()) threads = 1;
+  if (shape_.batch == 1 && was_forked()) return 1;
+  return threads_for(bytes(shape_), threads);
+}
+
+void Pipeline::run(Map map, int threads) {
+  threads = team(threads);
   const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway

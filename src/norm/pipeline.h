@@ -49,6 +49,8 @@ class Pipeline {
   void then(Reduce reduce);
   // Runs the steps and then `map`, which may be null.
   void run(Map map, int threads);
+  // How many of `threads` that wakes.
+  [[nodiscard]] int team(int threads) const;
 
   // `Real` is the type that the kernels compute in.
   template <class Real>

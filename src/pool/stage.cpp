@@ -34,8 +34,8 @@ class Pool final : public fused::Stage {
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
-  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override {
-    return bands(backward).work_shares(threads);
+  [[nodiscard]] Split split(int threads, bool backward) const override {
+    return bands(backward).split(threads);
   }
 
  private:
@@ -50,8 +50,7 @@ class Pool final : public fused::Stage {
   };
 
   [[nodiscard]] fused::Bands bands(bool backward, bool per_sample = false) const {
-    return {input, overlap_ + 1, simd::lanes(), backward ? input.height : output.height,
-            per_sample};
+    return {input, backward ? input : output, overlap_ + 1, simd::lanes(), per_sample};
   }
 
   // The input's rows that some rows of windows cover, and the other way round.

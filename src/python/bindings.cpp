@@ -45,6 +45,13 @@ void bind_tensors(py::module_& module) {
       .def(py::init<std::vector<Index>, std::vector<Index>, Text, py::object>())
       .def("fits", [](const TensorSpec& spec, py::handle t) { return spec.find(t).has_value(); })
       .def("make", [](const TensorSpec& spec) { return spec.make().tensor; });
+  py::class_<Box>(module, "Box")
+      .def_readonly("size", &Box::size)
+      .def_readonly("stride", &Box::stride)
+      .def_readonly("offset", &Box::offset);
+  py::class_<Share>(module, "Share")
+      .def_readonly("work", &Share::work)
+      .def_readonly("writes", &Share::writes);
   py::class_<Shape>(module, "Shape")
       .def(py::init([](Index batch, Index channels, Index spatial, Text layout, Index block,
                        Text dtype) {
@@ -53,7 +60,7 @@ void bind_tensors(py::module_& module) {
            }),
            py::kw_only(), "batch"_a, "channels"_a, "spatial"_a, "layout"_a, "block"_a, "dtype"_a)
       .def("chunks", simd::chunks)
-      .def("work_shares", simd::work_shares);
+      .def("split", simd::split);
   module.def("reorder", reorder);
 }
 

@@ -260,7 +260,7 @@ void bind_stages(py::module_& module) {
   using Planar = std::array<bool, 2>;  // the input, and the output
   using Spec = const TensorSpec&;
   using Specs = const std::pair<TensorSpec, TensorSpec>&;
-  py::class_<Stage, Shared>(module, "Stage").def("work_shares", &Stage::work_shares);
+  py::class_<Stage, Shared>(module, "Stage").def("split", &Stage::split);
   module.def("depthwise_stage", [](Sizes shape, Planar planar, const std::string& dtype, Index size,
                                    Index stride, std::array<Index, 2> padding, Index dilation) {
     const depthwise::Filter filter{size, stride, padding[0], padding[1], dilation};

@@ -146,7 +146,7 @@ def test_no_thread_gets_much_more_than_its_share(isa, dtype, threads, with_sums)
         layouts = [(block, torch.contiguous_format) for block in (0, 8, 16)]
         for layout in layouts + [(0, last)] * (last is not None):
             geometry = Geometry.of(shape, dtype, *layout)
-            shares = geometry.native.work_shares(threads, with_sums)
+            shares = [share.work for share in geometry.native.split(threads, with_sums)]
             assert abs(sum(shares) - math.prod(geometry.size)) <= len(shares)
             if math.prod(shape) * dtype.itemsize > 1e6:
                 assert max(shares) <= 1.25 * sum(shares) / threads, (shape, layout)

@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 import torch
-from chains import LAYOUTS, around, check, pair, shares, stages_in, step
+from chains import LAYOUTS, around, check, pair, stages_in, step
 from helpers import assert_close, error
+from splits import shares
 from torch import nn
 
 import mkldnn_bn

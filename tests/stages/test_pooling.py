@@ -6,8 +6,9 @@ import random
 
 import pytest
 import torch
-from chains import LAYOUTS, around, check, pair, penalty, shares, stages_in, step, with_channels
+from chains import LAYOUTS, around, check, pair, penalty, stages_in, step, with_channels
 from helpers import assert_close
+from splits import shares
 from torch import nn
 from torch.nn import functional as F
 

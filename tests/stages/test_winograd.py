@@ -6,7 +6,8 @@ import random
 
 import pytest
 import torch
-from chains import LAYOUTS, around, check, pair, shares, step
+from chains import LAYOUTS, around, check, pair, step
+from splits import shares
 from torch import nn
 
 import mkldnn_bn

@@ -8,7 +8,6 @@ from torch import nn
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import planning
 
 LAYOUTS = ["contiguous", "channels_last"]
 # A typical module of each back end, for some number of input channels.
@@ -114,11 +113,3 @@ def check(ours, stock, x, *stages):
         strides = zip(actual[name].shape, actual[name].stride(), theirs[name].stride(), strict=True)
         assert all(length == 1 or a == b for length, a, b in strides), name
     return actual, records
-
-
-def shares(module, shape, layout, threads, backward):
-    """The work that each thread gets."""
-    x = torch.empty(shape, device="meta")
-    x = x if layout == "contiguous" else x.movedim(1, -1).contiguous().movedim(-1, 1)
-    plan = planning.plan_for(module, x, x.stride(), None)
-    return plan.backend.kernels(plan.op).work_shares(threads, backward)

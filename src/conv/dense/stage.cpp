@@ -73,7 +73,7 @@ class Dense final : public fused::Stage {
     run(io, call, io.writes);
   }
 
-  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override;
+  [[nodiscard]] Split split(int threads, bool backward) const override;
 
   // Where this stage takes the batch for one row, one that keeps the samples apart.
   std::unique_ptr<const Dense> by_samples;
@@ -108,12 +108,12 @@ class Dense final : public fused::Stage {
   Filter filter_;
 };
 
-// In products of one tile, one strip of the source and one of the target.
-std::vector<Index> Dense::work_shares(int threads, bool backward) const {
+// Its work is in products of one tile, one strip of the source and one of the target.
+Split Dense::split(int threads, bool backward) const {
   const Pass cut = pass(backward);
   const std::vector<Sweep> sweeps = sweeps_for(cut, threads, true, backward);
   const int team = fused::busy_threads(scratch_floats(cut, sweeps), threads);
-  std::vector<Index> shares(threads);
+  Split shares(threads);
   for (const Sweep& sweep : sweeps) {
     const auto first_patch = [&](Index unit) {
       return cut.first_patch(sweep.correlates ? cut.first_group(unit) : unit);
@@ -121,10 +121,16 @@ std::vector<Index> Dense::work_shares(int threads, bool backward) const {
     for (int index = 0; index < team; ++index) {
       sweep.for_each_task({index, team}, [&](const Task& task) {
         for (Index i = first_patch(task.units.begin); i < first_patch(task.units.end); ++i) {
-          const Grid grid = cut.patch(i).grid;
-          shares[index] += grid.rows * grid.columns * (task.strips.end - task.strips.begin) *
-                           (task.sources.end - task.sources.begin) *
-                           (sweep.multiplies + sweep.correlates);
+          const Patch p = cut.patch(i);
+          shares[index].work +=
+              p.grid.rows * p.grid.columns * (task.strips.end - task.strips.begin) *
+              (task.sources.end - task.sources.begin) * (sweep.multiplies + sweep.correlates);
+          if (!sweep.multiplies) continue;
+          const Index row = p.plane * cut.target.height + p.row;
+          shares[index].writes.push_back(
+              box_of(backward ? input : output, p.image,
+                     {task.strips.begin * cut.lanes, task.strips.end * cut.lanes},
+                     {row, row + p.height}, {p.column, p.column + p.width}));
         }
       });
     }

@@ -64,15 +64,14 @@ class Depthwise final : public fused::Stage {
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
-  [[nodiscard]] std::vector<Index> work_shares(int threads, bool backward) const override {
-    return bands(backward).work_shares(threads);
+  [[nodiscard]] Split split(int threads, bool backward) const override {
+    return bands(backward).split(threads);
   }
 
  private:
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
   [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
-    return {input, filter_.span(), simd::lanes(), backward ? input.height : output.height,
-            per_sample};
+    return {input, backward ? input : output, filter_.span(), simd::lanes(), per_sample};
   }
 
   Filter filter_;

@@ -1,0 +1,43 @@
+"""Which thread would write what, on servers that the tests do not run on."""
+
+import math
+
+import torch
+
+from mkldnn_bn._stages import planning
+
+CACHE_LINE = 64
+NOBODY = 255
+
+
+def split_of(module, shape, layout, threads, backward, dtype=torch.float32):
+    """The share of each thread in one call of the stage that runs `module`."""
+    x = torch.empty(shape, device="meta", dtype=dtype)
+    x = x if layout == "contiguous" else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    plan = planning.plan_for(module.to(dtype), x, x.stride(), None)
+    return plan.backend.kernels(plan.op).split(threads, backward)
+
+
+def shares(*arguments):
+    """The work that each thread gets."""
+    return [share.work for share in split_of(*arguments)]
+
+
+def writers(split, elements):
+    """The thread that writes each element, in the order of memory. Each must have just one."""
+    writer = torch.full((elements,), NOBODY, dtype=torch.uint8)
+    written = 0
+    for thread, share in enumerate(split):
+        for box in share.writes:
+            writer.as_strided(box.size, box.stride, box.offset).fill_(thread)
+            written += math.prod(box.size)
+    assert written == elements
+    assert writer.max() < NOBODY
+    return writer
+
+
+def shared_lines(writer, dtype):
+    """The fraction of the cache lines that more than one thread writes."""
+    per_line = CACHE_LINE // dtype.itemsize
+    lines = writer[: len(writer) // per_line * per_line].view(-1, per_line)
+    return (lines.amin(1) != lines.amax(1)).float().mean().item()
