@@ -13,18 +13,19 @@ Bands::Bands(const Image& input, const Image& target, Index size, Index lanes, b
     : target_(target),
       lanes_(lanes),
       planar_(input.planar),
-      strips_(ceil_div(input.channels, lanes)) {
-  const Index rows = target.height;
+      strips_(ceil_div(input.channels, lanes)),
+      strips_per_line_(target.planar ? 1 : kLine / (lanes * size_of(target.dtype))) {
+  const Index rows = target.height, lines = ceil_div(strips_, strips_per_line_);
   const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
   const Index input_rows = std::max(kBandBytes / row_bytes, 2 * size);
   const Index for_the_cache = ceil_div(input.height, input_rows);
   // From a whole height, so that thin bands are all alike.
-  const Index height = std::max(rows * input.batch * strips_ / kItems, Index{1});
+  const Index height = std::max(rows * input.batch * lines / kItems, Index{1});
   cuts_ = std::min(std::max(for_the_cache, ceil_div(rows, height)), rows);
   bands_ = input.batch * cuts_;
   // Chunks differ by a band at most, which matters only when they have few.
-  const Index bands_per_chunk = std::max(bands_ * strips_ / kItems, Index{1});
+  const Index bands_per_chunk = std::max(bands_ * lines / kItems, Index{1});
   chunks_ = ceil_div(bands_, bands_per_chunk);
   if (per_sample) chunks_ = groups_per_sample(chunks_, input.batch, cuts_);
 }

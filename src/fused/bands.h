@@ -2,7 +2,7 @@
 //
 // A band is some rows of one image, and a chunk is some bands, whose sums are kept together. Both
 // follow from the shape alone, so the results have the same bits on any number of threads. Threads
-// share out items: one strip of one chunk.
+// share out items: one strip of one chunk. The strips of one cache line go to the same thread.
 #pragma once
 
 #include <algorithm>
@@ -38,7 +38,7 @@ class Bands {
 
   // A range that holds all the strips of a worker's items.
   [[nodiscard]] Range strips_of(Worker worker) const {
-    const Range items = worker.share(chunks_ * strips_);
+    const Range items = items_of(worker);
     const Index first = items.begin % strips_;
     const Index end = first + items.end - items.begin;
     return end > strips_ ? Range{0, strips_} : Range{first, end};
@@ -46,14 +46,14 @@ class Bands {
 
   template <class Visit>
   void for_each_item(Worker worker, Visit visit) const {
-    const Range items = worker.share(chunks_ * strips_);
+    const Range items = items_of(worker);
     for (Index item = items.begin; item < items.end; ++item) visit(item / strips_, item % strips_);
   }
 
   // Calls `visit(tile, chunk, next)` for each of a worker's tiles.
   template <class Visit>
   void for_each_tile(Worker worker, Visit visit) const {
-    const Range items = worker.share(chunks_ * strips_);
+    const Range items = items_of(worker);
     for (Index chunk = items.begin / strips_; chunk * strips_ < items.end; ++chunk) {
       const Index first = std::max(items.begin - chunk * strips_, Index{0});
       const Index end = std::min(items.end - chunk * strips_, strips_);
@@ -77,6 +77,15 @@ class Bands {
   }
 
  private:
+  [[nodiscard]] Range items_of(Worker worker) const {
+    const Index lines = ceil_div(strips_, strips_per_line_);
+    const auto item = [&](Index line) {
+      return line / lines * strips_ + line % lines * strips_per_line_;
+    };
+    const Range own = worker.share(chunks_ * lines);
+    return {item(own.begin), item(own.end)};
+  }
+
   [[nodiscard]] Tile tile(Index band, Index strip) const {
     const Index cut = band % cuts_, rows = target_.height;
     return {band / cuts_, {rows * cut / cuts_, rows * (cut + 1) / cuts_}, strip};
@@ -86,6 +95,7 @@ class Bands {
   Index lanes_;
   bool planar_;  // the input
   Index strips_;
+  Index strips_per_line_;
   Index cuts_;  // bands per image
   Index bands_;
   Index chunks_;

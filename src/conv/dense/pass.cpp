@@ -26,6 +26,8 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
       lanes(simd::lanes()),
       source_strips(ceil_div(source.channels, lanes)),
       target_strips(ceil_div(target.channels, lanes)),
+      strips_per_line(image.planar ? 1 : fused::kLine / (4 * lanes)),
+      target_lines(ceil_div(target_strips, strips_per_line)),
       weights(source.channels * target.channels * filter.depth * filter.size * filter.size),
       grain_(filter.size == 1 && image.planar ? lanes : 1) {
   const bool winograd = filter.size == 3;
@@ -49,7 +51,7 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
 
   // A chunk should have enough tiles to pay for storing a gradient. It gets fewer where the strips
   // alone would give many threads too little to share.
-  const Index wanted = std::min(patches, ceil_div(kItems, target_strips));
+  const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
   const Index scale = winograd ? 1 : 4;
   const Index needed =
       std::min(ceil_div(kItems, target_strips * source_strips), tiles / (8 * scale));
@@ -86,6 +88,7 @@ Sweep::Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, In
       parts(parts),
       units(correlates ? pass.chunks : pass.groups),
       strips(pass.target_strips),
+      strips_per_line(pass.strips_per_line),
       source_strips(pass.source_strips) {
   // More slices mean fewer weights for each thread to transform, but each slice reads the source
   // again. The square root balances the two.
@@ -95,13 +98,15 @@ Sweep::Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, In
   const Index strip_bytes =
       4 * pass.lanes * pass.tiling.points * pass.filter.depth * pass.source.channels / parts;
   const Index room = std::min(kSliceBytes, fused::kMaxScratchBytes / 4 / threads);
-  slice = std::clamp(room / strip_bytes, Index{1}, ceil_div(strips, slices));
+  const Index lines = std::clamp(room / (strip_bytes * strips_per_line), Index{1},
+                                 ceil_div(pass.target_lines, slices));
+  slice = std::min(lines * strips_per_line, strips);
   const Index panel = kPanelChannels / pass.lanes;
   if (slice < strips && slice > panel) slice -= slice % panel;
 }
 
 std::vector<Sweep> plan_sweeps(const Pass& pass, int threads, bool multiplies, bool correlates) {
-  const Index items = pass.chunks * pass.target_strips;
+  const Index items = pass.chunks * pass.target_lines;
   const bool even = 8 * round_up(items, threads) <= 9 * items;
   if (!correlates || even) return {Sweep(pass, threads, multiplies, correlates)};
   const Index part = std::max(pass.source_strips / ceil_div(Index{6} * threads, items), Index{1});

@@ -52,6 +52,8 @@ class Pass {
   Index lanes;
   Index source_strips;
   Index target_strips;
+  Index strips_per_line;  // of the cache, which one thread writes
+  Index target_lines;
   Index weights;
   Index tiles;
   Grid largest{};  // of a patch
@@ -82,19 +84,23 @@ struct Sweep {
 
   template <class Visit>
   void for_each_task(Worker worker, Visit visit) const {
-    const Range items = worker.share(strips * units * parts);
+    const Index lines = ceil_div(strips, strips_per_line), most = ceil_div(slice, strips_per_line);
+    const auto strips_in = [&](Range some) {
+      return Range{some.begin * strips_per_line, std::min(some.end * strips_per_line, strips)};
+    };
+    const Range items = worker.share(lines * units * parts);
     for (Index item = items.begin; item < items.end;) {
-      const Index first = item / (units * parts * slice) * slice;
-      const Index width = std::min(slice, strips - first);
+      const Index first = item / (units * parts * most) * most;
+      const Index width = std::min(most, lines - first);
       const Index place = item - first * units * parts;
       const Index part = place / (units * width), unit = place / width % units;
-      const Index strip = place % width, left = items.end - item;
-      const Index whole = strip == 0 ? std::min(left / width, units - unit) : 0;
-      const Range own{first + strip, first + std::min(width, strip + left)};
+      const Index line = place % width, left = items.end - item;
+      const Index whole = line == 0 ? std::min(left / width, units - unit) : 0;
+      const Range own{first + line, first + std::min(width, line + left)};
       const Range sources =
           Worker{static_cast<int>(part), static_cast<int>(parts)}.share(source_strips);
       const Index count = std::max(whole, Index{1});
-      visit(Task{own, {unit, unit + count}, sources, {first, first + width}});
+      visit(Task{strips_in(own), {unit, unit + count}, sources, strips_in({first, first + width})});
       item += count * (own.end - own.begin);
     }
   }
@@ -104,6 +110,7 @@ struct Sweep {
   Index parts;      // of the source's strips, which only a sweep that does not multiply can cut
   Index units;
   Index strips;
+  Index strips_per_line;
   Index source_strips;
   Index slice;
 };

@@ -1,0 +1,54 @@
+"""On larger servers, a stage's threads all get work, and keep out of each other's cache lines."""
+
+import math
+
+import pytest
+import torch
+from splits import shared_lines, split_of, writers
+from torch import nn
+
+
+def depthwise(channels, stride):
+    return nn.Conv2d(channels, channels, 3, stride, 1, groups=channels)
+
+
+# Each with its input's sizes, from ResNets and MobileNets.
+BANDED = {
+    "depthwise-early": (lambda: depthwise(96, 2), (96, 112, 112)),
+    "depthwise-late": (lambda: depthwise(960, 1), (960, 7, 7)),
+    "max-pool": (lambda: nn.MaxPool2d(3, 2, 1), (64, 112, 112)),
+}
+DENSE = {
+    "winograd-early": (lambda: nn.Conv2d(64, 64, 3, padding=1), (64, 56, 56)),
+    "winograd-late": (lambda: nn.Conv2d(256, 256, 3, padding=1), (256, 14, 14)),
+    "winograd-3d": (lambda: nn.Conv3d(32, 32, 3, padding=1), (32, 24, 32, 16)),
+    "pointwise-early": (lambda: nn.Conv2d(16, 96, 1), (16, 56, 56)),
+    "pointwise-late": (lambda: nn.Conv2d(1024, 256, 1), (1024, 14, 14)),
+}
+CASES = [pytest.param(*case, torch.float32, id=name) for name, case in (BANDED | DENSE).items()]
+CASES.append(pytest.param(*BANDED["depthwise-late"], torch.bfloat16, id="depthwise-bfloat16"))
+
+
+def passes(make, shape, layout, threads, dtype):
+    """Forward's and backward's split, each with the writer of every element of its result."""
+    module = make()
+    output = make().to("meta")(torch.empty(shape, device="meta"))
+    for backward, result in enumerate((output.shape, shape)):
+        split = split_of(module, shape, layout, threads, bool(backward), dtype)
+        yield split, writers(split, math.prod(result))
+
+
+@pytest.mark.usefixtures("isa", "any_size")
+@pytest.mark.parametrize("threads", [8, 56, 128])
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize(("make", "sizes", "dtype"), CASES)
+class TestSplits:
+    def test_channels_last_shares_no_cache_line(self, make, sizes, dtype, batch, threads):
+        for split, writer in passes(make, (batch, *sizes), "channels_last", threads, dtype):
+            assert shared_lines(writer, dtype) == 0
+            assert all(share.work for share in split)
+
+    def test_nchw_leaves_no_thread_idle(self, make, sizes, dtype, batch, threads):
+        """Its rows end inside cache lines, so threads that share an image also share those."""
+        for split, _ in passes(make, (batch, *sizes), "contiguous", threads, dtype):
+            assert all(share.work for share in split)
