@@ -78,6 +78,7 @@ bool Pipeline::joins_runs(int team) const {
 }
 
 int Pipeline::team(int threads) const {
+  if (tiling_.too_small_for(threads)) return 1;
   if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads)) return 1;
   // torch starts no team for some single images, so a forked child may have come this far.
   if (shape_.batch == 1 && was_forked()) return 1;

@@ -11,7 +11,7 @@ constexpr Index kItems = 768;
 constexpr Index kMinItemElements = 512;
 // A small tensor keeps few threads busy, and adding up its chunks would cost as much as a pass.
 constexpr Index kSmallElements = Index{1} << 19;
-constexpr Index kSmallItemElements = 8192;
+constexpr Index kSmallItemElements = 2048;
 constexpr Index kRowsPerChunk = 64;
 constexpr Index kRowChunks = 8;
 constexpr Index kWideLanes = 64;         // narrower rows are joined until they fill whole vectors
@@ -33,7 +33,8 @@ Tiling::Tiling(const Shape& shape, Index width) : shape_(shape), width_(width) {
   const Index whole_lines = std::lcm(period_, line);
   if (!wide && period_ > width && whole_lines <= kMaxJoinedLanes) period_ = whole_lines;
   granule_ = wide ? 1 : whole_lines / shape.lanes;
-  strips_ = wide ? ceil_div(shape.lanes, kMaxWidth) : 1;
+  columns_ = shape.lanes % line == 0 ? std::max(kMaxWidth, line) : kMaxWidth;
+  strips_ = wide ? ceil_div(shape.lanes, columns_) : 1;
 
   const Index least = elements(shape) <= kSmallElements ? kSmallItemElements : kMinItemElements;
   const Index items = std::clamp(elements(shape) / least, Index{1}, kItems);
@@ -92,6 +93,10 @@ Range Tiling::items_of(Worker worker) const {
   return items_of_groups(groups_of(worker));
 }
 
+bool Tiling::too_small_for(int team) const {
+  return elements(shape_) <= kSmallElements && shape_.channel_blocks * chunks_ * strips_ < team;
+}
+
 Tile Tiling::across_groups(Index image, Range groups) const {
   Tile tile{};
   tile.offset = (image * shape_.channel_blocks + groups.begin) * inner_;
@@ -132,8 +137,8 @@ Piece Tiling::piece(Range items) const {
   tile.run_stride = shape_.channel_blocks * run_length();
   tile.length = (span.end - span.begin) * shape_.lanes;
   tile.period = period_;
-  tile.first_column = strip * kMaxWidth;
-  tile.end_column = end_strip == strips_ ? period_ : end_strip * kMaxWidth;
+  tile.first_column = strip * columns_;
+  tile.end_column = end_strip == strips_ ? period_ : end_strip * columns_;
   tile.lanes = shape_.lanes;
   tile.constants = group * constants_per_group();
   // A group's words lie together, so that the mask is read and written in order.

@@ -41,27 +41,27 @@ class Tiling {
   // The groups that one thread must take together, because they share statistics.
   [[nodiscard]] Index unit() const { return shape_.lanes == 1 ? shape_.pooled : 1; }
 
-  // Work is counted in items: a chunk, or 16 columns of a wide one.
+  // Work is counted in items: a chunk, or some columns of a wide one.
   [[nodiscard]] Range items_of_groups(Range groups) const {
     return {groups.begin * chunks_ * strips_, groups.end * chunks_ * strips_};
   }
   [[nodiscard]] Range items_of(Worker worker) const;
+  // Whether the tensor is small, and has no item for some of a team's threads.
+  [[nodiscard]] bool too_small_for(int team) const;
 
   // One image's runs of some one-lane groups, which lie side by side.
   [[nodiscard]] Tile across_groups(Index image, Range groups) const;
 
   template <class Visit>
   void for_each_piece(Range items, bool reverse, Visit visit) const {
-    constexpr Index kMaxStrips = kMaxColumns / kMaxWidth;
+    const Index most = kMaxColumns / columns_;
     while (items.begin < items.end) {
       Range next = items;
       if (reverse) {
-        next.begin =
-            std::max({items.begin, items.end - kMaxStrips, (items.end - 1) / strips_ * strips_});
+        next.begin = std::max({items.begin, items.end - most, (items.end - 1) / strips_ * strips_});
         items.end = next.begin;
       } else {
-        next.end =
-            std::min({items.end, items.begin + kMaxStrips, (items.begin / strips_ + 1) * strips_});
+        next.end = std::min({items.end, items.begin + most, (items.begin / strips_ + 1) * strips_});
         items.begin = next.end;
       }
       visit(piece(next));
@@ -80,6 +80,7 @@ class Tiling {
   Index inner_;    // positions per run
   Index period_;   // elements per row
   Index granule_;  // a run is cut only at multiples of this many positions
+  Index columns_;  // per item of a wide chunk: whole vectors, and cache lines if rows are
   Index strips_;   // items per chunk
   Index cuts_;     // chunks per run, when runs are long
   Index chunks_;

@@ -1,5 +1,6 @@
 """Threads, forks and OpenMP settings; and how work is split on larger servers."""
 
+import itertools
 import math
 import sys
 import threading
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import assert_matches, check, make_case, reference, run, run_python
+from splits import shared_lines, writers
 
 import mkldnn_bn
 from mkldnn_bn._native.geometry import Geometry
@@ -150,6 +152,38 @@ def test_no_thread_gets_much_more_than_its_share(isa, dtype, threads, with_sums)
             assert abs(sum(shares) - math.prod(geometry.size)) <= len(shares)
             if math.prod(shape) * dtype.itemsize > 1e6:
                 assert max(shares) <= 1.25 * sum(shares) / threads, (shape, layout)
+
+
+@pytest.mark.parametrize("threads", [8, 56, 128])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_no_thread_is_woken_for_nothing(isa, memory_format, threads):
+    teams = set()
+    for batch, channels, side in itertools.product([1, 2, 8, 32], [3, 24, 64, 960], [1, 7, 16, 56]):
+        shape = (batch, channels, side, side)
+        native = Geometry.of(shape, torch.float32, 0, memory_format).native
+        for split in native.split(threads, True), native.split(threads, False):
+            assert all(share.work for share in split), shape
+            assert len(split) == threads or math.prod(shape) < 2**19, shape
+            teams.add(len(split))
+    assert teams == {1, threads}
+
+
+@pytest.mark.parametrize("threads", [8, 56, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "memory_format"),
+    [
+        *[((8, channels, 56, 56), torch.channels_last) for channels in (3, 24, 64, 144)],
+        *[((batch, 2048, 7, 7), torch.channels_last) for batch in (1, 32)],
+        *[((batch, 64, 56, 56), torch.contiguous_format) for batch in (1, 8)],
+    ],
+    ids=str,
+)
+def test_no_cache_line_has_two_writers(isa, shape, memory_format, dtype, threads):
+    native = Geometry.of(shape, dtype, 0, memory_format).native
+    for with_sums in True, False:
+        writer = writers(native.split(threads, with_sums), math.prod(shape))
+        assert shared_lines(writer, dtype) == 0
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
