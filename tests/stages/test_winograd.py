@@ -69,7 +69,7 @@ def test_many_channels_or_positions_have_the_same_bits_on_any_thread_count(layou
     torch.set_num_threads(29)
     crowded = step(copy.deepcopy(ours), x)
     torch.set_num_threads(2)
-    for name, value in check(ours, stock, x, "winograd").items():
+    for name, value in check(ours, stock, x, "winograd")[0].items():
         assert torch.equal(value, crowded[name]), name
 
 
