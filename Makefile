@@ -8,6 +8,9 @@ BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
   tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
+# Two processes share the cores, so a thread that waits must give up its own.
+PYTEST_ARGS ?= -n 2 --dist worksteal
+test test-oldest: export OMP_WAIT_POLICY = passive
 
 .PHONY: demo test test-slow test-oldest test-ecosystem test-install sanitize lint format wheel bench clean
 

@@ -59,6 +59,16 @@ def isa(request):
     select_isa(before)
 
 
+def pytest_sessionfinish(session):
+    getattr(session.config, "workeroutput", {})["worst"] = dict(worst)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    for name, value in getattr(node, "workeroutput", {}).get("worst", {}).items():
+        worst[name] = max(worst.get(name, 0), value)
+
+
 def pytest_terminal_summary(terminalreporter):
     for name, value in sorted(worst.items()):
         terminalreporter.write_line(
