@@ -145,7 +145,7 @@ class PendingNorm(LazyValue):
         )
 
     def takes_activation(self) -> bool:
-        if self.value is not None or self.activation is not NONE or self.gate is not None:
+        if self.value is not None or self.activation != NONE or self.gate is not None:
             return False
         return self._prepared is None or self._prepared.has_current_mode()
 
@@ -254,7 +254,7 @@ class PendingNorm(LazyValue):
         # synchronised layer later, their collectives would pair with the wrong ones.
         if self._communicates:
             reasons.note(self._options.layer, reasons.SYNCHRONISED)
-        waits = self._awaits_gate or (self.activation is NONE and self.gate is None)
+        waits = self._awaits_gate or (self.activation == NONE and self.gate is None)
         waits = waits and not self._communicates
         self.can_wait = waits and self.prepare()
         if not waits or (not self.can_wait and any(map(self._is_statistic, operands))):

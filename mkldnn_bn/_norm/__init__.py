@@ -25,7 +25,7 @@ def choose(operands: Operands, options: Options, mode: str) -> Any:
     if type(data) not in PLAIN_TYPES:
         check_kind(data, "input")
         data = data.data if isinstance(data, BlockedTensor) else data
-    plain = operands.mask is None and options.reduction is BATCH
+    plain = operands.mask is None and options.reduction == BATCH
     in_torch = standard if plain or options.group is not None else reference
     if mode == "exporting" or not data.is_cpu:
         return in_torch
