@@ -161,7 +161,7 @@ class FusionContext(Ordering):
         if isinstance(function, str) and type(self.peek(left)) is not Tensor:
             return self._run_method(left, function, (force(right),))
         add: Function = getattr(Tensor, function) if isinstance(function, str) else function
-        known = isinstance(add, originals.FUNCTION_TYPES) and add in ops.ADDS
+        known = originals.is_among(add, ops.ADDS)
         surroundings = self._surroundings or self._look_around()
         if not (known and surroundings.fuses and originals.intact(ops.ADD_OPERATORS)):
             return self._run(add, left, (force(right, reasons.HOOKED),), {}, reasons.HOOKED)

@@ -263,7 +263,7 @@ def describer(cls: type) -> Describe | None:
 
 def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpInfo | None:
     """What `function(input, *args, **kwargs)` computes. None for a wrong call, which so raises."""
-    entry = _FUNCTIONS.get(function) if isinstance(function, originals.FUNCTION_TYPES) else None
+    entry = _FUNCTIONS[function] if originals.is_among(function, _FUNCTIONS) else None
     if entry is None or not originals.intact(entry.relies_on):
         return None
     names = list(entry.arguments)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 Original = tuple[Any, str, Any]  # an attribute's owner, its name, and its value
-FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
+_FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 
 
 def comes_from(function: Any, package: str) -> bool:
@@ -14,6 +17,14 @@ def comes_from(function: Any, package: str) -> bool:
     if isinstance(function, FunctionType):
         return bool(function.__globals__.get("__name__", "").split(".")[0] == package)
     return isinstance(function, (BuiltinFunctionType, MethodDescriptorType))
+
+
+def is_among(function: object, known: Collection[object]) -> bool:
+    """Any callable may be asked about, also one that cannot be hashed."""
+    if isinstance(function, FunctionType) and is_dynamo_compiling():
+        # In torch 2.10 that includes a function that the traced code has made.
+        return any(each is function for each in known if isinstance(each, FunctionType))
+    return isinstance(function, _FUNCTION_TYPES) and function in known
 
 
 def of(owner: Any, *names: str, package: str | None = "torch") -> tuple[Original, ...]:
