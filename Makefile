@@ -8,6 +8,9 @@ BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
   tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
+# These try our C++ alone, which does not depend on torch's version.
+NATIVE_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
+  norm/test_threads.py stages/test_splits.py memory/test_arena_bound.py memory/test_arena_properties.py)
 # Two processes share the cores, so a thread that waits must give up its own.
 PYTEST_ARGS ?= -n 2 --dist worksteal
 test test-oldest: export OMP_WAIT_POLICY = passive
@@ -24,7 +27,7 @@ test-slow: .venv/package
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/requirements .venv/package
-	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=,$(NATIVE_TESTS))
 
 test-ecosystem: .venv-ecosystem/package
 	.venv-ecosystem/bin/pytest tests/ecosystem
