@@ -151,7 +151,7 @@ def _convolution_reason(module: nn.Module, callers: _Obstacles) -> str:
 
 def _remedy(module: nn.Module) -> str:
     if type(module) in stock_norms.ADAPTERS:
-        return "convert(model) has the module that calls it fuse it"
+        return "call convert(model) on a model that contains it"
     if isinstance(module, (_compat.InstanceNormBase, nn.GroupNorm)):
         return "convert leaves subclasses, and enable() gives them our kernels"
     if not isinstance(module, _compat.BatchNormBase):
@@ -212,7 +212,7 @@ def _layout(x: Tensor) -> str:
 
 def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     if not process.is_enabled():
-        yield "Call mkldnn_bn.enable(), so that convolutions too stop faulting in fresh memory."
+        yield "Call mkldnn_bn.enable(), so that torch's ops too reuse their memory between steps."
     stock = [module for module in model.modules() if not _is_converted(module)]
     if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
@@ -229,5 +229,6 @@ def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
         if rank in planar_ranks and layouts and "channels_last" not in layouts:
             yield (
                 "Convolutions are usually faster in channels-last: try "
-                f"model.to(memory_format=torch.{name}), and the same for the input."
+                f"model.to(memory_format=torch.{name}), and the same for the input. "
+                "Code that flattens an image with .view() then needs .reshape()."
             )

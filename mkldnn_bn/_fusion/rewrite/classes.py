@@ -77,7 +77,7 @@ def obstacle(cls: type[nn.Module]) -> str | None:
     if any(_uses_own_class(cls, source) for _, _, source in methods(cls)):
         return "its methods use their own class"
     if cls.forward is not nn.Sequential.forward and not any(methods(cls)):
-        return "its forward is decorated, or its source cannot be read"
+        return "its forward is decorated, or its source cannot be read from a file"
     return None
 
 
