@@ -159,7 +159,10 @@ def _time_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
     try:
         model = pkgutil.resolve_name(arguments.model)()
     except Exception as error:  # it is the user's code
-        parser.error(f"--model {arguments.model} gave no model: {type(error).__name__}: {error}")
+        parser.error(
+            f"--model {arguments.model} gave no model: {type(error).__name__}: {error}. "
+            "For the class Net in my_model.py, write my_model:Net."
+        )
     if not isinstance(model, nn.Module):
         parser.error(f"--model must return a torch.nn.Module, got {type(model).__name__}")
     dtype = getattr(torch, arguments.dtypes[0])
