@@ -37,7 +37,7 @@ TITLES = {
     "arena": "the arena alone",
     "enable": "`enable()`",
     "convert": "`enable()` + `convert`",
-    "unfused": "the same with `fuse=False`",
+    "unfused": "ours with `fuse=False`",
     "save_memory": "with `save_memory`",
     "convert_nchw": "ours in NCHW",
 }
@@ -140,7 +140,8 @@ def opaque() -> str:
     results = load("blocked")
     ratios = [result.ratio("ours_on_mkldnn") / result.ratio("mkldnn") for result in results]
     return (
-        f"On those tensors our time is {geometric_mean(ratios):.2f}x stock's in the mean, and "
+        f"On `to_mkldnn()` tensors we are slower: our time is {geometric_mean(ratios):.2f}x "
+        "stock's in the mean, and "
         f"{max(ratios):.2f}x on the worst shape."
     )
 
