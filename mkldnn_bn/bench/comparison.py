@@ -97,8 +97,9 @@ class Comparison:
         facts = self.environment
         legend = (
             "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
-            "stock.\nThey are within rounding unless a line above says otherwise. Stock ran in the "
-            f"layout that it was given,\non this allocator: {facts.get('allocator')}. {facts['CPU']}."
+            "stock.\nThe results agree unless a line above says otherwise. Stock ran in the "
+            f"layout that it was given,\non this allocator: {facts.get('allocator')}. "
+            f"{facts['CPU']}."
         )
         problems = [f"{r.name}: {r.problem or r.note}" for r in self.rows if r.problem or r.note]
         return "\n\n".join([format_table(table), *problems, legend, self.verdict])
