@@ -14,7 +14,7 @@ Bands::Bands(const Image& input, const Image& target, Index size, Index lanes, b
       lanes_(lanes),
       planar_(input.planar),
       strips_(ceil_div(input.channels, lanes)),
-      strips_per_line_(target.planar ? 1 : kLine / (lanes * size_of(target.dtype))) {
+      strips_per_line_(strips_per_line(target, lanes)) {
   const Index rows = target.height, lines = ceil_div(strips_, strips_per_line_);
   const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.

@@ -30,6 +30,10 @@ int busy_threads(Index scratch_floats, int threads) {
   return static_cast<int>(std::clamp<Index>(kMaxScratchBytes / (4 * scratch_floats), 1, threads));
 }
 
+Index strips_per_line(const Image& image, Index lanes) {
+  return image.planar ? 1 : kLine / (lanes * size_of(image.dtype));
+}
+
 Io::Io(const Stage& stage, const Operands& call, Index groups)
     : kernels(kernels_for(stage.input, call.prologue)),
       threads(

@@ -18,6 +18,9 @@ constexpr Index kMaxScratchBytes = Index{512} << 20;
 // How many of `threads` that leaves room for.
 int busy_threads(Index scratch_floats, int threads);
 
+// The strips of an image that share a cache line, and that one thread should therefore write.
+Index strips_per_line(const Image& image, Index lanes);
+
 // The position in a tensor from which some rows of a strip are counted.
 struct Origin {
   Index image;

@@ -26,7 +26,7 @@ Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter
       lanes(simd::lanes()),
       source_strips(ceil_div(source.channels, lanes)),
       target_strips(ceil_div(target.channels, lanes)),
-      strips_per_line(image.planar ? 1 : fused::kLine / (4 * lanes)),
+      strips_per_line(fused::strips_per_line(image, lanes)),
       target_lines(ceil_div(target_strips, strips_per_line)),
       weights(source.channels * target.channels * filter.depth * filter.size * filter.size),
       grain_(filter.size == 1 && image.planar ? lanes : 1) {
