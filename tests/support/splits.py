@@ -3,6 +3,7 @@
 import math
 
 import torch
+from helpers import to_layout
 
 from mkldnn_bn._stages import planning
 
@@ -12,8 +13,7 @@ NOBODY = 255
 
 def split_of(module, shape, layout, threads, backward, dtype=torch.float32):
     """The share of each thread in one call of the stage that runs `module`."""
-    x = torch.empty(shape, device="meta", dtype=dtype)
-    x = x if layout == "contiguous" else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    x = to_layout(torch.empty(shape, device="meta", dtype=dtype), layout)
     plan = planning.plan_for(module.to(dtype), x, x.stride(), None)
     return plan.backend.kernels(plan.op).split(threads, backward)
 
