@@ -8,11 +8,13 @@ import torch
 from helpers import ROOT, check_stored_models
 
 import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+from mkldnn_bn.bench.scaling import Scaling
 
 DATA = ROOT / "tests/data"
 API = {
     (release, name): entry
-    for release in ("0_1", "0_2")
+    for release in ("0_1", "0_2", "0_3")
     for name, entry in json.loads((DATA / f"api_{release}.json").read_text()).items()
 }
 
@@ -34,7 +36,7 @@ def test_public_name_takes_the_arguments_that_it_took(release, name):
         assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in parameters[count:])
 
 
-@pytest.mark.parametrize(("release", "kinds"), [("0_1", 6), ("0_2", 7)])
+@pytest.mark.parametrize(("release", "kinds"), [("0_1", 6), ("0_2", 7), ("0_3", 8)])
 def test_every_kind_of_pickled_model_loads(release, kinds):
     assert len(check_stored_models(f"models_{release}.pt")) == kinds
 
@@ -50,6 +52,14 @@ def test_pickled_layers_keep_their_settings():
         assert rebuilt == 2 * (kind == "save_memory"), kind
 
 
+def test_pickled_models_keep_their_norms_and_their_choice_of_winograd():
+    for kind, entry in torch.load(DATA / "models_0_3.pt", weights_only=False).items():
+        with recording() as records:
+            entry["model"](entry["input"])
+        assert [r.kind for r in records if not r.is_stage] == entry["kinds"], kind
+        assert [r.engine for r in records].count("winograd") == entry["winograd"], kind
+
+
 def test_stored_comparison_of_a_model_loads(command):
     path = DATA / "bench_format_2.json"
     rows = json.loads(path.read_text())["rows"]
@@ -57,3 +67,12 @@ def test_stored_comparison_of_a_model_loads(command):
         (row["name"], row["timing"]["seconds"]) for row in rows
     ]
     assert "+ save_memory" in command("bench", "--load", path)
+
+
+def test_stored_comparisons_on_several_thread_counts_load(command):
+    path = DATA / "bench_format_3.json"
+    stored = json.loads(path.read_text())["comparisons"]
+    assert [point[:2] for point in Scaling.load(path).points()] == [
+        (each["environment"]["threads"], each["rows"][0]["timing"]["seconds"]) for each in stored
+    ]
+    assert "Threads: 2" in command("bench", "--load", path)
