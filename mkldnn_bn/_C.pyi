@@ -103,35 +103,48 @@ class NormState:
 class Stage:
     def split(self, threads: int, backward: bool, /) -> list[Share]: ...
 
+class DenseStage(Stage):
+    def __init__(
+        self,
+        input: Sequence[int],
+        output: Sequence[int],
+        planar: Sequence[bool],
+        *,
+        groups: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        dilation: Sequence[int],
+        padding: Sequence[int],
+        transposed: bool,
+        channels_last: bool,
+        handicap: float,
+    ) -> None: ...
+    @property
+    def transforms(self) -> bool: ...
+    @property
+    def cycles(self) -> list[float]: ...
+
 def depthwise_stage(
-    shape: Sequence[int],
+    input: Sequence[int],
+    output: Sequence[int],
     planar: Sequence[bool],
     dtype: str,
-    size: int,
-    stride: int,
+    *,
+    size: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
     padding: Sequence[int],
-    dilation: int,
-    /,
-) -> Stage: ...
-def dense_stage(
-    shape: Sequence[int],
-    planar: Sequence[bool],
-    channels: int,
-    depth_and_side: Sequence[int],
-    padding: Sequence[int],
-    channels_last_weight: bool,
-    /,
 ) -> Stage: ...
 def pool_stage(
-    shape: Sequence[int],
+    input: Sequence[int],
+    output: Sequence[int],
     planar: Sequence[bool],
-    outputs: Sequence[int],
+    *,
     size: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
     maximum: bool,
     counts_padding: bool,
-    /,
 ) -> Stage: ...
 
 class Closer(Enum):
@@ -160,6 +173,7 @@ class StagePlan:
         bias: Tensor | None,
         measure: int,
         norm: tuple[Plan, Operands, Options, NormState | None, Tensor | None] | None,
+        epilogue: float | None,
         /,
     ) -> tuple[Tensor, Tensor | None, NormState | None] | None: ...
     def backward(
@@ -169,6 +183,7 @@ class StagePlan:
         state: NormState | None,
         closer: Closer,
         needs: Needs,
+        epilogue: float | None,
         /,
     ) -> Gradients | None: ...
 
@@ -188,6 +203,7 @@ def serve_everything(on: bool, /) -> None: ...
 def in_arena(make: Callable[[], Tensor], nbytes: int, /) -> Tensor: ...
 def available_isas() -> list[str]: ...
 def current_isa() -> str: ...
+def lanes() -> int: ...
 def select_isa(name: str, /) -> None: ...
 def configure_onednn(max_isa: str, /) -> None: ...
 def onednn_version() -> str: ...

@@ -27,7 +27,7 @@ class FusionSettings(NamedTuple):
 
     activation: str | None  # the one that `convert` expects to follow. It steers nothing.
     save_memory: bool = False
-    disabled: tuple[str, ...] = ()  # the back ends that must not run next to this layer
+    disabled: tuple[str, ...] = ()  # "winograd" in a pickle that predates `winograd.Refusal`
 
 
 class Fusion(NamedTuple):

@@ -9,7 +9,8 @@ from mkldnn_bn.__main__ import main
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._norm import eager
-from mkldnn_bn._stages import BACKENDS, planning
+from mkldnn_bn._stages import dense, planning
+from mkldnn_bn._stages.interface import Gain
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +43,10 @@ def select_isa(name):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    """Stages run on every shape that they support, also where they are slower."""
-    for backend in BACKENDS:
-        monkeypatch.setattr(backend, "is_profitable", lambda _: True)
+    """Next to a norm, stages run on every shape that they support, also where they are slower, and
+    by Winograd's algorithm wherever there is one."""
+    monkeypatch.setattr(planning, "least_gain", Gain.WITH_NORM)
+    monkeypatch.setattr(dense, "HANDICAP", 1e-3)
     planning.decide.cache_clear()
     yield
     planning.decide.cache_clear()

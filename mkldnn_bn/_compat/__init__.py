@@ -187,6 +187,7 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or "_conv_forward" in module.__dict__
         or module._compiled_call_impl is not None
     )
 
@@ -226,6 +227,10 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._modules, module._parameters, module._buffers
+
+
+def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
 
 
 def buffers(module: nn.Module) -> dict[str, Tensor | None]:

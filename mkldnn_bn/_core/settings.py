@@ -27,13 +27,17 @@ class Record(NamedTuple):
     activation: str | None
     residual: bool
     layer: object  # for a stage, a tuple: the layer fused before it, its module, the layer after
-    kind: str = "batch"  # of its statistics
+    kind: str = "batch"  # of its statistics, or "convolution"
     gated: bool = False  # a stage scaled its input for each sample and channel
     parts: int = 0  # of the concatenation that a stage read
 
     @property
     def is_stage(self) -> bool:
         return type(self.layer) is tuple
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.kind == "convolution"
 
 
 class _Settings(threading.local):

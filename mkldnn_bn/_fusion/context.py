@@ -241,6 +241,8 @@ class FusionContext(Ordering):
             if value.activate(op):
                 return value
             value.goes_on(reasons.UNFIT_SLOPE)
+        elif type(value) is PendingStage and value.activate(op):
+            return value
         input, private = take(value)
         if op.in_place and not private:
             return self._run(function, value, args, kwargs)

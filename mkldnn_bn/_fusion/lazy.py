@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .. import _norm
 from .._core.activations import NONE
@@ -239,7 +240,7 @@ class PendingNorm(LazyValue):
         """Runs a pool on it, and stays pending."""
         self._awaits_gate = self.prepare()
         prologue = function.Prologue(self.operands, self._call())
-        return function.run(plan, module, prologue, None, NO_MOMENTS)[0]
+        return function.run(plan, module, prologue)[0]
 
     def prepare(self) -> bool:
         """Does now all that other code could observe or disturb, if the route has a way to."""
@@ -308,7 +309,7 @@ class PendingNorm(LazyValue):
         if self.value is not None:
             return self.value
         if self.gate is not None and self._copy is not None:
-            self.value = function.run(self._copy, None, self.hand_over(), None, NO_MOMENTS)[0]
+            self.value = function.run(self._copy, None, self.hand_over())[0]
             return self.value
         if self.concatenation is not None:
             self._build_input()
@@ -332,7 +333,7 @@ class PendingNorm(LazyValue):
         """Writes NCHW from channels-last in one pass, if a stage can."""
         eager = self._mode == "eager" and self.can_be_prologue()
         if eager and (plan := planning.plan_copy(self.operands.input, True)):
-            self.value = function.run(plan, None, self.hand_over(), None, NO_MOMENTS)[0]
+            self.value = function.run(plan, None, self.hand_over())[0]
         elif self._prepared is None:
             self._copy_input()
         return self.value is not None
@@ -363,6 +364,7 @@ class PendingStage(LazyValue):
     """An op that a back end can run. It waits to see whether a layer reads its output."""
 
     moments: Tensor | None = None  # of the output, if that layer wants them
+    _slope: float | None = None  # of a ReLU or a leaky one that follows it
 
     def __init__(self, module: nn.Module, plan: Plan, input: object) -> None:
         """An `input` that is still pending must be able to serve as the prologue."""
@@ -371,25 +373,36 @@ class PendingStage(LazyValue):
     def peek(self) -> Any:
         return self.plan.like_output if self.value is None else self.value
 
+    def activate(self, op: OpInfo) -> bool:
+        """Returns whether it took the activation. Backward must tell its derivative from its
+        output, which is all that a stage keeps."""
+        name, slope = op.activation
+        fits = name == "relu" or (name == "leaky_relu" and 1e-6 <= slope <= 1)
+        if self.value is not None or self._slope is not None or not (fits and self.plan.op.weight):
+            return False
+        self._slope = slope
+        return True
+
     def compute(self, reader: Norm | None = None) -> Any:
         if self.value is not None:
             return self.value
-        input, self.input, backend = self.input, None, self.plan.backend
+        input, self.input = self.input, None
         norm = input if type(input) is PendingNorm else None
         prologue = norm if norm is not None and norm.value is None else None
-        reason = None if prologue or reader or (norm and backend.GAINS_ALONE) else reasons.ALONE
-        for layer in (norm and norm.layer, reader):
-            if layer and layer._fusion and backend.NAME in layer._fusion.disabled:
-                reason = reasons.disabled(backend.NAME)
-        if reason is not None:
-            reasons.note(self.module, reason)
-            self.value = self.module(take(input)[0])
-        else:
+        measure = NO_MOMENTS if reader is None else reader._wanted_moments()
+        if prologue or reader or self.plan.gains_alone:
             source = take(input)[0] if prologue is None else prologue.hand_over()
-            measure = NO_MOMENTS if reader is None else reader._wanted_moments()
-            self.value, self.moments = function.run(self.plan, self.module, source, reader, measure)
+            ending = function.Ending(reader, measure, self._slope if measure else None)
+            self.value, self.moments = function.run(self.plan, self.module, source, ending)
+        else:
+            reasons.note(self.module, reasons.ALONE)
+            self.value = self.module(take(input)[0])
         if norm is not None:
             norm.was_read(self.value)
+        if self._slope is not None and not measure:
+            self.value = (
+                F.leaky_relu_(self.value, self._slope) if self._slope else self.value.relu_()
+            )
         return self.value
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import starmap
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -113,7 +114,7 @@ def _know_activation(name: str) -> None:
 
 
 def _know(cls: type, read: Describe, *functions: str) -> None:
-    members = originals.of(cls, "forward", "_conv_forward")
+    members = originals.of(cls, "forward", "_conv_forward", "_output_padding")
     _CLASSES[cls] = _Entry(read, members + originals.of(F, *functions))
 
 
@@ -124,20 +125,30 @@ def _know_dropout(suffix: str, ranks: tuple[int, ...]) -> None:
         _FUNCTIONS[function] = _Entry(lambda a: _drop(a["p"], a["training"], ranks), (), arguments)
 
 
-@lru_cache(maxsize=256, typed=True)
+@lru_cache(maxsize=256)
 def _pool(cls: Any, **arguments: object) -> OpInfo:
     return OpInfo(POOL, module=cls(**arguments))
 
 
-def _know_pool(cls: Any, name: str, **defaults: object) -> None:
+def _is_simple(name: str, value: object) -> bool:
+    """A cache would take 7.0 for 7, and 1 for True, which torch does not."""
+    if name in ("ceil_mode", "count_include_pad"):
+        return type(value) is bool
+    return value is None or all(
+        type(n) is int for n in (value if type(value) is tuple else [value])
+    )
+
+
+def _know_pool(module: str, function: str, rank: str, **defaults: object) -> None:
+    cls = getattr(nn, module + rank)
+
     def read(arguments: dict[str, Any]) -> OpInfo | None:
         if is_dynamo_compiling() or next(iter(arguments.values())) is None:
             return None
-        simple = all(type(each) in (int, bool, tuple, type(None)) for each in arguments.values())
-        return _pool(cls, **arguments) if simple else None
+        return _pool(cls, **arguments) if all(starmap(_is_simple, arguments.items())) else None
 
-    for _, _, function in originals.of(F, name):
-        _FUNCTIONS[function] = _Entry(read, _CLASSES[cls].relies_on, defaults)
+    for _, _, original in originals.of(F, function + rank):
+        _FUNCTIONS[original] = _Entry(read, _CLASSES[cls].relies_on, defaults)
 
 
 def _know_torch() -> None:
@@ -147,7 +158,6 @@ def _know_torch() -> None:
     for suffix, ranks in {"": (), "1d": (2, 3), "2d": (4,), "3d": (4, 5)}.items():
         _know_dropout(suffix, ranks)
     _know(nn.Linear, produces, "linear")
-    _know(nn.AdaptiveAvgPool2d, produces, "adaptive_avg_pool2d")
     sigmoid = originals.of(nn.Sigmoid, "forward") + originals.of(torch, "sigmoid")
     _CLASSES[nn.Sigmoid] = _Entry(produces, sigmoid)
     for rank in ("1d", "2d", "3d"):
@@ -155,13 +165,14 @@ def _know_torch() -> None:
             ("Conv", "conv"),
             ("ConvTranspose", "conv_transpose"),
             ("AvgPool", "avg_pool"),
+            ("AdaptiveAvgPool", "adaptive_avg_pool"),
             ("MaxPool", "max_pool"),
         ):
             _know(getattr(nn, cls + rank), produces, called + rank)
-    window = {"kernel_size": None, "stride": None, "padding": 0}
-    _know_pool(nn.MaxPool2d, "max_pool2d", **window, dilation=1, ceil_mode=False)
-    _know_pool(nn.AvgPool2d, "avg_pool2d", **window, ceil_mode=False, count_include_pad=True)
-    _know_pool(nn.AdaptiveAvgPool2d, "adaptive_avg_pool2d", output_size=None)
+        window = {"kernel_size": None, "stride": None, "padding": 0}
+        _know_pool("MaxPool", "max_pool", rank, **window, dilation=1, ceil_mode=False)
+        _know_pool("AvgPool", "avg_pool", rank, **window, ceil_mode=False, count_include_pad=True)
+        _know_pool("AdaptiveAvgPool", "adaptive_avg_pool", rank, output_size=None)
     _FUNCTIONS.pop(None, None)
 
 
@@ -169,7 +180,7 @@ _know_torch()
 FUNCTION_NAMES = frozenset(
     {name for kind in KINDS.values() for name in kind.functions}
     | {"dropout", "dropout1d", "dropout2d", "dropout3d"}
-    | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+    | {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)}
 )
 # The ways to write a sum, and whether each works in place.
 ADDS = {operator.add: False, operator.iadd: True} | {

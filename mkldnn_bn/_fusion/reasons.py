@@ -25,10 +25,6 @@ NO_STAGES = "the engine is 'onednn', or a transform or dispatch mode is active"
 NOT_DENSE = "its input is not an ordinary CPU tensor"
 
 
-def disabled(backend: str) -> str:
-    return f"the model was converted with {backend}=False"
-
-
 def misfit(what: str) -> str:
     return f"what is added to it has another {what}; make them alike"
 

@@ -34,6 +34,11 @@ def isa() -> str:
     return _C.current_isa()
 
 
+def lanes() -> int:
+    """The float32 values in one of the kernels' vectors."""
+    return _C.lanes()
+
+
 def onednn_version() -> str | None:
     return _C.onednn_version() or None
 

@@ -14,7 +14,7 @@ NativePlan = _C.StagePlan
 Closer = _C.Closer
 pool_kernels = _C.pool_stage
 depthwise_kernels = _C.depthwise_stage
-dense_kernels = _C.dense_stage
+DenseKernels = _C.DenseStage
 
 
 def with_strides(geometry: Geometry, strides: tuple[int, ...]) -> Geometry:

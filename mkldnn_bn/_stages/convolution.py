@@ -1,20 +1,27 @@
-"""A call of `nn.Conv2d` or `nn.Conv3d`, as the back ends for convolutions see it."""
+"""A call of a convolution, as the back ends for convolutions see it."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .. import _compat
+from .._compat import convolutions
 from .._core.call import Gradients, Needs
 from .._native import stages
 from .._native.geometry import CHANNELS_LAST, Geometry
 from ..layout import PLAIN_TYPES
+from . import winograd
 from .interface import UNUSUAL, Sizes, StageOp
+
+RANKS: dict[type, int] = {
+    getattr(nn, f"{name}{rank}d"): rank for name in ("Conv", "ConvTranspose") for rank in (1, 2, 3)
+}
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 @dataclass(frozen=True)
@@ -24,13 +31,24 @@ class Convolution(StageOp):
     weight: Geometry
     dilation: Sizes
     groups: int
+    transposed: bool
+    output_padding: Sizes
+    uneven: Sizes  # the padding after the last position, beyond that before the first
+    may_transform: bool
+
+    @property
+    def spans(self) -> Sizes:
+        """The positions from the filter's first tap to its last."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
-        geometry = (self.stride, self.padding, self.dilation, False, [0] * len(self.size))
-        gradients: Gradients = torch.ops.aten.convolution_backward(
-            dy, input, weight, self.output.shape[1:2], *geometry, self.groups, needs
+        extra = [n for after in reversed(self.uneven) for n in (0, after)]
+        geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)
+        padded = F.pad(input, extra) if any(extra) else input
+        dx, dw, db = torch.ops.aten.convolution_backward(
+            dy, padded, weight, self.output.shape[1:2], *geometry, self.groups, needs
         )
-        return gradients
+        return F.pad(dx, [-n for n in extra]) if any(extra) and needs[0] else dx, dw, db
 
 
 class _Call(NamedTuple):
@@ -44,75 +62,139 @@ class _Call(NamedTuple):
     weight_shape: Sizes
     weight_strides: Sizes
     weight_dtype: torch.dtype
+    bias_shape: Sizes | None
+    may_transform: bool
+    is_serial: bool  # on one thread, torch has other kernels and so other layouts
+    is_op: bool  # a call of `aten::convolution`, and not of a module
     stride: Sizes
     padding: Sizes | str
     dilation: Sizes
+    transposed: bool
+    output_padding: Sizes
     groups: int
-    padding_mode: str
 
 
-def settings_of(module: Any) -> tuple[object, ...] | None:
-    """The fields of `_Call` that follow the input's. None unless its tensors are ordinary."""
+def settings_of(module: Any) -> tuple[object, ...] | str:
+    """The fields of `_Call` that follow the input's, or why the module is torch's."""
+    if module.padding_mode != "zeros":
+        return f"its padding_mode is {module.padding_mode!r}"
     weight, bias = _compat.weight_and_bias(module)
-    if type(weight) not in PLAIN_TYPES or not weight.is_cpu or weight.layout != torch.strided:
-        return None
+    if type(weight) not in PLAIN_TYPES or weight.dim() != RANKS[type(module)] + 2:
+        return UNUSUAL
+    transposed = type(module) in _TRANSPOSED
+    geometry = (module.padding, module.dilation, transposed, module.output_padding)
+    return settings_for(weight, bias, False, module.stride, *geometry, module.groups)
+
+
+def settings_for(
+    weight: Tensor, bias: Tensor | None, *geometry: object
+) -> tuple[object, ...] | str:
+    """The same from its tensors, and the last fields."""
+    if reason := convolutions.reason_to_leave():
+        return reason
+    if not weight.is_cpu or weight.layout != torch.strided:
+        return UNUSUAL
     if bias is not None and not (
         type(bias) in PLAIN_TYPES
-        and bias.is_cpu
-        and (bias.shape, bias.dtype, bias.layout) == (weight.shape[:1], weight.dtype, weight.layout)
+        and (bias.is_cpu, bias.dtype, bias.layout) == (True, weight.dtype, torch.strided)
     ):
-        return None
-    geometry = (module.stride, module.padding, module.dilation, module.groups, module.padding_mode)
-    return weight.shape, weight.stride(), weight.dtype, *geometry
+        return UNUSUAL
+    tensors = (weight.shape, weight.stride(), weight.dtype, None if bias is None else bias.shape)
+    return *tensors, winograd.is_allowed(weight), torch.get_num_threads() == 1, *geometry
 
 
 def describe(*fields: Any) -> Convolution | str:
     call = _Call._make(fields)
-    if call.padding_mode != "zeros":
-        return f"its padding_mode is {call.padding_mode!r}"
     if call.autocast not in (None, call.dtype):
         return "autocast changes its input's dtype"
     if call.dtype not in (torch.float32, torch.bfloat16):
         return f"it runs in {str(call.dtype).removeprefix('torch.')}"
-    size, padding = call.weight_shape[2:], call.padding
+    size = call.weight_shape[2:]
+    # torch takes one number for every axis.
+    settings = {
+        name: getattr(call, name) for name in ("stride", "padding", "dilation", "output_padding")
+    }
+    call = call._replace(
+        **{name: each * len(size) for name, each in settings.items() if len(each) == 1}
+    )
+    padding, uneven = call.padding, (0,) * len(size)
     if isinstance(padding, str):
-        if padding == "same" and any(n % 2 == 0 for n in size):
-            return "its padding differs between the two sides"
+        if padding not in ("same", "valid") or call.transposed:
+            return UNUSUAL
+        if padding == "same" and set(call.stride) != {1}:
+            return UNUSUAL
         axes = zip(size, call.dilation, strict=False)
-        padding = tuple(d * (n // 2) * (padding == "same") for n, d in axes)
-    if not _is_valid(call, padding):
+        totals = [d * (k - 1) * (padding == "same") for k, d in axes]
+        padding, uneven = tuple(n // 2 for n in totals), tuple(n % 2 for n in totals)
+    if not _is_valid(call, padding) or min(shape := _output_shape(call, padding, uneven)) < 1:
         return UNUSUAL
-    lengths = zip(call.shape[2:], size, call.stride, padding, call.dilation, strict=True)
-    sides = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in lengths]
-    if min(sides) < 1:
+    if len(size) == 1 and not _is_planar_signal(call.weight_shape, call.weight_strides):
         return UNUSUAL
     source, target = _memory_formats(call)
-    # For one small volume torch uses a kernel that writes only NCDHW.
-    if (
-        target == torch.channels_last_3d
-        and call.shape[0] == 1
-        and math.prod(call.shape[:4]) <= 20480
+    geometry = (call.stride, padding, call.dilation, call.transposed, call.output_padding)
+    # torch's other kernels for volumes write only NCDHW.
+    if target == torch.channels_last_3d and not convolutions.runs_on_onednn(
+        call.shape, call.weight_shape, *geometry, call.groups
     ):
         return "torch chooses its output's layout by rules of its own"
-    input = Geometry.of(call.shape, call.dtype, 0, source)
-    output = Geometry.of((call.shape[0], call.weight_shape[0], *sides), call.dtype, 0, target)
     weight = _weight_geometry(call.weight_shape, call.weight_strides)
+    if call.is_op:
+        source, weight = (
+            target,
+            _weight_geometry(
+                call.weight_shape, Geometry.of(call.weight_shape, torch.float32, 0, target).strides
+            ),
+        )
     return Convolution(
-        input, output, weight, size, call.stride, padding, call.dilation, call.groups
+        input=Geometry.of(call.shape, call.dtype, 0, source),
+        output=Geometry.of(shape, call.dtype, 0, target),
+        weight=weight,
+        size=size,
+        stride=call.stride,
+        padding=padding,
+        dilation=call.dilation,
+        groups=call.groups,
+        transposed=call.transposed,
+        output_padding=call.output_padding,
+        uneven=uneven,
+        may_transform=call.may_transform,
     )
 
 
 def _is_valid(call: _Call, padding: Sizes) -> bool:
     """Any other call is left to torch, which knows what to raise."""
-    per_axis = (call.shape[2:], call.weight_shape[2:], call.stride, padding, call.dilation)
+    steps = (call.stride, call.dilation)
+    per_axis = (call.shape[2:], call.weight_shape[2:], padding, call.output_padding, *steps)
+    numbers = [n for each in (*per_axis, [call.groups]) for n in each]
+    if {len(each) for each in per_axis} not in ({1}, {2}, {3}) or type(call.transposed) is not bool:
+        return False
+    if not all(type(n) is int and 0 <= n < 2**31 for n in numbers):
+        return False
+    if min(*call.shape, *call.weight_shape, *call.stride, *call.dilation, call.groups) < 1:
+        return False
+    outer, inner = call.weight_shape[0], call.weight_shape[1] * call.groups
+    inputs, outputs = (outer, inner) if call.transposed else (inner, outer)
+    room = call.stride if call.transposed else (1,) * len(call.stride)
     return (
-        {len(each) for each in per_axis} in ({2}, {3})
-        and all(type(n) is int for each in (*per_axis, [call.groups]) for n in each)
-        and min(*call.shape, *call.weight_shape, *call.stride, *call.dilation) > 0 <= min(padding)
-        and call.shape[1] == call.weight_shape[1] * call.groups
-        and call.weight_shape[0] % call.groups == 0
+        call.shape[1] == inputs
+        and outer % call.groups == 0
+        and call.bias_shape in (None, (outputs,))
+        and all(extra < most for extra, most in zip(call.output_padding, room, strict=True))
         and call.weight_dtype in (call.dtype, call.autocast and torch.float32)
     )
+
+
+def _output_shape(call: _Call, padding: Sizes, uneven: Sizes) -> Sizes:
+    outer, inner, *size = call.weight_shape
+    sides = []
+    for axis, length in enumerate(call.shape[2:]):
+        # How much longer the padded side is than the filter needs for one position.
+        spare = 2 * padding[axis] + uneven[axis] - call.dilation[axis] * (size[axis] - 1) - 1
+        if call.transposed:
+            sides.append((length - 1) * call.stride[axis] - spare + call.output_padding[axis])
+        else:
+            sides.append((length + spare) // call.stride[axis] + 1)
+    return call.shape[0], inner * call.groups if call.transposed else outer, *sides
 
 
 def _memory_formats(call: _Call) -> tuple[torch.memory_format, torch.memory_format]:
@@ -125,10 +207,17 @@ def _memory_formats(call: _Call) -> tuple[torch.memory_format, torch.memory_form
     return target if input.is_contiguous(memory_format=target) else own, target
 
 
+def _is_planar_signal(shape: Sizes, strides: Sizes) -> bool:
+    """torch takes a signal for an image of one row, whose layout its weight can still decide."""
+    weight = torch.empty_strided(shape, strides, device="meta").unsqueeze(2)
+    return _compat.suggest_memory_format(weight) == torch.contiguous_format
+
+
 def _weight_geometry(shape: Sizes, strides: Sizes) -> Geometry:
     """The kernels read a dense weight where it lies, and give its gradient the same strides."""
     weight = torch.empty_strided(shape, strides, device="meta")
-    for memory_format in (torch.contiguous_format, CHANNELS_LAST[len(shape)]):
+    plain = torch.contiguous_format
+    for memory_format in (plain, CHANNELS_LAST.get(len(shape), plain)):
         if weight.is_contiguous(memory_format=memory_format):
             return stages.with_strides(Geometry.of(shape, torch.float32, 0, memory_format), strides)
-    return Geometry.of(shape, torch.float32, 0, torch.contiguous_format)
+    return Geometry.of(shape, torch.float32, 0, plain)

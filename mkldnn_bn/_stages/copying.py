@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.call import Gradients, Needs
 from .._native.geometry import dense_geometry
 from . import pooling
-from .interface import UNUSUAL, Sizes
+from .interface import UNUSUAL, Gain, Offer, Sizes
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,14 @@ class Copy(pooling.Pooling):
 def describe(
     shape: Sizes, strides: Sizes, as_planar: bool, dtype: torch.dtype, needed: bool
 ) -> Copy | str:
-    if dtype != torch.float32 or len(shape) not in (4, 5) or 0 in shape:
+    if dtype != torch.float32 or len(shape) not in (3, 4, 5) or 0 in shape:
         return UNUSUAL
     input, ones = dense_geometry(shape, strides, dtype), (1,) * (len(shape) - 2)
     output = input.contiguous() if as_planar else input
-    return Copy(input, output, None, ones, ones, (0, 0), False, False, False, needed)
+    return Copy(input, output, None, ones, ones, (0,) * len(ones), False, False, False, needed)
 
 
-NAME = "copy"
-KIND = Copy
-GAINS_ALONE = False
-claims, unsupported, kernels = pooling.claims, pooling.unsupported, pooling.kernels
-
-
-def is_profitable(op: Copy) -> bool:
-    return op.needed or pooling.is_profitable(op)
+def offer(op: Copy) -> Offer | str:
+    if isinstance(found := pooling.offer(op), str):
+        return found
+    return Offer("copy", found.kernels, Gain.WITH_NORM if op.needed else found.gain)

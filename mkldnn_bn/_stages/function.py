@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _compat, _norm
 from .._core import settings
-from .._core.call import Gradients, Needs, Operands, Options, Saved
+from .._core.call import NO_MOMENTS, Gradients, Needs, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import Geometry
 from .._native.memory import conform, conform_vector
@@ -46,33 +46,44 @@ class _Norm(NamedTuple):
     geometries: tuple[Geometry, ...] = ()
 
 
+class Ending(NamedTuple):
+    """What a stage does to its output as it writes it, for the layer that reads it."""
+
+    reader: object = None
+    measure: int = NO_MOMENTS
+    slope: float | None = None  # of a ReLU or a leaky one before that layer, which must measure
+
+
+PLAIN = Ending()
+
+
 def run(
-    plan: Plan, module: Any, source: Tensor | Prologue, reader: object, measure: int
+    plan: Plan, module: Any, source: Tensor | Prologue, ending: Ending = PLAIN
 ) -> tuple[Tensor, Tensor | None]:
-    """The output and, with `measure`, its moments. Then only the layer `reader` may see either."""
+    """The output and, if they are wanted, its moments. Then only the reader may see either."""
     weight, bias = _compat.weight_and_bias(module) if plan.op.weight else (None, None)
     if weight is not None and weight.dtype != torch.float32:
         weight, bias = weight.float(), None if bias is None else bias.float()
     leaves: tuple[Tensor | None, ...]
     if type(source) is Prologue:
-        output, moments, leaves, norm = _forward_with_norm(plan, source, weight, bias, measure)
+        output, moments, leaves, norm = _forward_with_norm(plan, source, weight, bias, ending)
         leaves, before = (*leaves, weight, bias, source.gate, *source.parts), source.options.layer
     else:
-        output, moments, _ = _forward(plan, source, weight, bias, measure, None)
+        output, moments, _ = forward(plan, source, weight, bias, ending)
         leaves, norm, before = (source, None, None, None, weight, bias, None), None, None  # type: ignore[assignment]
     if settings.current.records is not None:
-        modules = (before, module, getattr(reader, "stock_layer", reader))
+        modules = (before, module, getattr(ending.reader, "stock_layer", ending.reader))
         _record("forward", plan, norm, modules, leaves[6])
     if torch.is_grad_enabled():
         for leaf in leaves:
             if leaf is not None and leaf.requires_grad:
-                return _join((plan, norm, output, moments), *leaves)  # type: ignore[no-any-return]
+                return _join((plan, norm, ending.slope, output, moments), *leaves)  # type: ignore[no-any-return]
     return output, moments
 
 
 def copy(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
     """Runs a plan that only changes the layout. Nothing is saved, and the moments are constants."""
-    output, moments, _ = _forward(plan, input, None, None, measure, None)
+    output, moments, _ = forward(plan, input, None, None, Ending(None, measure))
     return MkldnnBnCopy.apply(input, [output]), moments
 
 
@@ -88,7 +99,7 @@ class MkldnnBnCopy(torch.autograd.Function):
 
 def snapshot(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor]:
     """A copy and its moments, for any number of stages to read as a part of a concatenation."""
-    output, moments, _ = _forward(plan, input, None, None, measure, None)
+    output, moments, _ = forward(plan, input, None, None, Ending(None, measure))
     if settings.current.records is not None:
         _record("forward", plan, None, (None, None, None), None)
     return _join_snapshot(input, (plan, output, moments))  # type: ignore[no-any-return]
@@ -110,14 +121,9 @@ class MkldnnBnSnapshot(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Any, grad_moments: Tensor | None) -> Gradients:
         if grad_moments is None:  # the readers gave the whole gradient
             return grad_output, None
-        plan, geometry = ctx.plan, ctx.plan.op.output
-        values = conform(vars(ctx).pop("values"), geometry)
-        grad_moments = conform_vector(grad_moments, len(ctx.moments), torch.float64)
+        plan, values = ctx.plan, vars(ctx).pop("values")
         saved = (values, None, values, ctx.moments, None)
-        incoming = (conform(grad_output, geometry), grad_moments)
-        rest = (None, Closer.stage, (True, *[False] * 6))
-        name = f"mkldnn_bn::{plan.backend.NAME}_backward"
-        gradients = _compat.profiled(name, plan.native.backward, saved, incoming, *rest)
+        gradients = backward(plan, saved, (grad_output, grad_moments), None, (True, *[False] * 6))
         if settings.current.records is not None:
             _record("backward", plan, None, (None, None, None), None)
         return gradients[0], None
@@ -133,17 +139,52 @@ def _fitting(input: Any, weight: Any, op: StageOp) -> tuple[Any, Any]:
     return input, op.weight and conform(weight, op.weight)
 
 
-def _forward(
-    plan: Plan, input: Any, weight: Any, bias: Tensor | None, measure: int, norm: Any
+def forward(
+    plan: Plan,
+    input: Any,
+    weight: Any,
+    bias: Tensor | None,
+    ending: Ending = PLAIN,
+    norm: Any = None,
 ) -> tuple[Tensor, Tensor | None, Any]:
-    name, op = f"mkldnn_bn::{plan.backend.NAME}", plan.op
-    result = _compat.profiled(name, plan.native.forward, input, weight, bias, measure, norm)
+    name, op = f"mkldnn_bn::{plan.name}", plan.op
+    result = _compat.profiled(
+        name, plan.native.forward, input, weight, bias, ending.measure, norm, ending.slope
+    )
     if result is None:  # a tensor does not lie as planned
         bias = conform_vector(bias, op.output.shape[1], torch.float32)
         fitting = (*_fitting(input, weight, op), bias)
         norm = norm and (*norm[:4], _fitting_gate(norm[4], op))
-        result = _compat.profiled(name, plan.native.forward, *fitting, measure, norm)
+        result = _compat.profiled(
+            name, plan.native.forward, *fitting, ending.measure, norm, ending.slope
+        )
     return result  # type: ignore[no-any-return]
+
+
+def backward(
+    plan: Plan,
+    saved: tuple[Any, ...],
+    incoming: tuple[Tensor, Tensor | None],
+    norm: _Norm | None,
+    needs: Needs,
+    slope: float | None = None,
+) -> Any:
+    """`saved` has the input, weight, output, moments and gate, and `incoming` the gradients of the
+    output and the moments. `needs` and the result go as the leaves of `MkldnnBnStage`."""
+    name, op = f"mkldnn_bn::{plan.name}_backward", plan.op
+    rest = (None, Closer.stage) if norm is None else (norm.state, norm.closer)
+    gradients = _compat.profiled(name, plan.native.backward, saved, incoming, *rest, needs, slope)
+    if gradients is not None:
+        return gradients
+    # A tensor does not lie as planned.
+    (input, weight, output, moments, gate), (grad_output, grad_moments) = saved, incoming
+    output = None if output is None else conform(output, op.output)
+    if grad_moments is not None:
+        moments = conform_vector(moments, len(grad_moments), torch.float64)
+        grad_moments = conform_vector(grad_moments, len(grad_moments), torch.float64)
+    saved = (*_fitting(input, weight, op), output, moments, _fitting_gate(gate, op))
+    incoming = (conform(grad_output, op.output), grad_moments)
+    return _compat.profiled(name, plan.native.backward, saved, incoming, *rest, needs, slope)
 
 
 def _fitting_gate(gate: Tensor | None, op: StageOp) -> Tensor | None:
@@ -151,7 +192,7 @@ def _fitting_gate(gate: Tensor | None, op: StageOp) -> Tensor | None:
 
 
 def _forward_with_norm(
-    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, measure: int
+    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, ending: Ending
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
     operands, options, gate, parts, geometries = prologue
     located = _located(parts, geometries) if parts else None
@@ -159,13 +200,15 @@ def _forward_with_norm(
     leaves: tuple[Tensor | None, ...]
     if norm_plan := eager.plan_to_prepare_again(operands, options):
         call = (norm_plan.native, operands, options, None, gate)
-        result = plan.native.forward(located or operands.input, weight, bias, measure, call)
+        result = plan.native.forward(
+            located or operands.input, weight, bias, ending.measure, call, ending.slope
+        )
     if norm_plan is None or result is None:
         prepared = options.prepared or _norm.prepare(operands, options)
         operands, ranks = prepared.operands, prepared.ranks
         norm_plan = plans.with_activation(prepared.plan, options.activation)
         finished = (norm_plan.native, operands, options, prepared.state, gate)
-        result = _forward(plan, located or operands.input, weight, bias, measure, finished)
+        result = forward(plan, located or operands.input, weight, bias, ending, finished)
     output, moments, state = result
     assert state is not None
     if ranks is not None:
@@ -185,16 +228,20 @@ def _record(
         norm.plan.record(direction, norm.state, False, modules[0])
     input, records = plan.op.input, settings.current.records
     assert records is not None
-    place = (plan.backend.NAME, input.layout, input.shape)
-    extras = {"gated": gate is not None, "parts": len(norm.geometries) if norm else 0}
-    records.append(settings.Record(direction, *place, None, False, modules, **extras))  # type: ignore[arg-type]
+    place = (plan.name, input.layout, input.shape)
+    extras: dict[str, Any] = {
+        "gated": gate is not None,
+        "parts": len(norm.geometries) if norm else 0,
+    }
+    extras["kind"] = "convolution" if plan.op.weight else "pool"
+    records.append(settings.Record(direction, *place, None, False, modules, **extras))
 
 
 class MkldnnBnStage(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        ran: tuple[Plan, _Norm | None, Tensor, Tensor | None],
+        ran: tuple[Plan, _Norm | None, float | None, Tensor, Tensor | None],
         input: Tensor | None,
         input_moments: Tensor | None,
         norm_weight: Tensor | None,
@@ -204,7 +251,7 @@ class MkldnnBnStage(torch.autograd.Function):
         gate: Tensor | None,
         *parts: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.plan, ctx.norm, output, moments = ran
+        ctx.plan, ctx.norm, ctx.slope, output, moments = ran
         # An output that was not measured may be changed in place, and backward does not read it.
         measured = None if moments is None else output
         trained = norm_weight if norm_weight is not None and norm_weight.requires_grad else None
@@ -223,24 +270,16 @@ class MkldnnBnStage(torch.autograd.Function):
             needs = (any(ctx.needs_input_grad[8:]), *needs[1:])
         gradients: Any
         if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
-            gradients = _differentiable(plan.op, norm, saved, grad_output, grad_moments, needs)
+            gradients = _differentiable(
+                plan.op, norm, ctx.slope, saved, (grad_output, grad_moments), needs
+            )
         else:
-            name, op = f"mkldnn_bn::{plan.backend.NAME}_backward", plan.op
             input = _located(parts, norm.geometries) if parts else input
             for part in parts if needs[1] else ():
                 if part.grad_fn is not None:  # an MkldnnBnSnapshot, which runs after this
                     part.grad_fn.values = part.detach()
-            rest = (None, Closer.stage, needs) if norm is None else (norm.state, norm.closer, needs)
             given = ((input, weight, output, moments, gate), (grad_output, grad_moments))
-            gradients = _compat.profiled(name, plan.native.backward, *given, *rest)
-            if gradients is None:  # a tensor does not lie as planned
-                output = None if grad_moments is None else conform(output, op.output)
-                if grad_moments is not None:
-                    moments = conform_vector(moments, len(grad_moments), torch.float64)
-                    grad_moments = conform_vector(grad_moments, len(grad_moments), torch.float64)
-                fitting = (*_fitting(input, weight, op), output, moments, _fitting_gate(gate, op))
-                incoming = (conform(grad_output, op.output), grad_moments)
-                gradients = _compat.profiled(name, plan.native.backward, fitting, incoming, *rest)
+            gradients = backward(plan, *given, norm, needs, ctx.slope)
             if settings.current.records is not None:
                 _record("backward", plan, norm, (None, None, None), gate)
         if parts:
@@ -251,13 +290,14 @@ class MkldnnBnStage(torch.autograd.Function):
 def _differentiable(
     op: StageOp,
     norm: _Norm | None,
+    slope: float | None,
     saved: tuple[Any, ...],
-    grad_output: Tensor,
-    grad_moments: Tensor | None,
+    incoming: tuple[Tensor, Tensor | None],
     needs: Needs,
 ) -> tuple[Any, ...]:
     """Backward in torch's ops. It gives the input its whole gradient, and the moments none."""
     input, weight, output, moments, gate, norm_weight, *parts = saved
+    grad_output, grad_moments = incoming
     input = torch.cat(parts, 1) if parts else input
     dy, activated = grad_output.float(), input
     if grad_moments is not None:
@@ -266,6 +306,8 @@ def _differentiable(
             m[1:].view(shape).unbind(1) for m in (moments, grad_moments)
         )
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / moments[0]).float()
+    if slope is not None:
+        dy = torch.where(output <= 0, dy * slope if slope else 0, dy)
     if norm is not None:
         if norm.closer == Closer.ranks:
             shared.Ranks.check_first_order(grad_output)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,31 +37,30 @@ class StageOp:
         raise NotImplementedError
 
 
-class Backend(Protocol):
-    """A module of this package. A back end knows nothing of norms, autograd or fusion."""
+class Gain(IntEnum):
+    """When our kernels are faster than torch's op."""
 
-    NAME: str  # as `explain` shows it
-    KIND: type[Any]  # the subclass of `StageOp` that its functions take
-    GAINS_ALONE: bool  # whether it beats torch's op even where it saves no pass of a norm
+    NONE = 0
+    WITH_NORM = 1  # where they also save a pass of a norm layer
+    ALONE = 2
 
-    def claims(self, op: Any) -> bool:
-        """Whether the op is its business. No two back ends claim the same one."""
 
-    def unsupported(self, op: Any) -> str | None:
-        """Why its kernels cannot run an op that it claims, or None if they can."""
+class Offer(NamedTuple):
+    """A back end is a module whose `offer(op)` returns one of these, or why its kernels cannot run
+    the op, or None to pass the op to the next. It knows nothing of norms, autograd or fusion."""
 
-    def is_profitable(self, op: Any) -> bool:
-        """Whether they are faster than torch's op and the passes that they save."""
-
-    def kernels(self, op: Any) -> Kernels:
-        """Forward and backward."""
+    name: str  # as `explain` shows it
+    kernels: Kernels
+    gain: Gain
 
 
 @dataclass(frozen=True)
 class Plan:
     """The decision that a back end runs an op on inputs of one shape."""
 
-    backend: Backend
+    name: str
+    gains_alone: bool
     op: StageOp
+    kernels: Kernels
     native: NativePlan
     like_output: Tensor  # has the output's shape and dtype, and one value

@@ -1,26 +1,28 @@
-"""Decides, once for each kind of call, whether a back end runs a module."""
+"""Decides, once for each kind of call, whether a back end runs an op."""
 
 from __future__ import annotations
 
 from functools import lru_cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
 from .._native import stages
-from . import BACKENDS, convolution, copying, pooling
-from .interface import UNUSUAL, Backend, Plan, Sizes
+from . import convolution, copying, dense, depthwise, pooling
+from .interface import UNUSUAL, Gain, Offer, Plan, Sizes
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
-    nn.Conv2d: convolution,
-    nn.Conv3d: convolution,
-    nn.MaxPool2d: pooling,
-    nn.AvgPool2d: pooling,
-    nn.AdaptiveAvgPool2d: pooling,
+    **dict.fromkeys(convolution.RANKS, convolution),
+    **dict.fromkeys(pooling.RANKS, pooling),
 }
+# For each reader, the back ends that may have an offer for its ops.
+_BACKENDS = {convolution: (depthwise, dense), pooling: (pooling,), copying: (copying,)}
+# Tests raise it, so that stages run on every shape that they support.
+least_gain = Gain.NONE
 
 
 def plan_for(
@@ -35,12 +37,24 @@ def plan_for(
     With `as_planar`, torch would have been given an NCHW tensor, however ours lies.
     """
     reader = READERS[type(module)]
-    if (settings := reader.settings_of(module)) is None:
-        return UNUSUAL
+    if type(settings := reader.settings_of(module)) is str:
+        return settings
     try:
         return decide(reader, input.shape, strides, as_planar, input.dtype, autocast, *settings)
     except TypeError:  # a setting was replaced with a list, or a number
         return UNUSUAL
+
+
+def plan_convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
+) -> Plan | str:
+    """The same for the arguments of `aten::convolution`. As torch does, this plan takes the input
+    and the weight into the output's layout, and gives them gradients that lie so."""
+    stride, padding, dilation, transposed, extra, groups = geometry
+    axes = (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups)
+    if type(settings := convolution.settings_for(weight, bias, True, *axes)) is str:
+        return settings
+    return decide(convolution, input.shape, input.stride(), False, input.dtype, None, *settings)
 
 
 def plan_copy(input: Tensor, as_planar: bool) -> Plan | None:
@@ -60,15 +74,11 @@ def decide(reader: ModuleType, *fields: object) -> Plan | str:
         op = reader.describe(*fields)
         if isinstance(op, str):
             return op
-        backends: tuple[Backend, ...] = (copying, *BACKENDS)
-        backend = next((b for b in backends if isinstance(op, b.KIND) and b.claims(op)), None)
-        if backend is None:
-            size = " x ".join(map(str, op.size))
-            return "it is grouped" if op.groups > 1 else f"its filter is {size}"
-        if reason := backend.unsupported(op):
-            return reason
-        if not backend.is_profitable(op):
+        offer: Offer | str = next(filter(None, (each.offer(op) for each in _BACKENDS[reader])))
+        if isinstance(offer, str):
+            return offer
+        if (gain := max(offer.gain, least_gain)) == Gain.NONE:
             return "torch's own is at least as fast on this shape"
-        native = stages.native_plan(backend.kernels(op), op.input, op.output, op.weight)
+        native = stages.native_plan(offer.kernels, op.input, op.output, op.weight)
         like_output = torch.empty((), dtype=op.output.dtype, device="cpu").expand(op.output.shape)
-    return Plan(backend, op, native, like_output)
+    return Plan(offer.name, gain == Gain.ALONE, op, offer.kernels, native, like_output)

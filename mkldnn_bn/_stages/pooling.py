@@ -1,4 +1,4 @@
-"""Max and average pooling of images, global pooling included."""
+"""Max and average pooling of signals, images and volumes, global pooling included."""
 
 from __future__ import annotations
 
@@ -13,10 +13,18 @@ from .. import _compat
 from .._core.call import Gradients, Needs
 from .._native import stages
 from .._native.geometry import Geometry
-from .interface import UNUSUAL, Sizes, StageOp
+from .interface import UNUSUAL, Gain, Offer, Sizes, StageOp
 
-_MAX_WIDTH = 2048  # each thread keeps several whole rows
-_MAX_ROWS = 16  # of those, for a maximum or for windows that overlap
+# Each thread keeps several whole rows.
+_MAX_WIDTH = 2048
+_MAX_LENGTH = 1 << 14  # of a signal, which is one row
+_MAX_ROWS = 16  # for a maximum, or for windows that overlap
+
+_MAXIMA, _AVERAGES, _ADAPTIVE = (
+    {getattr(nn, f"{name}{rank}d"): rank for rank in (1, 2, 3)}
+    for name in ("MaxPool", "AvgPool", "AdaptiveAvgPool")
+)
+RANKS: dict[type, int] = _MAXIMA | _AVERAGES | _ADAPTIVE
 
 
 @dataclass(frozen=True)
@@ -26,31 +34,41 @@ class Pooling(StageOp):
     counts_padding: bool
 
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
-        aten, window = torch.ops.aten, (self.size, self.stride, self.padding)
-        if not self.maximum:
+        is_signal, window = len(self.size) == 1, (self.size, self.stride, self.padding)
+        if is_signal:  # for which torch has no ops of their own
+            dy, input = dy.unsqueeze(2), input.unsqueeze(2)
+            window = ((1, *self.size), (1, *self.stride), (0, *self.padding))
+        name = f"{'max' if self.maximum else 'avg'}_pool{input.dim() - 2}d"
+        if self.maximum:
+            arguments = (input, *window, 1, self.ceil_mode)
+            _, indices = getattr(torch.ops.aten, f"{name}_with_indices")(*arguments)
+            dx = getattr(torch.ops.aten, f"{name}_with_indices_backward")(dy, *arguments, indices)
+        else:
             options = (self.ceil_mode, self.counts_padding, None)
-            return aten.avg_pool2d_backward(dy, input, *window, *options), None, None
-        arguments = (input, *window, 1, self.ceil_mode)
-        _, indices = aten.max_pool2d_with_indices(*arguments)
-        return aten.max_pool2d_with_indices_backward(dy, *arguments, indices), None, None
+            dx = getattr(torch.ops.aten, f"{name}_backward")(dy, input, *window, *options)
+        return dx.squeeze(2) if is_signal else dx, None, None
 
 
-def settings_of(module: Any) -> tuple[object, ...] | None:
-    """The arguments of `describe` that follow the input's."""
-    if type(module) is nn.AdaptiveAvgPool2d:
-        return (module.output_size,)
-    window = (None, module.kernel_size, module.stride, module.padding, module.ceil_mode)
-    if type(module) is nn.AvgPool2d:
-        plain = module.divisor_override is None
-        return (*window, False, module.count_include_pad) if plain else None
-    plain = module.dilation in (1, (1, 1)) and not module.return_indices
-    return (*window, True, False) if plain else None
+def settings_of(module: Any) -> tuple[object, ...] | str:
+    """The arguments of `describe` that follow the input's, or why the module is torch's.
+
+    Each is one value, because a cache would take the tuples (7, 7) and (7.0, 7.0) for equal.
+    """
+    rank = RANKS[type(module)]
+    if type(module) in _ADAPTIVE:
+        return rank, *_per_axis(module.output_size, rank)
+    if maximum := type(module) in _MAXIMA:
+        if module.return_indices or module.dilation not in (1, (1,) * rank):
+            return "it is dilated, or returns indices"
+    elif getattr(module, "divisor_override", None) is not None:
+        return "it has a divisor_override"
+    window = (module.kernel_size, module.stride, module.padding)
+    flags = (maximum, module.ceil_mode, not maximum and module.count_include_pad)
+    return rank, *[n for each in window for n in _per_axis(each, rank)], *flags
 
 
-def _pair(value: Any) -> Sizes:
-    """Empty for anything but one or two whole numbers."""
-    pair = value if type(value) is tuple else (value, value)
-    return pair if len(pair) == 2 and all(type(n) is int for n in pair) else ()
+def _per_axis(value: Any, rank: int) -> tuple[Any, ...]:
+    return value if type(value) is tuple and len(value) == rank else (value,) * rank
 
 
 def describe(
@@ -59,63 +77,73 @@ def describe(
     as_planar: bool,
     dtype: torch.dtype,
     autocast: torch.dtype | None,
-    adaptive: Any,
+    rank: int,
     *settings: Any,
 ) -> Pooling | str:
-    if len(shape) != 4 or 0 in shape:
+    numbers, flags = settings[: 3 * rank], settings[3 * rank :] or (False,) * 3
+    if len(shape) != rank + 2 or 0 in shape or any(type(flag) is not bool for flag in flags):
+        return UNUSUAL
+    if any(type(n) is not int or not 0 <= n < 2**31 for n in numbers):
         return UNUSUAL
     if dtype != torch.float32:  # in which torch rounds the values before it compares them
         return f"it runs in {str(dtype).removeprefix('torch.')}"
-    if not settings:
-        axes = list(zip(shape[2:], _pair(adaptive), strict=False))
-        if not axes or any(count < 1 or length % count for length, count in axes):
+    if len(numbers) == rank:
+        axes = list(zip(shape[2:], numbers, strict=True))
+        if any(count < 1 or length % count for length, count in axes):
             return "its windows differ in size"
-        size = tuple(length // count for length, count in axes)
-        settings = (size, size, 0, False, False, False)
-    size, stride, padding = map(_pair, settings[:3])
-    flags = settings[3:]
-    if not (size and stride and padding) or any(type(flag) is not bool for flag in flags):
-        return UNUSUAL
-    ceil_mode, maximum, counts_padding = flags
+        numbers = tuple(length // count for length, count in axes) * 2 + (0,) * rank
+    size, stride, padding = numbers[:rank], numbers[rank : 2 * rank], numbers[2 * rank :]
+    maximum, ceil_mode, counts_padding = flags
     input = torch.empty_strided(shape, strides, device="meta")
     try:
-        sides = torch.ops.aten.avg_pool2d(input, size, stride, padding, ceil_mode).shape
+        pool = getattr(torch.ops.aten, f"avg_pool{rank}d")
+        sides = pool(input, size, stride, padding, ceil_mode).shape
     except (RuntimeError, ZeroDivisionError):  # torch knows what to raise
         return UNUSUAL
-    if min(*size, *stride) < 1 or min(padding) < 0:
+    if min(*size, *stride) < 1 or any(2 * p > k for p, k in zip(padding, size, strict=True)):
         return UNUSUAL
     memory_format = _compat.suggest_memory_format(input)
+    # torch pools a signal as an image of one row, and keeps channels-last only for a 3-D maximum.
+    if rank == 1 and not input.is_contiguous():
+        return "its input is not contiguous"
+    if rank == 3 and not maximum and memory_format != torch.contiguous_format:
+        as_planar = as_planar or len(settings) > rank or math.prod(sides[2:]) > 1
     source = Geometry.of(shape, dtype, 0, memory_format)
     target = Geometry.of(sides, dtype, 0, torch.contiguous_format if as_planar else memory_format)
     return Pooling(source, target, None, size, stride, padding, maximum, ceil_mode, counts_padding)
 
 
-NAME = "pooling"
-KIND = Pooling
-GAINS_ALONE = False
-
-
-def claims(op: Pooling) -> bool:
-    return True
-
-
-def unsupported(op: Pooling) -> str | None:
-    if op.input.shape[-1] > _MAX_WIDTH:
-        return f"its input is more than {_MAX_WIDTH} wide"
-    overlap = op.size[0] > op.stride[0] and op.output.shape[2] > 1
-    if (op.maximum or overlap) and op.size[0] > _MAX_ROWS:
-        return f"its window is more than {_MAX_ROWS} high"
-    return None
-
-
-def is_profitable(op: Pooling) -> bool:
-    """A narrow input leaves most of a vector empty."""
-    return (
-        op.input.shape[1] >= (4 if any(op.planar) else 16) and math.prod(op.input.shape) >= 1 << 14
+def offer(op: Pooling) -> Offer | str:
+    widest = _MAX_LENGTH if len(op.size) == 1 else _MAX_WIDTH
+    if op.input.shape[-1] > widest:
+        return f"its input is more than {widest} wide"
+    if len(op.size) > 1:
+        overlap = op.size[-2] > op.stride[-2] and op.output.shape[-2] > 1
+        if (op.maximum or overlap) and op.size[-2] > _MAX_ROWS:
+            return f"its window is more than {_MAX_ROWS} high"
+    kernels = stages.pool_kernels(
+        op.input.shape,
+        op.output.shape,
+        op.planar,
+        size=op.size,
+        stride=op.stride,
+        padding=op.padding,
+        maximum=op.maximum,
+        counts_padding=op.counts_padding,
     )
+    return Offer("pooling", kernels, Gain.WITH_NORM if _gains(op) else Gain.NONE)
 
 
-def kernels(op: Pooling) -> stages.Kernels:
-    *planes, width = op.output.shape[2:]  # those of a volume lie one below the other
-    windows = ((math.prod(planes), width), op.size[-2:], op.stride[-2:], op.padding)
-    return stages.pool_kernels(op.input.shape, op.planar, *windows, op.maximum, op.counts_padding)
+def _gains(op: Pooling) -> bool:
+    """A narrow input leaves most of a vector empty, and a tiny image costs a call for few values.
+    In channels-last, torch is the faster where many windows overlap."""
+    (_, channels, *sides), planar = op.input.shape, any(op.planar)
+    overlaps = (
+        math.prod(op.size) / math.prod(op.stride) if math.prod(op.output.shape[2:]) > 1 else 1
+    )
+    return (
+        channels >= (4 if planar else 16)
+        and math.prod(op.input.shape) >= 1 << 14
+        and math.prod(sides) >= 16
+        and (planar or overlaps <= 9)
+    )

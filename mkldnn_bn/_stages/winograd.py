@@ -1,51 +1,55 @@
-"""Dense convolutions with 3-wide filters, by Winograd's F(4 x 4, 3 x 3)."""
+"""Which convolutions may be computed through Winograd's transforms.
+
+Under `enable()` a convolution arrives as bare tensors, in backward too. So a model's refusal is
+recognised by its weights.
+"""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakSet
 
-import torch
+from torch import Tensor, nn
 
-from .._native import stages
-from .convolution import Convolution
+from .. import _compat
 
-NAME = "winograd"
-KIND = Convolution
-GAINS_ALONE = True
-_TILE = 4  # the side of the square of outputs that one transform makes
-
-
-def claims(op: Convolution) -> bool:
-    return op.groups == 1 and op.size in ((3, 3), (3, 3, 3), (1, 3, 3))
+_ATTRIBUTE = "_mkldnn_bn_no_winograd"
+_refusals: WeakSet[Refusal] = WeakSet()
+_refused_everywhere = False
 
 
-def unsupported(op: Convolution) -> str | None:
-    if max(op.stride) > 1:
-        return "it is strided"
-    if max(op.dilation) > 1:
-        return "it is dilated"
-    if any(padding > size // 2 for padding, size in zip(op.padding, op.size, strict=True)):
-        return "its padding makes the output larger than the input"
-    if op.input.dtype != torch.float32:
-        return "it runs in bfloat16"
-    return None
+class Refusal:
+    """What `convert(winograd=False)` leaves on a module. A copy of the module gets its own, and
+    pickles name this class."""
+
+    def __init__(self, parameters: Mapping[str, Any]) -> None:
+        self.parameters = parameters
+        _refusals.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refusal, (self.parameters,)
 
 
-def is_profitable(op: Convolution) -> bool:
-    """Narrow inputs leave too few products to pay for the transforms. So do tiles that lie mostly
-    outside the image, and, for a large weight, few tiles."""
-    *others, height, width = (op.output.shape[0], *op.output.shape[2:])
-    tiles = -(-height // _TILE) * -(-width // _TILE)
-    outputs, inputs = op.weight.shape[:2]
-    return (
-        inputs >= 16
-        and 2 * height * width >= tiles * _TILE**2
-        and (tiles * math.prod(others) >= 16 or inputs * outputs <= 64 * 128)
-    )
+def allow_for(model: nn.Module, allowed: bool) -> None:
+    for module in model.modules():
+        vars(module).pop(_ATTRIBUTE, None)
+        if not allowed and (parameters := _compat.parameters(module)):
+            vars(module)[_ATTRIBUTE] = Refusal(parameters)
 
 
-def kernels(op: Convolution) -> stages.Kernels:
-    """An image is a volume of one plane."""
-    depth_and_side, padding = (1, *op.size)[-3:-1], (0, *op.padding)[-3:]
-    filter = (op.weight.shape[0], depth_and_side, padding, op.weight.layout == "channels_last")
-    return stages.dense_kernels(op.input.shape, op.planar, *filter)
+def allow_everywhere(allowed: bool) -> None:
+    global _refused_everywhere
+    _refused_everywhere = not allowed
+
+
+def is_allowed_everywhere() -> bool:
+    return not _refused_everywhere
+
+
+def is_allowed(weight: Tensor) -> bool:
+    """A weight that was computed could be any model's, and so counts as one that refuses."""
+    if _refused_everywhere or not _refusals:
+        return not _refused_everywhere
+    refused = (each for refusal in list(_refusals) for each in refusal.parameters.values())
+    return isinstance(weight, nn.Parameter) and not any(each is weight for each in refused)

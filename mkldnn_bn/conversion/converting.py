@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._core import checks
 from .._fusion import derived
+from .._stages.winograd import allow_for as allow_winograd
 from ..modules import FusionSettings, Layer
 from . import frozen, fusion, layers
 
@@ -40,7 +41,8 @@ def convert(
         process_group: the group for `sync`. By default a layer keeps its own, or takes the world.
         save_memory: do not keep a layer's output for the convolution or pool that reads it, but
             write it again in backward.
-        winograd: with `fuse`, run 3 x 3 convolutions next to a layer by Winograd's algorithm.
+        winograd: if False, none of the model's convolutions is computed through Winograd's
+            transforms, here or under `enable()`.
         ghost_batch_size: in training, batch norm takes each run of this many samples on its own.
 
     Example:
@@ -75,9 +77,9 @@ def convert(
                     "it will not share its statistics.",
                     stacklevel=2,
                 )
+        allow_winograd(model, bool(winograd))
         if fuse:
-            disabled = () if winograd else ("winograd",)
-            fusion.fuse(model, FusionSettings(None, bool(save_memory), disabled))
+            fusion.fuse(model, FusionSettings(None, bool(save_memory)))
     return model
 
 
@@ -108,6 +110,7 @@ def revert(model: Model) -> Model:
     """
     with layers.transaction(model):
         fusion.unfuse(model)
+        allow_winograd(model, True)
         for name, module in model.named_modules():
             if isinstance(module, Layer):
                 _set_ghost_batch_size(module, None)

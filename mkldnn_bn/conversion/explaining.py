@@ -16,12 +16,13 @@ from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
 from .._fusion import derived, ops, reasons, stock_norms
+from .._stages import convolution
 from ..modules import Fusable, Layer
 from . import frozen, fusion, hazards, layers, time_shares, trial
 from .report import ConvolutionRow, Report, Row
 
 _Obstacles = dict[nn.Module, str]
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = tuple(convolution.RANKS)
 _NOT_CALLED = "it was not called"
 
 
@@ -142,8 +143,8 @@ def _convolution_reason(module: nn.Module, callers: _Obstacles) -> str:
     """For one that no fused code considered."""
     if is_parametrized(module):
         return "it is parametrised"
-    if type(module) not in (nn.Conv2d, nn.Conv3d):
-        return f"it is a {type(module).__name__}, and not exactly torch's Conv2d or Conv3d"
+    if type(module) not in _CONVOLUTIONS:
+        return f"it is a {type(module).__name__}, a subclass of torch's convolution"
     if _compat.has_hooks(module) or ops.describer(type(module)) is None:
         return "it has a hook, or is patched"
     return callers.get(module, "no fused code called it")
@@ -179,7 +180,7 @@ def _observe(
     def leave(
         module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        inside = [record for record in records[starts.pop() :] if record.layer is None]
+        inside = [r for r in records[starts.pop() :] if r.layer is None and not r.is_convolution]
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         if x is not None:
             engine = inside[0].engine if inside else "torch"
@@ -221,11 +222,11 @@ def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     # With one channel or one position, the two layouts are the same.
     shapes = [row.shape for row in rows if row.shape and row.layout == "contiguous"]
     planar_ranks = {len(shape) for shape in shapes if min(*shape[1:2], math.prod(shape[2:])) > 1}
-    for rank, convolution, name in (
+    for rank, cls, name in (
         (4, nn.Conv2d, "channels_last"),
         (5, nn.Conv3d, "channels_last_3d"),
     ):
-        layouts = {_layout(m.weight) for m in model.modules() if isinstance(m, convolution)}
+        layouts = {_layout(m.weight) for m in model.modules() if isinstance(m, cls)}
         if rank in planar_ranks and layouts and "channels_last" not in layouts:
             yield (
                 "Convolutions are usually faster in channels-last: try "

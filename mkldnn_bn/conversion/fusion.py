@@ -12,6 +12,7 @@ from torch.jit import ScriptModule
 
 from .._fusion import derived, ops, stock_norms
 from .._fusion.rewrite import classes
+from .._stages import winograd
 from ..modules import Fusable, FusionSettings
 from .forecast import forecast
 
@@ -101,10 +102,21 @@ def unfuse(model: nn.Module) -> None:
             module.__class__ = derived.base_class(module)
 
 
+def _refused_winograd(module: Any) -> bool:
+    """Pickles once kept `winograd=False` on the norm layers alone."""
+    for each in module.modules() if hasattr(module, "_modules") else ():
+        settings = vars(each).get("_fusion") or vars(each).get(stock_norms.SETTINGS)
+        if settings and settings[-1] == ("winograd",):
+            return True
+    return False
+
+
 def _loading_class(base: type[nn.Module]) -> type[nn.Module]:
     def __setstate__(self: nn.Module, state: Any) -> None:
         self.__class__ = base
         self.__setstate__(state)
+        if any(map(_refused_winograd, vars(self)["_modules"].values())):
+            winograd.allow_for(self, False)
         if why := classes.obstacle(base):
             warnings.warn(f"This copy of {base.__name__} runs unfused: {why}.", stacklevel=2)
         else:

@@ -19,6 +19,7 @@ _OTHER = "torch's other ops"
 _KINDS = {
     "mkldnn_bn::winograd": "our Winograd convolutions",
     "mkldnn_bn::pointwise": "our pointwise convolutions",
+    "mkldnn_bn::direct": "our direct convolutions",
     "mkldnn_bn::depthwise": "our depthwise convolutions",
     "mkldnn_bn::pooling": "our pools",
     "mkldnn_bn::": "our norm layers' own passes",

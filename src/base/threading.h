@@ -10,6 +10,8 @@ namespace mkldnn_bn {
 struct Range {
   Index begin;
   Index end;
+
+  [[nodiscard]] Index size() const { return end - begin; }
 };
 
 // A thread's place in the team that really started, which may be smaller than the one asked for.

@@ -53,8 +53,9 @@ void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read) {
   };
   const auto [from, reads] = part_of(read, io.source());
   const auto [to, writes] = part_of(next.tile.rows, io.target());
-  io.will_read(ahead, from, reads, next.strips);
-  io.will_write(ahead, to, writes, next.strips);
+  const bool backward = io.is_backward();
+  io.will_use_input(ahead, backward ? to : from, backward ? writes : reads, next.strips);
+  io.will_use_output(ahead, backward ? from : to, backward ? reads : writes, next.strips);
 }
 
 }  // namespace mkldnn_bn::fused

@@ -10,9 +10,11 @@
 namespace mkldnn_bn::fused {
 namespace {
 
-Kernels kernels_for(const Image& image, const PreparedNorm& prologue) {
+Kernels kernels_for(const Image& image, const Operands& call) {
+  const PreparedNorm& prologue = call.prologue;
   const Activation activation = prologue.problem ? prologue.problem->activation : Activation::none;
-  return simd::select_kernels(Choice{image.dtype, image.planar, activation});
+  return simd::select_kernels(
+      Choice{image.dtype, image.planar, activation, call.epilogue.has_value()});
 }
 
 Tensor in_parts(const Image& image, const Parts& parts) {
@@ -35,14 +37,14 @@ Index strips_per_line(const Image& image, Index lanes) {
 }
 
 Io::Io(const Stage& stage, const Operands& call, Index groups)
-    : kernels(kernels_for(stage.input, call.prologue)),
+    : kernels(kernels_for(stage.input, call)),
       threads(
           threads_for(bytes(stage.input) + bytes(stage.output) + 4 * stage.weights, call.threads)),
       has_prologue(call.prologue.problem != nullptr),
       input(call.parts.empty() ? Tensor{stage.input, call.input}
                                : in_parts(stage.input, call.parts)),
       stage_(stage),
-      output_kernels_(kernels_for(stage.output, call.prologue)),
+      output_kernels_(kernels_for(stage.output, call)),
       prologue_(call.prologue),
       gate_(call.gate),
       input_constants_(gate_ ? stage.input.batch : call.input_segments(), stage.input.channels,
@@ -195,12 +197,12 @@ void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare
   if (!y.in_tensor) output_kernels_.store(from, rows, strip(output, to));
 }
 
-void ForwardIo::will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const {
-  will_touch(ahead, input, from, rows, strips);
+void ForwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+  will_touch(ahead, input, at, rows, strips);
 }
 
-void ForwardIo::will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const {
-  will_touch(ahead, output, to, rows, strips);
+void ForwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+  will_touch(ahead, output, at, rows, strips);
 }
 
 double* ForwardIo::moment_sums(Index group, Index strip) const {
@@ -209,9 +211,10 @@ double* ForwardIo::moment_sums(Index group, Index strip) const {
 
 void ForwardIo::set_constants(Worker worker) {
   if (call_.moments) output_sums.clear(worker);
-  if (!call_.bias) return;
+  if (!call_.bias && !call_.epilogue) return;
   output_constants_.fill(worker, [&](Index /*segment*/, Index c, auto set) {
-    set(kBias, read_as<float>(call_.bias, c));
+    set(kBias, call_.bias ? read_as<float>(call_.bias, c) : 0);
+    set(kLeak, call_.epilogue.value_or(0));
   });
 }
 
@@ -232,19 +235,23 @@ void ForwardIo::store_totals(Worker worker) const {
 
 BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
     : Io(stage, call, groups),
-      writes(call.grad_input || call.sums || call.grad_gate),
       grad_input(call.grad_parts.empty() ? written(stage.input, call.grad_input)
                                          : in_parts(stage.input, call.grad_parts)),
       call_(call),
       grad_output_{stage.output, call.grad_output},
-      output_{stage.output, call.grad_moments ? call.output : nullptr},
+      output_{stage.output, call.grad_moments || call.epilogue ? call.output : nullptr},
       gate_sums_(call.grad_gate ? groups : 1, stage.input.channels, kernels.width, 1) {}
 
 void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
   if (!output_.data) return output_kernels_.load(strip(grad_output_, from), rows, to);
-  kernels.add_moments_gradient(loaded(grad_output_, from, rows, to),
-                               loaded(output_, from, rows, spare), to, rows,
-                               output_constants(from));
+  const Place y = loaded(output_, from, rows, spare);
+  if (call_.grad_moments) {
+    kernels.add_moments_gradient(loaded(grad_output_, from, rows, to), y, to, rows,
+                                 output_constants(from));
+  } else {
+    output_kernels_.load(strip(grad_output_, from), rows, to);
+  }
+  if (call_.epilogue) kernels.through_epilogue(to, y, rows, output_constants(from));
 }
 
 void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare) const {
@@ -259,14 +266,14 @@ void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare)
   }
 }
 
-void BackwardIo::will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const {
-  will_touch(ahead, grad_output_, from, rows, strips);
-  will_touch(ahead, output_, from, rows, strips);
+void BackwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+  will_touch(ahead, grad_output_, at, rows, strips);
+  will_touch(ahead, output_, at, rows, strips);
 }
 
-void BackwardIo::will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const {
-  if (has_prologue || call_.grad_weight) will_touch(ahead, input, to, rows, strips);
-  will_touch(ahead, grad_input, to, rows, strips);
+void BackwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+  if (has_prologue || call_.grad_weight) will_touch(ahead, input, at, rows, strips);
+  will_touch(ahead, grad_input, at, rows, strips);
 }
 
 void BackwardIo::add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const {
@@ -286,6 +293,8 @@ void BackwardIo::set_constants(Worker worker) {
   if (has_prologue) input_constants_.fill(worker, fill_input);
   if (!output_.data) return;
   output_constants_.fill(worker, [&](Index segment, Index c, auto set) {
+    set(kLeak, call_.epilogue.value_or(0));
+    if (!call_.grad_moments) return;
     // The mean's derivative is 1 / count, and the variance's 2 * (y - mean) / count.
     const Index first = 1 + segment * 2 * stage_.output.channels + c;
     const Index second = first + stage_.output.channels;

@@ -52,14 +52,15 @@ class Io {
   // What `read` reads, and what `write` writes.
   [[nodiscard]] virtual const Image& source() const = 0;
   [[nodiscard]] virtual const Image& target() const = 0;
+  [[nodiscard]] bool is_backward() const { return &source() == &stage_.output; }
   // Reads rows of the tensor that the op is applied to: the activated input in forward, and the
   // output's whole gradient in backward. `spare` must have room for the same rows.
   virtual void read(Origin from, Rows rows, Ring to, Ring spare) const = 0;
   // Takes rows of the op's result, and may overwrite them.
   virtual void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const = 0;
-  // Adds to `ahead` the memory that `read` or `write` will touch for these strips.
-  virtual void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const = 0;
-  virtual void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const = 0;
+  // Adds to `ahead` the memory that the call will touch for these strips, on one side of the op.
+  virtual void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
+  virtual void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
 
   void read_activated(Origin from, Rows rows, Ring to) const;
   // The rows where they lie, if kernels can use them there, and otherwise `ring`.
@@ -117,8 +118,8 @@ class ForwardIo final : public Io {
   [[nodiscard]] const Image& target() const override { return stage_.output; }
   void read(Origin from, Rows rows, Ring to, Ring spare) const override;
   void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
-  void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const override;
-  void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const override;
+  void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
+  void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
 
   // Null unless the call asks for moments.
   [[nodiscard]] double* moment_sums(Index group, Index strip) const;
@@ -140,13 +141,12 @@ class BackwardIo final : public Io {
   [[nodiscard]] const Image& target() const override { return stage_.input; }
   void read(Origin from, Rows rows, Ring to, Ring spare) const override;
   void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
-  void will_read(Lookahead& ahead, Origin from, Rows rows, Index strips) const override;
-  void will_write(Lookahead& ahead, Origin to, Rows rows, Index strips) const override;
+  void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
+  void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
 
   // Counts rows that `read` gave towards the bias's gradient. Each position must come once.
   void add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const;
 
-  const bool writes;  // whether the call needs the gradient of the activated input
   const Tensor grad_input;
 
  private:

@@ -77,7 +77,10 @@ __attribute__((flatten)) void through_activation(Place input, Ring gradients, Pl
   flush();
 }
 
-template <class T>
+// With a slope of 0, an infinity gives 0 too.
+MKLDNN_BN_INLINE V leaked(V value, V slope) { return slope == 0 ? V{} : value * slope; }
+
+template <class T, bool Epilogue>
 void finish(Ring values, Place output, Rows rows, const float* constants, double* sums) {
   const V bias = at(constants, kBias);
   MomentSums<float> found;
@@ -85,7 +88,8 @@ void finish(Ring values, Place output, Rows rows, const float* constants, double
     const float* from = row_of(values, row);
     float* to = row_of(output.rows, row);
     for (Index x = 0; x < rows.width; ++x, to += output.step) {
-      const V y = at(from, x) + bias;
+      V y = at(from, x) + bias;
+      if constexpr (Epilogue) y = y <= 0 ? leaked(y, at(constants, kLeak)) : y;
       put(output, to, y);
       if (sums) found.add(Wide<float>::of(widen<T>(narrow<T>(y))));
     }
@@ -109,6 +113,17 @@ void add_moments_gradient(Place gradients, Place output, Ring whole, Rows rows,
   }
 }
 
+void through_epilogue(Ring gradients, Place output, Rows rows, const float* constants) {
+  const V slope = at(constants, kLeak);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    float* dy = row_of(gradients, row);
+    const float* y = row_of(output.rows, row);
+    for (Index x = 0; x < rows.width; ++x, dy += kLanes, y += output.step) {
+      store(dy, load<V>(y) <= 0 ? leaked(load<V>(dy), slope) : load<V>(dy));
+    }
+  }
+}
+
 void sum(Ring values, Rows rows, double* sums) {
   MomentSums<float> found;
   for (Index row = rows.begin; row < rows.end; ++row) {
@@ -118,10 +133,11 @@ void sum(Ring values, Rows rows, double* sums) {
 }
 
 template <class T>
-void choose_dtype(Kernels& kernels, bool planar) {
+void choose_dtype(Kernels& kernels, const Choice& choice) {
+  const bool planar = choice.planar;
   kernels.load = planar ? load_planar<T> : load_channels_last<T>;
   kernels.store = planar ? store_planar<T> : store_channels_last<T>;
-  kernels.finish = finish<T>;
+  kernels.finish = choice.epilogue ? finish<T, true> : finish<T, false>;
 }
 
 template <template <class> class Act>
@@ -137,9 +153,9 @@ Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
   Kernels kernels{};
   kernels.width = kLanes;
   kernels.add_moments_gradient = add_moments_gradient;
+  kernels.through_epilogue = through_epilogue;
   kernels.sum = sum;
-  (choice.dtype == DType::float32 ? choose_dtype<float> : choose_dtype<BFloat16>)(kernels,
-                                                                                  choice.planar);
+  (choice.dtype == DType::float32 ? choose_dtype<float> : choose_dtype<BFloat16>)(kernels, choice);
 #define MKLDNN_BN_CHOOSE(name, Struct) choose_activation<Struct>,
   constexpr void (*kActivations[])(Kernels&) = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_CHOOSE)};
 #undef MKLDNN_BN_CHOOSE

@@ -75,6 +75,7 @@ enum InputConstant : std::uint8_t {
 // Those of the output.
 enum OutputConstant : std::uint8_t {
   kBias,
+  kLeak,
   kOutputMean,
   kOutputUnit,
   kSlope,
@@ -97,10 +98,13 @@ struct Kernels {
   void (*through_activation)(Place x, Ring grad_a, Place to, Rows, const float* constants,
                              double* sums, double* gate_sums);
 
-  // y = value + bias. Unless `sums` is null, it sums y and y^2, with y as `store` rounds it.
+  // y = epilogue(value + bias). Unless `sums` is null, it sums y and y^2, with y as `store` rounds
+  // it.
   void (*finish)(Ring values, Place y, Rows, const float* constants, double* sums);
   // dy + (y - mean) * unit * slope + offset
   void (*add_moments_gradient)(Place dy, Place y, Ring to, Rows, const float* constants);
+  // dy times the epilogue's derivative
+  void (*through_epilogue)(Ring dy, Place y, Rows, const float* constants);
   // The sum of the values and of their squares.
   void (*sum)(Ring, Rows, double* sums);
 };
@@ -109,6 +113,7 @@ struct Choice {
   DType dtype;  // float32 or bfloat16
   bool planar;
   Activation activation;
+  bool epilogue = false;
 };
 
 using KernelFactory = Kernels(const Choice&);

@@ -2,6 +2,7 @@
 // and measure the moments of its output as it writes it.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "base/split.h"
@@ -60,6 +61,9 @@ struct Operands {
   const void* weight = nullptr;
   PreparedNorm prologue;       // there is none unless it has a problem
   const void* gate = nullptr;  // float32 [batch, channels], which scales the prologue's result
+  // The slope of a leaky ReLU that follows the op, which may be 0 but not less. Backward finds its
+  // side of the kink from the output.
+  std::optional<float> epilogue;
   Index output_segments = 1;
   int threads = 1;
 
@@ -83,7 +87,7 @@ struct Backward : Operands {
   // The moments' gradient, if there is one, reaches the output as the stage reads `grad_output`.
   const double* grad_moments = nullptr;
   const double* moments = nullptr;
-  const void* output = nullptr;
+  const void* output = nullptr;  // for that, and for an epilogue
 
   void* grad_weight = nullptr;
   void* grad_bias = nullptr;
@@ -94,6 +98,9 @@ struct Backward : Operands {
   Parts grad_parts;
   bool scaled = false;
   double* sums = nullptr;  // [segments, 2, channels]: sum(g), sum(g * (x - mean))
+
+  // Whether it needs the gradient of the activated input.
+  [[nodiscard]] bool writes() const { return grad_input || sums || grad_gate; }
 };
 
 class Stage {

@@ -20,7 +20,7 @@ MKLDNN_BN_INLINE void for_each_window(const Crossing& c, Lookahead& ahead, Visit
 
 // The number of the row's first place in a window.
 MKLDNN_BN_INLINE V first_place(const Crossing& c) {
-  return splat<V>(static_cast<double>((c.row - c.rows.first) * c.columns.size));
+  return splat<V>(static_cast<double>(c.row * c.columns.size));
 }
 
 // Each value's share in an average. Only windows at an edge need a division of their own.
@@ -40,20 +40,20 @@ struct Share {
 // As in torch, the first of equal values wins, and the last NaN.
 void reduce_maximum(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
-  const bool starts = c.row == c.rows.first;
+  const bool starts = c.row == 0;
   const V first = first_place(c);
   for_each_window(c, ahead, [&](Index output, Extent columns) {
     V best = starts ? splat<V>(-__builtin_inf()) : at(c.outputs, output);
-    V winner = starts || !c.winners ? V{} : at(c.winners, output);
+    V winner = starts || !c.notes ? V{} : at(c.notes, output);
     V place = first;
     for (Index x = columns.first; x < columns.end; ++x, place += 1) {
       const V value = at(c.inputs, x);
       const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression)
       best = wins ? value : best;
-      if (c.winners) winner = wins ? place : winner;
+      if (c.notes) winner = wins ? place : winner;
     }
     store(c.outputs + output * kLanes, best);
-    if (c.winners) store(c.winners + output * kLanes, winner);
+    if (c.notes) store(c.notes + output * kLanes, winner);
   });
 }
 
@@ -61,7 +61,7 @@ void spread_maximum(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
   const V first = first_place(c);
   for_each_window(c, ahead, [&](Index output, Extent columns) {
-    const V gradient = at(c.outputs, output), winner = at(c.winners, output);
+    const V gradient = at(c.outputs, output), winner = at(c.notes, output);
     V place = first;
     for (Index x = columns.first; x < columns.end; ++x, place += 1) {
       store(c.inputs + x * kLanes, at(c.inputs, x) + (winner == place ? gradient : V{}));
@@ -69,20 +69,37 @@ void spread_maximum(const Crossing& shared, Lookahead& ahead) {
   });
 }
 
+// Kahan's sum, which keeps what rounding takes from it in `lost`.
+MKLDNN_BN_INLINE void add_compensated(V& sum, V& lost, V term) {
+  const V whole = term + lost, next = sum + whole;
+  const V rest = whole - (next - sum);
+  lost = rest * 0 == 0 ? rest : V{};  // an infinity must not turn into NaN
+  sum = next;
+}
+
 void reduce_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
-  const Share share{c.rows.count, c.columns.size};
+  const Share share{c.divisor, c.columns.size};
+  const bool is_long = c.rows * c.columns.size > 2 * kMaxFloatTerms;
   for_each_window(c, ahead, [&](Index output, Extent columns) {
-    V sum{};
-    for (Index x = columns.first; x < columns.end; ++x) sum += at(c.inputs, x);
-    if (c.row > c.rows.first) sum += at(c.outputs, output);
-    store(c.outputs + output * kLanes, c.row + 1 < c.rows.end ? sum : sum * share(columns));
+    V sum = c.row > 0 ? at(c.outputs, output) : V{};
+    V lost = c.row > 0 && is_long ? at(c.notes, output) : V{};
+    for (Index first = columns.first; first < columns.end; first += kMaxFloatTerms) {
+      V part{};
+      for (Index x = first; x < lesser(first + kMaxFloatTerms, columns.end); ++x) {
+        part += at(c.inputs, x);
+      }
+      if (is_long) add_compensated(sum, lost, part);
+      if (!is_long) sum += part;
+    }
+    if (is_long) store(c.notes + output * kLanes, lost);
+    store(c.outputs + output * kLanes, c.row + 1 < c.rows ? sum : sum * share(columns));
   });
 }
 
 void spread_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
-  const Share share{c.rows.count, c.columns.size};
+  const Share share{c.divisor, c.columns.size};
   for_each_window(c, ahead, [&](Index output, Extent columns) {
     const V gradient = at(c.outputs, output) * share(columns);
     for (Index x = columns.first; x < columns.end; ++x) {

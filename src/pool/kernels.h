@@ -7,7 +7,7 @@ namespace mkldnn_bn::pool {
 
 using fused::Lookahead;
 
-// How windows move along the rows or the columns.
+// How windows move along one axis.
 struct Axis {
   Index size;
   Index stride;
@@ -35,11 +35,14 @@ static constexpr Extent extent(const Axis& axis, Index output) {
 // One row of the input, and one row of the windows that cover it.
 struct Crossing {
   Axis columns;
-  Extent rows;  // of the windows
-  Index row;
+  Index rows;     // that the windows cover, in all their planes
+  Index divisor;  // of an average, for each column
+  Index row;      // the input's place among those rows
   float* inputs;
   float* outputs;
-  float* winners;  // where in its window each maximum lies; null if nobody asks
+  // Where in its window each maximum lies; null if nobody asks. For an average, what rounding has
+  // taken from its sum.
+  float* notes;
 };
 
 struct Kernels {

@@ -1,6 +1,7 @@
-// Max or average pooling over the rows and columns of each channel.
+// Max or average pooling over the planes, rows and columns of each channel.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "fused/stage.h"
@@ -10,6 +11,6 @@ namespace mkldnn_bn::pool {
 
 // Throws std::invalid_argument unless every window covers some of the input.
 std::unique_ptr<fused::Stage> make_stage(const fused::Image& input, bool planar_output,
-                                         const Axis& rows, const Axis& columns, bool maximum);
+                                         const std::array<Axis, 3>& axes, bool maximum);
 
 }  // namespace mkldnn_bn::pool

@@ -172,6 +172,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_arena(module);
   module.def("available_isas", simd::available_isas);
   module.def("current_isa", simd::current_isa);
+  module.def("lanes", &simd::lanes);
   module.def("select_isa", simd::select_isa);
   module.def("configure_onednn", onednn::configure);
   module.def("onednn_version", onednn::version);

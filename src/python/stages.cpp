@@ -121,8 +121,10 @@ struct StagePlan {
   // Returns (output, moments, state), or None, having changed nothing, if a tensor does not lie as
   // planned.
   [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, Index measure,
-                                   const std::optional<py::tuple>& norm) const {
+                                   const std::optional<py::tuple>& norm,
+                                   std::optional<float> epilogue) const {
     fused::Forward call;
+    call.epilogue = epilogue;
     Finder find;
     find_input(find, x, call);
     if (norm) call.gate = find(gate, (*norm)[4]);
@@ -156,21 +158,25 @@ struct StagePlan {
   // Closer::ranks, the norm's sums stand in for the moments' gradient.
   [[nodiscard]] py::object backward(const std::array<py::object, 5>& saved,
                                     const std::array<py::object, 2>& incoming, NormState* state,
-                                    Closer closer,
-                                    const std::array<bool, kGradients>& needs) const {
+                                    Closer closer, const std::array<bool, kGradients>& needs,
+                                    std::optional<float> epilogue) const {
     fused::Backward call;
+    call.epilogue = epilogue;
     Finder find;
     const PartList parts = find_input(find, saved[0], call);
     if (state) call.gate = find(gate, saved[4]);
     call.weight = find(weight, saved[1]);
     call.grad_output = find(output, incoming[0]);
-    if (!incoming[1].is_none()) {
+    if (!incoming[1].is_none() || epilogue) {
       call.output = output.find(saved[2]).value_or(nullptr);
+      if (!call.output) return py::none();
+    }
+    if (!incoming[1].is_none()) {
       const bool per_sample = !moments[0].find(incoming[1]);
       call.output_segments = per_sample ? samples : 1;
       call.moments = static_cast<double*>(moments[per_sample].find(saved[3]).value_or(nullptr));
       call.grad_moments = static_cast<double*>(moments[per_sample].require(incoming[1]));
-      if (!call.output || !call.moments) return py::none();
+      if (!call.moments) return py::none();
     }
     if (!find.found || !call.input || lacks_weight(call) || !call.grad_output) return py::none();
 
@@ -245,10 +251,22 @@ struct StagePlan {
   }
 };
 
+// A signal is an image of one row, and an image a volume of one plane.
+std::array<Index, 3> on_three_axes(const std::vector<Index>& values, Index missing = 1) {
+  if (values.empty() || values.size() > 3) throw py::value_error("a stage has 1 to 3 axes");
+  std::array<Index, 3> all{missing, missing, missing};
+  std::copy_backward(values.begin(), values.end(), all.end());
+  return all;
+}
+
+std::array<Index, 3> sides_of(const std::vector<Index>& shape) {
+  if (shape.size() < 3) throw py::value_error("a stage has 1 to 3 axes");
+  return on_three_axes({shape.begin() + 2, shape.end()});
+}
+
 fused::Image image_of(const std::vector<Index>& shape, bool planar, const std::string& dtype) {
-  if (shape.size() != 4 && shape.size() != 5) throw py::value_error("an image has 4 or 5 dims");
-  const Index height = shape.size() == 5 ? shape[2] * shape[3] : shape[2];
-  return {shape[0], shape[1], height, shape.back(), planar, named<DType>(dtype)};
+  const auto [planes, rows, columns] = sides_of(shape);
+  return {shape[0], shape[1], planes * rows, columns, planar, named<DType>(dtype)};
 }
 
 }  // namespace
@@ -261,29 +279,54 @@ void bind_stages(py::module_& module) {
   using Spec = const TensorSpec&;
   using Specs = const std::pair<TensorSpec, TensorSpec>&;
   py::class_<Stage, Shared>(module, "Stage").def("split", &Stage::split);
-  module.def("depthwise_stage", [](Sizes shape, Planar planar, const std::string& dtype, Index size,
-                                   Index stride, std::array<Index, 2> padding, Index dilation) {
-    const depthwise::Filter filter{size, stride, padding[0], padding[1], dilation};
-    return Shared(depthwise::make_stage(image_of(shape, planar[0], dtype), planar[1], filter));
-  });
-  module.def("dense_stage", [](Sizes shape, Planar planar, Index channels,
-                               std::array<Index, 2> size, std::array<Index, 3> padding,
-                               bool channels_last) {
-    const dense::Filter filter{channels,   size[1],    size[0],      padding[0],
-                               padding[1], padding[2], channels_last};
-    const fused::Image input = image_of(shape, planar[0], "float32");
-    return Shared(dense::make_stage(input, planar[1], shape.size() == 5 ? shape[2] : 1, filter));
-  });
-  using Pair = std::array<Index, 2>;
-  module.def("pool_stage", [](Sizes shape, Planar planar, Pair outputs, Pair size, Pair stride,
-                              Pair padding, bool maximum, bool counts_padding) {
-    const fused::Image input = image_of(shape, planar[0], "float32");
-    const auto axis = [&](int i, Index inputs) {
-      return pool::Axis{size[i], stride[i], padding[i], inputs, outputs[i], counts_padding};
-    };
-    return Shared(
-        pool::make_stage(input, planar[1], axis(0, input.height), axis(1, input.width), maximum));
-  });
+  module.def(
+      "depthwise_stage",
+      [](Sizes input, Sizes output, Planar planar, const std::string& dtype, Sizes size,
+         Sizes stride, Sizes dilation, Sizes padding) {
+        const auto axis = [&](int i) {
+          return depthwise::Axis{on_three_axes(size)[i], on_three_axes(stride)[i],
+                                 on_three_axes(dilation)[i], on_three_axes(padding, 0)[i]};
+        };
+        return Shared(depthwise::make_stage(image_of(input, planar[0], dtype),
+                                            image_of(output, planar[1], dtype),
+                                            {axis(1), axis(2)}));
+      },
+      "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "size"_a, "stride"_a,
+      "dilation"_a, "padding"_a);
+  py::class_<dense::Stage, Stage, std::shared_ptr<dense::Stage>>(module, "DenseStage")
+      .def(py::init([](Sizes shape, Sizes outputs, Planar planar, Index groups, Sizes size,
+                       Sizes stride, Sizes dilation, Sizes padding, bool transposed,
+                       bool channels_last, double handicap) {
+             const fused::Image input = image_of(shape, planar[0], "float32");
+             const dense::Filter filter{outputs.at(1),
+                                        groups,
+                                        on_three_axes(size),
+                                        on_three_axes(stride),
+                                        on_three_axes(dilation),
+                                        on_three_axes(padding, 0),
+                                        transposed,
+                                        channels_last};
+             return dense::make_stage(input, planar[1], sides_of(shape), sides_of(outputs), filter,
+                                      handicap);
+           }),
+           "input"_a, "output"_a, "planar"_a, py::kw_only(), "groups"_a, "size"_a, "stride"_a,
+           "dilation"_a, "padding"_a, "transposed"_a, "channels_last"_a, "handicap"_a)
+      .def_property_readonly("transforms", &dense::Stage::transforms)
+      .def_property_readonly("cycles", &dense::Stage::cycles);
+  module.def(
+      "pool_stage",
+      [](Sizes input, Sizes output, Planar planar, Sizes size, Sizes stride, Sizes padding,
+         bool maximum, bool counts_padding) {
+        const auto axis = [&](int i) {
+          return pool::Axis{on_three_axes(size)[i],       on_three_axes(stride)[i],
+                            on_three_axes(padding, 0)[i], sides_of(input)[i],
+                            sides_of(output)[i],          counts_padding};
+        };
+        return Shared(pool::make_stage(image_of(input, planar[0], "float32"), planar[1],
+                                       {axis(0), axis(1), axis(2)}, maximum));
+      },
+      "input"_a, "output"_a, "planar"_a, py::kw_only(), "size"_a, "stride"_a, "padding"_a,
+      "maximum"_a, "counts_padding"_a);
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)
       .value("producer", Closer::producer)

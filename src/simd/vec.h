@@ -12,6 +12,7 @@
 #include "norm/problem.h"
 
 #define MKLDNN_BN_INLINE __attribute__((always_inline)) inline
+#define MKLDNN_BN_INLINED __attribute__((always_inline))  // the same for a lambda
 
 namespace mkldnn_bn::simd {
 namespace {

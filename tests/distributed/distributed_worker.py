@@ -30,7 +30,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import BACKENDS
+from mkldnn_bn._stages import dense, planning
+from mkldnn_bn._stages.interface import Gain
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -212,8 +213,7 @@ def other_code():
 
 
 def stages():
-    for backend in BACKENDS:
-        backend.is_profitable = lambda _: True
+    planning.least_gain, dense.HANDICAP = Gain.WITH_NORM, 1e-3
     for stage, save_memory in itertools.product(STAGES, [False, True]):
         model = chain(stage, 16)
         stock = randomised(model.append(nn.Conv2d(model[2].out_channels, 4, 2)))
@@ -229,7 +229,8 @@ def stages():
             with recording() as records:
                 parallel(mine).sin().sum().backward()
             stock(whole).sin().sum().backward()
-            assert any(r.engine == stage for r in records) == (RANK > 0 and sizes[RANK] > 0)
+            fused = any(r.is_stage and r.engine == stage and r.layer[1] is ours[2] for r in records)
+            assert fused == (RANK > 0 and sizes[RANK] > 0)
             if sizes[RANK]:
                 assert_close(mine.grad, whole.grad.split(sizes)[RANK], "simd")
             gradients = [

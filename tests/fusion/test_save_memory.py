@@ -83,8 +83,9 @@ def test_input_changed_in_place_raises_as_in_stock():
 
 
 def test_outputs_are_not_kept():
-    layers = [m for _ in range(8) for m in (nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))]
-    x = torch.randn(8, 8, 32, 32)
+    """Of layers before convolutions that are torch's, as those with so few channels are."""
+    layers = [m for _ in range(8) for m in (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))]
+    x = torch.randn(16, 4, 32, 32)
     recipes = [Recipe("", converted=True, save_memory=save) for save in (True, False)]
     less, more = (Variant(r, nn.Sequential(*layers), ((x,), {})).peak_bytes() for r in recipes)
     assert more - less >= 6 * x.nbytes

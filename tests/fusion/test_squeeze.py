@@ -50,7 +50,7 @@ class ByFunction(Gated):
 
 
 def model_with(gate, *rest, norm=nn.BatchNorm2d):
-    first = nn.Conv2d(20, 20, 2, padding=1, bias=False)
+    first = nn.Conv2d(20, 20, 2, padding=1, padding_mode="reflect", bias=False)  # stays torch's
     return nn.Sequential(first, norm(20), nn.SiLU(), gate(20), *rest)
 
 

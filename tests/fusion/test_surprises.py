@@ -362,6 +362,6 @@ def test_missing_private_name_costs_a_feature_at_most(name, engine):
         ours, stock = both(small_net(), save_memory=True)
         with mkldnn_bn.enable(), recording() as records:
             assert_same_step(ours, stock, images())
-        print(*{{record.engine for record in records}})
+        print(*{{record.engine for record in records if not record.is_convolution}})
     """
     assert run_python(code).stdout.split() == [engine]

@@ -27,19 +27,17 @@ from torch.utils.checkpoint import checkpoint
 import mkldnn_bn
 from mkldnn_bn._core.activations import KINDS, NAMES
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import BACKENDS
-from mkldnn_bn._stages.convolution import Convolution
 
 pytestmark = pytest.mark.usefixtures("any_size")
 SHAPES = [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (5, 80, 17, 8)]
 
 
-@pytest.fixture(params=[backend.NAME for backend in BACKENDS])
+@pytest.fixture(params=STAGES)
 def stage(request):
     return request.param
 
 
-@pytest.fixture(params=[backend.NAME for backend in BACKENDS if backend.KIND is Convolution])
+@pytest.fixture(params=[name for name in STAGES if name != "pooling"])
 def convolution(request):
     return request.param
 
@@ -222,7 +220,7 @@ def test_changed_convolution_runs_as_written(convolution, change, monkeypatch):
     if change == "patch":
         monkeypatch.setattr(F, "conv2d", lambda *args, f=F.conv2d: f(*args).flip(3))
     check(ours, stock, x)
-    word = {"parametrisation": "parametrised", "subclass": "exactly"}
+    word = {"parametrisation": "parametrised"}
     assert word.get(change, change) in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
@@ -279,7 +277,7 @@ def test_nchw_input_meets_a_channels_last_weight(isa, convolution):
 
 def gated(stage, channels):
     """After an op that keeps channels apart, a norm would cancel most of the gate's gradient."""
-    model = chain(stage, channels, after=stage in ("winograd", "pointwise"))
+    model = chain(stage, channels, after=stage not in ("depthwise", "pooling"))
     model.insert(2, Gated(channels))
     return model
 

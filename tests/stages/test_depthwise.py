@@ -65,18 +65,15 @@ def test_large_mean_that_the_next_layer_removes_costs_no_more_than_in_stock(layo
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"groups": 4}, "grouped"),
         ({"dilation": 2, "stride": 2}, "dilated"),
-        ({"dilation": (1, 2)}, "dilated"),
         ({"dilation": 100, "padding": 100}, "dilation is too large"),
         ({"padding_mode": "reflect"}, "reflect"),
-        ({"size": 4}, "filter"),
         ({"stride": 3}, "stride"),
         ({"padding": 3}, "padding"),
     ],
 )
 def test_other_convolutions_stay_torchs(options, reason):
-    ours, stock, x = pair(around(conv(8, **options)), (3, 8, 9, 9))
+    ours, stock, x = pair(around(conv(8, **options), after=False), (3, 8, 9, 9))
     check(ours, stock, x)
     assert reason in mkldnn_bn.explain(ours, x).convolutions[0].reason
 

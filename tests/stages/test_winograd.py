@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import random
 
 import pytest
@@ -37,7 +38,10 @@ def test_axes_of_length_one(layout, channels, sides):
         # A lone parameter's gradient is one sum of random signs. It can come out near zero, and
         # then has no magnitude to measure an error by. The same sums enter the input's gradient.
         model[3] = nn.BatchNorm2d(1, affine=False)
-    check(*pair(model, (16, channels[0], *sides), layout), "winograd")
+    # On one position, only the middle tap sees more than padding.
+    check(
+        *pair(model, (16, channels[0], *sides), layout), "direct" if sides == (1, 1) else "winograd"
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -74,53 +78,48 @@ def test_many_channels_or_positions_have_the_same_bits_on_any_thread_count(layou
 
 
 @pytest.mark.parametrize(
-    ("shape", "taken"),
+    ("shape", "engine"),
     [
-        ((32, 64, 56, 56), True),
-        ((1, 64, 7, 7), True),
-        ((32, 3, 56, 56), False),
-        ((64, 128, 2, 2), False),
-        ((1, 512, 7, 7), False),
+        ((32, 64, 56, 56), "winograd"),
+        ((1, 64, 7, 7), "direct"),
+        ((64, 128, 1, 1), "torch"),
+        ((1, 512, 3, 3), "torch"),
+        ((32, 1, 56, 56), "torch"),
     ],
 )
-def test_kinds_of_shape_on_which_it_is_slower_stay_torchs(shape, taken, monkeypatch):
+def test_kinds_of_shape_on_which_it_is_slower_stay_torchs(shape, engine, monkeypatch):
     monkeypatch.undo()
     ours, _, x = pair(around(nn.Conv2d(shape[1], shape[1], 3, padding=1)), shape)
-    assert (mkldnn_bn.explain(ours, x).convolutions[0].engine == "winograd") == taken
-
-
-def test_nan_spreads_no_further_than_the_tiles_that_read_it():
-    model = around(nn.Conv2d(8, 8, 3, padding=1)).eval()
-    ours, _, x = pair(model, (1, 8, 20, 20))
-    for place in range(20):
-        spoilt = x.clone()
-        spoilt[0, 0, place, place] = float("nan")
-        reached = ours(spoilt)[0, 0].isnan().nonzero()
-        assert 1 <= (reached - place).abs().max() <= 4
+    assert mkldnn_bn.explain(ours, x).convolutions[0].engine == engine
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"stride": 2}, "strided"),
-        ({"dilation": 2}, "dilated"),
-        ({"padding": 2}, "padding"),
         ({"padding": 1, "padding_mode": "circular"}, "circular"),
-        ({"groups": 2}, "grouped"),
-        ({"kernel_size": (3, 1)}, "3 x 1"),
+        ({"stride": 9}, "very large"),
+        ({"stride": 2, "dilation": 20, "padding": 20}, "widely dilated"),
     ],
 )
 def test_other_convolutions_stay_torchs(options, reason):
     conv = nn.Conv2d(8, 8, **{"kernel_size": 3, "bias": False, **options})
-    ours, stock, x = pair(around(conv), (3, 8, 9, 9))
+    ours, stock, x = pair(around(conv), (9, 8, 19, 19))
     check(ours, stock, x)
     assert reason in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
-def test_it_can_be_turned_off_for_good():
-    ours, stock, x = pair(around(nn.Conv2d(8, 8, 3, bias=False)), (3, 8, 9, 9), winograd=False)
-    check(copy.deepcopy(ours), stock, x)
-    assert "winograd=False" in str(mkldnn_bn.explain(ours, x))
+def test_it_can_be_turned_off_for_one_model_and_its_copies():
+    model = around(nn.Conv2d(8, 8, 3, bias=False))
+    ours, stock, x = pair(model, (3, 8, 9, 9), winograd=False)
+    for each in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        check(each, copy.deepcopy(stock), x, "direct")
+    check(*pair(model, (3, 8, 9, 9)), "winograd")
+    check(
+        mkldnn_bn.convert(mkldnn_bn.convert(copy.deepcopy(stock).float(), winograd=False)),
+        stock,
+        x,
+        "winograd",
+    )
 
 
 @pytest.mark.parametrize("threads", [8, 56, 128])

@@ -14,6 +14,7 @@ LAYOUTS = ["contiguous", "channels_last"]
 STAGES = {
     "depthwise": lambda c, **options: nn.Conv2d(c, c, 5, 2, 2, groups=c, **options),
     "winograd": lambda c, **options: nn.Conv2d(c, c + 5, 3, padding=1, **options),
+    "direct": lambda c, **options: nn.Conv2d(c, c + 5, 3, 2, 2, dilation=2, **options),
     "pointwise": lambda c, **options: nn.Conv2d(c, c + 5, 1, **options),
     "pooling": lambda c, **_: with_channels(nn.AvgPool2d(3, 2, 1), c),
 }
@@ -26,7 +27,7 @@ def with_channels(pool, channels):
 
 def around(conv, before=True, after=True, activation=nn.SiLU):
     """Smooth by default, so that float32 and float64 cannot disagree about a kink."""
-    norm = nn.BatchNorm3d if isinstance(conv, nn.Conv3d) else nn.BatchNorm2d
+    norm = getattr(nn, f"BatchNorm{type(conv).__name__[-2:]}")
     first, last = [norm(conv.in_channels), activation()], [norm(conv.out_channels), nn.SiLU()]
     return nn.Sequential(*first * before, conv, *last * after)
 
@@ -90,7 +91,8 @@ def penalty(model, x):
 def pair(model, shape, layout="channels_last", mean=0.5, **options):
     """The converted float32 model, its float64 original, and an input for both."""
     channels_last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-    memory_format = torch.contiguous_format if layout == "contiguous" else channels_last
+    planar = layout == "contiguous" or len(shape) == 3
+    memory_format = torch.contiguous_format if planar else channels_last
     model = randomised(model).float().to(memory_format=memory_format)
     x = (torch.randn(shape) + mean).contiguous(memory_format=memory_format)
     return mkldnn_bn.convert(copy.deepcopy(model), **options), model.double(), x

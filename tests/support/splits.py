@@ -15,7 +15,7 @@ def split_of(module, shape, layout, threads, backward, dtype=torch.float32):
     """The share of each thread in one call of the stage that runs `module`."""
     x = to_layout(torch.empty(shape, device="meta", dtype=dtype), layout)
     plan = planning.plan_for(module.to(dtype), x, x.stride(), None)
-    return plan.backend.kernels(plan.op).split(threads, backward)
+    return plan.kernels.split(threads, backward)
 
 
 def shares(*arguments):

@@ -83,7 +83,7 @@ def test_add_that_does_not_fit_names_the_difference(term, word):
 
 
 def stem_and_block():
-    stem, block = nn.Conv2d(3, 16, 5, 2), nn.Conv2d(16, 16, 3)
+    stem, block = nn.Conv2d(3, 16, 5, 2, 1, padding_mode="reflect"), nn.Conv2d(16, 16, 3)
     return nn.Sequential(stem, nn.BatchNorm2d(16), nn.ReLU(), block)
 
 

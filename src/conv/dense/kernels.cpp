@@ -8,72 +8,111 @@
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kSide = kWinograd.side;
-constexpr Index kSpan = Bt::kTo;
-constexpr Index kTile = kWinograd.step * kLanes;  // floats
-
-template <class M>
-__attribute__((flatten)) void transform_weights(Taps from, Index channels, float* to, Index point) {
-  for (Index c = 0; c < channels; ++c, from.data += from.channel, to += kLanes) {
-    on_both_axes<M>(
-        [&](Index i, Index k) { return load<V>(from.data + (i * M::kFrom + k) * from.tap); },
-        [&](Index i, Index k, V value) { store(to + (i * M::kTo + k) * point, value); });
+// Lane i of the result is the sum of the lanes of `vector(first + i)`. Every lane adds in the same
+// order, so equal vectors have equal sums.
+template <std::size_t Count, class Vector, std::size_t... I>
+MKLDNN_BN_INLINE V lane_sums(Vector vector, Index first, std::index_sequence<I...> lanes) {
+  if constexpr (Count == 1) {
+    return vector(first);
+  } else {
+    constexpr std::size_t half = Count / 2;
+    const V a = lane_sums<half>(vector, first, lanes);
+    const V b = lane_sums<half>(vector, first + half, lanes);
+    return V{(I & half ? b : a)[I]...} + V{(I & half ? b : a)[I ^ half]...};
   }
 }
 
-template <class M>
-__attribute__((flatten)) void restore_gradient(const float* from, Index point, Index channels,
-                                               Taps to, bool add) {
-  for (Index c = 0; c < channels; ++c, from += kLanes, to.data += to.channel) {
-    on_both_axes<M>([&](Index i, Index k) { return load<V>(from + (i * M::kFrom + k) * point); },
-                    [&](Index i, Index k, V value) {
-                      float* tap = to.data + (i * M::kTo + k) * to.tap;
-                      store(tap, add ? value + load<V>(tap) : value);
-                    });
+template <class Vector>
+MKLDNN_BN_INLINE void add_lane_magnitudes(Index count, float* sums, Vector vector) {
+  const auto magnitude = [&](Index i) {
+    return bit_cast<V>(bit_cast<Words>(vector(i)) & ~0U >> 1U);
+  };
+  for (Index i = 0; i < count; i += kLanes) {
+    const V found = lane_sums<kLanes>(magnitude, i, std::make_index_sequence<kLanes>{});
+    store(sums + i, load<V>(sums + i) + found);
   }
 }
 
-template <class M>
-__attribute__((flatten)) void transform_tiles(Ring from, Grid grid, float* to) {
-  for (Index row = 0; row < grid.rows; ++row) {
-    const float* corner = from.data + row * kSide * from.pitch;
-    for (Index column = 0; column < grid.columns; ++column, corner += kSide * kLanes, to += kTile) {
-      on_both_axes<M>(
-          [&](Index i, Index k) { return at(corner + i * from.pitch, k); },
-          [&](Index i, Index k, V value) { store(to + (i * kSpan + k) * kLanes, value); });
+__attribute__((flatten)) void add_magnitudes(const float* vectors, Index count, float* sums) {
+  add_lane_magnitudes(count, sums, [=](Index i) { return at(vectors, i); });
+}
+
+__attribute__((flatten)) void add_distances(const float* vectors, Index count, Index step,
+                                            float* sums) {
+  add_lane_magnitudes(count, sums, [=](Index i) { return at(vectors, i) - at(vectors, i + step); });
+}
+
+V first_of(const float* values, Index count) {
+  return count >= kLanes         ? load<V>(values)
+         : first_lanes<V>(count) ? load_part<V>(values, 4 * count)
+                                 : V{};
+}
+
+Magnitudes survey(float* values, Index count, float limit) {
+  const V infinity = splat<V>(__builtin_inf());
+  V largest{}, least = infinity;
+  Condition<V> nonzero{};
+  for (Index i = 0; i < count; i += kLanes) {
+    const V given = first_of(values + i, count - i);
+    const V value = given <= limit ? given : infinity;
+    store(values + i, value);
+    largest = at_least(largest, value);
+    least = at_most(least, value == 0 ? infinity : value);
+    nonzero -= value != 0;
+  }
+  Magnitudes result{0, infinity[0], 0};
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    if (largest[lane] > result.largest) result.largest = largest[lane];
+    if (least[lane] < result.least) result.least = least[lane];
+    result.nonzero += nonzero[lane];
+  }
+  return result;
+}
+
+bool has_repeats(const float* values, Index count, Index step) {
+  Condition<V> found{};
+  for (Index i = 0; i < count; i += kLanes) {
+    const V value = first_of(values + i, count - i);
+    found |= (value == first_of(values + i + step, count - i)) & (value != 0);
+  }
+  return to_bits(found) != 0;
+}
+
+void select(const float* vectors, Offsets choices, float* to) {
+  for (Index i = 0; i < choices.count; ++i) {
+    if (choices.data[i] >= 0) store(to + i * kLanes, at(vectors, choices.data[i]));
+  }
+}
+
+void accumulate(const Lines& from, const Lines& to, Index starts, Index items) {
+  for (Index start = 0; start < starts; ++start) {
+    const float* term = from.data + from.starts[start];
+    float* sum = to.data + to.starts[start];
+    for (Index item = 0; item < items; ++item, term += from.item, sum += to.item) {
+      store(sum, load<V>(sum) + load<V>(term));
     }
   }
 }
 
-__attribute__((flatten)) void restore_tiles(const float* from, Grid grid, Ring to) {
-  for (Index row = 0; row < grid.rows; ++row) {
-    float* corner = to.data + row * kSide * to.pitch;
-    for (Index column = 0; column < grid.columns;
-         ++column, corner += kSide * kLanes, from += kTile) {
-      on_both_axes<At>(
-          [&](Index i, Index k) { return at(from, i * kSpan + k); },
-          [&](Index i, Index k, V value) { store(corner + i * to.pitch + k * kLanes, value); });
-    }
-  }
+template <std::size_t... I>
+const Transforms* all_transforms(std::index_sequence<I...> /*algorithms*/) {
+  static constexpr Transforms kAll[] = {
+      transforms_of<kAlgorithms[I].tile, kAlgorithms[I].taps>()...};
+  return kAll;
 }
 
 }  // namespace
 
-Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
-  using Form = OverChannels<kLanes>;
-  constexpr Index work = Form::kRows * Form::kStrips * Form::kRun;
-  if (choice.winograd) {
-    return {multiply<kTile>,     correlate<kTile>,   transform_weights<G>, restore_gradient<Gt>,
-            transform_tiles<Bt>, transform_tiles<A>, restore_tiles,        work};
-  }
-  return {multiply<kLanes>,
-          correlate<kLanes>,
-          transform_weights<Unchanged>,
-          restore_gradient<Unchanged>,
-          nullptr,
-          nullptr,
-          nullptr,
-          work};
+Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
+  return {multiply,
+          kRows[kUsualStrips] * kUsualStrips * kTermsPerFetch,
+          all_transforms(std::make_index_sequence<kAlgorithms.size()>{}),
+          accumulate,
+          add_magnitudes,
+          add_distances,
+          survey,
+          has_repeats,
+          select};
 }
 
 }  // namespace mkldnn_bn::dense

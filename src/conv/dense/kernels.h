@@ -1,10 +1,8 @@
-// The arithmetic of a dense convolution, which is built once per instruction set.
-//
-// Winograd's F(4 x 4, 3 x 3) turns a tile of 4 x 4 positions into 36 points. At each point the
-// convolution is then a matrix product over the channels. A pointwise convolution is that product
-// alone: its tile is one position, with one point.
+// The arithmetic of a dense convolution, which is built once per instruction set. These kernels
+// know no geometry: they find their operands through tables of offsets.
 #pragma once
 
+#include "algorithms.h"
 #include "fused/kernels.h"
 
 namespace mkldnn_bn::dense {
@@ -12,65 +10,88 @@ namespace mkldnn_bn::dense {
 using fused::Lookahead;
 using fused::Ring;
 
-struct Tiling {
-  Index side;    // of a tile, in positions
-  Index filter;  // the side of the filter
-  Index points;
-  Index step;  // vectors from one tile to the next; 37 keeps the tiles in different cache sets
-};
-constexpr Tiling kWinograd{4, 3, 36, 37};
-constexpr Tiling kPointwise{1, 1, 1, 1};
+using Offset = std::int32_t;  // in floats
 
-// The vectors of one point, as [strip][row]. A row is a tile, or in weights a source channel.
+// Short sums round less, which a transform magnifies. Their vectors also stay in the first-level
+// cache while the rows pass.
+constexpr Index kTermsPerSum = 256, kTransformedTermsPerSum = 128;
+
+struct Offsets {
+  const Offset* data;
+  Index count;
+};
+
+// Vectors, as [strip][row].
 struct Matrix {
   float* data;
   Index strip;  // floats to the next strip
 };
 
-// The operands of one point's product.
+// result[strip][row] = the sum over the terms of
+//   scalars[rows[row] + terms[term]] * vectors[strip][term]
 struct Product {
-  Matrix source;
-  Matrix weights;  // or their gradient
-  Matrix target;
-  Index tiles;
-  Index channels;  // of the source
-  Index strips;    // of the target
-  bool add;        // to what the result holds
+  const float* scalars;
+  Offsets rows;
+  Offsets terms;
+  Matrix vectors;
+  Matrix result;
+  Index strips;
+  // With one strip, only these lanes of the result may be wanted. The others keep their values.
+  Index first_lane;
+  Index end_lane;
+  bool add;             // to what the result holds
+  Index terms_per_sum;  // in registers; the result then takes that part
+  // Unless it is 0, the floats to the next product's scalars, and all are fetched ahead of their
+  // use.
+  Index next_scalars;
 };
 
-// The taps of one strip of target channels, as [source channel][tap].
-struct Taps {
+// The lines that a transform reads or writes. Vector k of line (s, i) lies at
+// data + starts[s] + i * item + k * element.
+struct Lines {
   float* data;
-  Index channel;  // floats to the next source channel
-  Index tap;      // and to the next tap, which is negative for a flipped filter
+  const Offset* starts;
+  Index item;
+  Index element;
+};
+using Transform = void (*)(const Lines& from, const Lines& to, Index starts, Index items);
+
+// target = At [(G filter) . (Bt source)], and the filter's gradient is Gt [(A target) . (Bt
+// source)].
+struct Transforms {
+  Transform source_to_points;  // Bt
+  Transform filter_to_points;  // G
+  Transform target_to_points;  // A
+  Transform points_to_target;  // At
+  Transform points_to_filter;  // Gt
 };
 
-// Tiles in a ring, which are counted row by row.
-struct Grid {
-  Index rows;
-  Index columns;
+// Of some values that are not negative.
+struct Magnitudes {
+  float largest;
+  float least;  // of those that are not zero
+  Index nonzero;
 };
 
 struct Kernels {
-  // target = source * weights
   void (*multiply)(const Product&, Lookahead&);
-  // weights = transpose(source) * target
-  void (*correlate)(const Product&, Lookahead&);
-  // Between taps and points, which lie `point` floats apart.
-  void (*transform_weights)(Taps from, Index channels, float* to, Index point);
-  void (*restore_gradient)(const float* from, Index point, Index channels, Taps to, bool add);
-  // These three are null for a pointwise convolution. The source has a halo of two rows and
-  // columns.
-  void (*transform_source)(Ring from, Grid, float* to);
-  void (*transform_target)(Ring from, Grid, float* to);
-  void (*restore_target)(const float* from, Grid, Ring to);
   // About how many multiplications of vectors lie between two fetches.
   Index work_per_fetch;
+  const Transforms* transforms;  // for each of kAlgorithms
+  Transform accumulate;          // adds lines of one vector to others
+  // These two add a sum over each vector's lanes to one float of `sums`: of the magnitudes, or of
+  // the distances from the vector `step` further on. They round `count` up to the vector's width.
+  void (*add_magnitudes)(const float* vectors, Index count, float* sums);
+  void (*add_distances)(const float* vectors, Index count, Index step, float* sums);
+  // It first replaces NaN, and all above `limit`, with infinity. It writes whole vectors.
+  Magnitudes (*survey)(float* values, Index count, float limit);
+  // Whether a value that is not zero equals the one `step` further on.
+  bool (*has_repeats)(const float* values, Index count, Index step);
+  // to[i] = vectors[choices[i]], where that choice is not negative.
+  void (*select)(const float* vectors, Offsets choices, float* to);
 };
 
-struct Choice {
-  bool winograd;
-};
+struct Choice {};
 
 using KernelFactory = Kernels(const Choice&);
 KernelFactory baseline_kernels, avx2_kernels, avx512_kernels, portable16_kernels;

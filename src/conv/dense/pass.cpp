@@ -1,6 +1,6 @@
 #include "pass.h"
 
-#include <cmath>
+#include <limits>
 
 #include "base/dispatch.h"
 #include "fused/io.h"
@@ -9,111 +9,198 @@ namespace mkldnn_bn::dense {
 namespace {
 
 constexpr Index kItems = 768;  // six for each of 128 threads
-// Of one thread's transformed weights: a panel of a layer with 512 channels.
-constexpr Index kSliceBytes = Index{5} << 20;
-// Of the chunks' parts of the weight's gradient.
+// Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
+// the block then does not fit the second. That takes fewer where a tile has many points.
+constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 32;
+// One plane of a ring that is transformed, which passes through the first-level cache.
+constexpr Index kRingPositions = 1024;
+// The multiplications of vectors that pay for working out a patch and starting on it.
+constexpr Index kPatchProducts = 8000;
+// What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
+constexpr Index kRunCost = 2, kPlanarRunCost = 16;
+// The tiles that pay for storing one chunk's part of the weight's gradient, in blocks.
+constexpr Index kBlocksPerChunk = 8;
+// A chunk costs more than a patch does, so there are only two for each of 128 threads.
+constexpr Index kChunkItems = 256;
+// Of all those parts.
 constexpr Index kChunksBytes = Index{16} << 20;
+
+template <class Of>
+Index product_over(const Axes& axes, Of of) {
+  return of(axes[0]) * of(axes[1]) * of(axes[2]);
+}
+
+// One way to cut an axis.
+struct Option {
+  Cut cut;
+  Index together;
+  Index ring;   // positions, on the side that has more
+  double cost;  // of reading and transforming the whole axis
+};
+
+// The products of an axis that skips padding, when it is cut into spans of one tile.
+Index products_of(const Axis& axis) {
+  Index products = 0;
+  for (Span span{0, 1, 0}; span.first < axis.tiles(); ++span.first) {
+    for (span.lattice = 0; span.lattice < axis.lattices; span.lattice += axis.together) {
+      for (const Term& term : axis.terms) {
+        products += axis.seeing(span, axis.slot(term)).size() > 0 ? axis.together : 0;
+      }
+    }
+  }
+  return products;
+}
+
+std::vector<Option> options_for(Axis axis, bool skips_padding, Index most, Index grain,
+                                Index run_cost) {
+  constexpr Index kProductCost = 16;  // in positions
+  const bool skips = skips_padding && axis.skips_padding();
+  std::vector<Option> options;
+  const Index grains = ceil_div(axis.tiles(), grain);
+  for (axis.together = 1; axis.together <= std::min(axis.lattices, most); ++axis.together) {
+    if (axis.lattices % axis.together != 0) continue;
+    const Index longest = skips ? 1 : std::clamp(most / axis.together / grain, Index{1}, grains);
+    for (Index size = 1; size <= longest; ++size) {
+      const Index parts = ceil_div(grains, size), tiles = std::min(size * grain, axis.tiles());
+      if (ceil_div(grains, parts) != size) continue;
+      const Line source = axis.source_line({0, tiles, 0}), target = axis.target_line({0, tiles, 0});
+      const Index cost =
+          parts * (source.length() + source.runs() * run_cost) * (axis.lattices / axis.together) +
+          (skips ? kProductCost * products_of(axis) : 0);
+      // Parts that are unlike leave some threads waiting.
+      const double unevenness =
+          static_cast<double>(parts * tiles) / static_cast<double>(axis.tiles());
+      options.push_back({{parts, grain, tiles},
+                         axis.together,
+                         std::max(source.length(), target.length()),
+                         static_cast<double>(cost) * unevenness * unevenness});
+    }
+  }
+  return options;
+}
+
+Axes direct_axes(const Axes& axes) { return {axes[0], axes[1].direct(), axes[2].direct()}; }
 
 }  // namespace
 
-Pass::Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter,
-           bool backward, bool per_sample)
-    : source(source),
-      target(target),
-      filter(filter),
+Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Image& image,
+           WeightLayout weight, bool backward)
+    : shape(convolution),
+      weight(weight),
       backward(backward),
-      tiling(filter.size == 3 ? kWinograd : kPointwise),
       lanes(simd::lanes()),
-      source_strips(ceil_div(source.channels, lanes)),
-      target_strips(ceil_div(target.channels, lanes)),
+      source_strips(ceil_div(shape.source_channels, lanes)),
+      target_strips(ceil_div(shape.target_channels, lanes)),
       strips_per_line(fused::strips_per_line(image, lanes)),
       target_lines(ceil_div(target_strips, strips_per_line)),
-      weights(source.channels * target.channels * filter.depth * filter.size * filter.size),
-      grain_(filter.size == 1 && image.planar ? lanes : 1) {
-  const bool winograd = filter.size == 3;
-  const Grid plane{ceil_div(target.height, tiling.side), ceil_div(target.width, tiling.side)};
-  tiles = image.batch * target.planes * plane.rows * plane.columns;
+      axes(chosen),
+      tiles(shape.batch * product_over(axes, [](const Axis& a) { return a.tiles() * a.lattices; })),
+      phases(product_over(axes, [](const Axis& a) { return a.phases; })),
+      block_tiles(choose_block_tiles(image.planar)),
+      cuts(choose_cuts(image.planar)),
+      largest(patch_of(0, {{{0, cuts[0].tiles, 0}, {0, cuts[1].tiles, 0}, {0, cuts[2].tiles, 0}}})),
+      patches(shape.batch * parts(0) * parts(1) * parts(2)),
+      patches_per_block(std::clamp(block_tiles / largest.tile_count(), Index{1}, patches)),
+      slots{axes[0].slots(cuts[0].tiles), axes[1].slots(cuts[1].tiles),
+            axes[2].slots(cuts[2].tiles)},
+      links(axes, {slots[1] * slots[2], slots[2], 1}),
+      direct_links(direct_axes(axes), {largest.source[1].length() * largest.source[2].length(),
+                                       largest.source[2].length(), 1}),
+      has_empty_windows(transforms() && std::any_of(axes.begin(), axes.end(), [](const Axis& a) {
+                          return a.has_empty_windows();
+                        })) {}
 
-  // A block is long enough to pay for streaming the weights past it. A patch is small enough for
-  // the first-level cache, and smaller where there would be too few for many threads.
-  // In NCHW, a long patch also reads each channel in long runs.
-  const Index block = winograd ? 32 : image.planar ? 192 : 96;
-  const Index size =
-      std::clamp<Index>(tiles * target_strips / kItems, winograd ? 2 : 16, winograd ? 16 : block);
-  const Index widest = winograd && !image.planar ? std::min<Index>(size, 8) : size;
-  grains_ = {plane.rows, ceil_div(plane.columns, grain_)};
-  cuts_.columns = ceil_div(grains_.columns, std::max(widest / grain_, Index{1}));
-  largest.columns = std::min(ceil_div(grains_.columns, cuts_.columns) * grain_, plane.columns);
-  cuts_.rows = ceil_div(plane.rows, std::max(size / largest.columns, Index{1}));
-  largest.rows = ceil_div(plane.rows, cuts_.rows);
-  patches = image.batch * target.planes * cuts_.rows * cuts_.columns;
-  patches_per_block = std::clamp(block / (largest.rows * largest.columns), Index{1}, patches);
+Index Pass::choose_block_tiles(bool planar) const {
+  const Index count = product_over(axes, [](const Axis& a) { return points(a.algorithm()); });
+  const Index views = product_over(axes, [](const Axis& a) { return a.views; });
+  const Index channels =
+      views * source_strips * lanes + phases * std::min(target_strips * lanes, kPanelChannels);
+  const Index fitting = kBlockBytes / (4 * count * channels);
+  if (transforms()) return std::clamp(fitting, kMinTransformedBlockTiles, kMaxBlockTiles);
+  // In NCHW, a long patch reads each channel in long runs.
+  if (planar && views == 1) return kMaxBlockTiles;
+  return std::max(std::min(fitting, kMinBlockTiles), kMinBlockTiles / std::min(views, Index{4}));
+}
 
-  // A chunk should have enough tiles to pay for storing a gradient. It gets fewer where the strips
-  // alone would give many threads too little to share.
-  const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
-  const Index scale = winograd ? 1 : 4;
-  const Index needed =
-      std::min(ceil_div(kItems, target_strips * source_strips), tiles / (8 * scale));
-  chunks = std::clamp(std::max(tiles / (256 * scale), needed), Index{1},
-                      std::min(wanted, 1 + kChunksBytes / (4 * weights)));
-  // Groups of one or two patches would be too unlike.
-  groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
-  if (per_sample) groups = fused::groups_per_sample(groups, image.batch, patches / image.batch);
+// The patches that read the least. They are smaller where there would be too few for many threads.
+std::array<Cut, 3> Pass::choose_cuts(bool planar) {
+  const Index terms = product_over(axes, [](const Axis& a) {
+    return static_cast<Index>(a.terms.size()) * points(a.algorithm());
+  });
+  const Index worthwhile = kPatchProducts / (terms * source_width() * target_strips);
+  const Index most =
+      std::min(std::max<Index>({tiles * target_strips / kItems, worthwhile, transforms() ? 1 : 16}),
+               block_tiles);
+  const bool skips = skips_padding(axes);
+  const bool in_squares = planar && axes[2].is_direct() && axes[2].lattices == 1;
+  const std::vector<Option> all_rows = options_for(axes[1], skips, most, 1, 0);
+  const std::vector<Option> all_columns =
+      options_for(axes[2], skips, most, in_squares ? lanes : 1, planar ? kPlanarRunCost : kRunCost);
+  std::array<Option, 3> best{};
+  double least = std::numeric_limits<double>::infinity();
+  for (const Option& planes : options_for(axes[0], skips, most, 1, 0)) {
+    for (const Option& rows : all_rows) {
+      for (const Option& columns : all_columns) {
+        const Index size = planes.cut.tiles * planes.together * rows.cut.tiles * rows.together *
+                           columns.cut.tiles * columns.together;
+        const bool fits =
+            size <= most && (!transforms() || rows.ring * columns.ring <= kRingPositions);
+        const double cost = planes.cost * rows.cost * columns.cost;
+        // The first is the smallest, and serves if none fits.
+        if (best[0].together == 0 || (fits && cost < least)) {
+          least = cost;
+          best = {planes, rows, columns};
+        }
+      }
+    }
+  }
+  for (std::size_t i = 0; i < axes.size(); ++i) axes[i].together = best[i].together;
+  return {best[0].cut, best[1].cut, best[2].cut};
+}
+
+Patch Pass::patch_of(Index image, const std::array<Span, 3>& spans) const {
+  Patch patch{image, spans, {}, {}, {}};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    patch.source[i] = axes[i].source_line(spans[i]);
+    patch.target[i] = axes[i].target_line(spans[i]);
+    patch.tiles[i] = spans[i].tiles * axes[i].together;
+  }
+  return patch;
 }
 
 Patch Pass::patch(Index index) const {
-  const Index column = index % cuts_.columns, row = index / cuts_.columns % cuts_.rows;
-  const Index plane = index / (cuts_.columns * cuts_.rows);
-  const auto edge = [&](Index cut, Index cuts, Index grains, Index grain, Index length) {
-    return std::min(grains * cut / cuts * grain * tiling.side, length);
-  };
-  const Index top = edge(row, cuts_.rows, grains_.rows, 1, target.height);
-  const Index height = edge(row + 1, cuts_.rows, grains_.rows, 1, target.height) - top;
-  const Index left = edge(column, cuts_.columns, grains_.columns, grain_, target.width);
-  const Index width = edge(column + 1, cuts_.columns, grains_.columns, grain_, target.width) - left;
-  return {plane / target.planes,
-          plane % target.planes,
-          top,
-          left,
-          height,
-          width,
-          {ceil_div(height, tiling.side), ceil_div(width, tiling.side)},
-          ((index + 1) * groups - 1) / patches};
+  std::array<Span, 3> spans{};
+  for (std::size_t i = axes.size(); i-- > 0;) {
+    const Axis& axis = axes[i];
+    const Cut& cut = cuts[i];
+    spans[i] = {0, cut.tiles, 0};
+    if (parts(i) == 1) continue;
+    const Index sets = axis.lattices / axis.together, tiles = axis.tiles();
+    const Index part = index / sets % cut.parts;
+    const auto edge = [&](Index at) {
+      return std::min(ceil_div(tiles, cut.grain) * at / cut.parts * cut.grain, tiles);
+    };
+    spans[i] = {edge(part), edge(part + 1) - edge(part), index % sets * axis.together};
+    index /= sets * cut.parts;
+  }
+  return patch_of(index, spans);
 }
 
-Sweep::Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, Index parts)
-    : multiplies(multiplies),
-      correlates(correlates),
-      parts(parts),
-      units(correlates ? pass.chunks : pass.groups),
-      strips(pass.target_strips),
-      strips_per_line(pass.strips_per_line),
-      source_strips(pass.source_strips) {
-  // More slices mean fewer weights for each thread to transform, but each slice reads the source
-  // again. The square root balances the two.
-  const double balance = std::sqrt(static_cast<double>(pass.target.channels * threads) /
-                                   static_cast<double>(pass.tiles));
-  const Index slices = std::clamp<Index>(std::lround(balance), 1, threads);
-  const Index strip_bytes =
-      4 * pass.lanes * pass.tiling.points * pass.filter.depth * pass.source.channels / parts;
-  const Index room = std::min(kSliceBytes, fused::kMaxScratchBytes / 4 / threads);
-  const Index lines = std::clamp(room / (strip_bytes * strips_per_line), Index{1},
-                                 ceil_div(pass.target_lines, slices));
-  slice = std::min(lines * strips_per_line, strips);
-  const Index panel = kPanelChannels / pass.lanes;
-  if (slice < strips && slice > panel) slice -= slice % panel;
-}
-
-std::vector<Sweep> plan_sweeps(const Pass& pass, int threads, bool multiplies, bool correlates) {
-  const Index items = pass.chunks * pass.target_lines;
-  const bool even = 8 * round_up(items, threads) <= 9 * items;
-  if (!correlates || even) return {Sweep(pass, threads, multiplies, correlates)};
-  const Index part = std::max(pass.source_strips / ceil_div(Index{6} * threads, items), Index{1});
-  const Index parts = ceil_div(pass.source_strips, part);
-  std::vector<Sweep> sweeps{Sweep(pass, threads, false, true, parts)};
-  if (multiplies) sweeps.emplace_back(pass, threads, true, false);
-  return sweeps;
+Grouping Pass::grouping(bool per_sample) const {
+  // A chunk gets fewer tiles where the strips alone would give many threads too little to share.
+  const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
+  const Index block = transforms() ? kMinTransformedBlockTiles : kMinBlockTiles;
+  const Index items = target_lines * (shape.channel_groups > 1 ? 1 : source_strips);
+  const Index needed = std::min(ceil_div(kChunkItems, items), 3 * tiles / block);
+  const Index chunks =
+      std::clamp(std::max(tiles / (kBlocksPerChunk * block_tiles), needed), Index{1},
+                 std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
+  // Groups of one or two patches would be too unlike.
+  const Index groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
+  return {
+      patches,
+      per_sample ? fused::groups_per_sample(groups, shape.batch, patches / shape.batch) : groups,
+      chunks};
 }
 
 }  // namespace mkldnn_bn::dense

@@ -1,4 +1,4 @@
-// One direction of a dense convolution, and how it is cut into work.
+// One direction of a dense convolution, and how it is cut into patches.
 //
 // A pass convolves a source into a target: the input into the output, or the output's gradient
 // into the input's. The target is cut into patches of tiles. Sums over positions are kept for each
@@ -6,119 +6,106 @@
 // shape alone, so the results have the same bits on any number of threads.
 #pragma once
 
-#include <algorithm>
-
-#include "base/threading.h"
+#include "choice.h"
 #include "fused/stage.h"
-#include "kernels.h"
-#include "stage.h"
+#include "links.h"
 
 namespace mkldnn_bn::dense {
 
-struct Volume {
-  Index channels;
-  Index planes;
-  Index height;
-  Index width;
-};
+// The target's channels whose products are made together.
+constexpr Index kPanelChannels = 64;
+// A block's points should fit the second-level cache, beside the weights that stream past them.
+constexpr Index kBlockBytes = Index{768} << 10;
+// More would push a panel's sums out of the first-level cache between two runs of terms.
+constexpr Index kMaxBlockTiles = 192;
 
-// Some tiles of one plane of the target.
+// Some tiles of one sample of the target, and the lines of the rings that hold them.
 struct Patch {
   Index image;
-  Index plane;
-  Index row;  // this and the next three count positions
-  Index column;
-  Index height;
-  Index width;
-  Grid grid;
-  Index group;
+  std::array<Span, 3> spans;
+  std::array<Line, 3> source;
+  std::array<Line, 3> target;
+  std::array<Index, 3> tiles;  // with those of every lattice
+
+  [[nodiscard]] Index tile_count() const { return tiles[0] * tiles[1] * tiles[2]; }
+};
+
+// How an axis is cut among the patches.
+struct Cut {
+  Index parts;  // of its tiles
+  Index grain;  // a part starts at a multiple of this many
+  Index tiles;  // of the largest part
+};
+
+// The groups and chunks of one call.
+struct Grouping {
+  Index patches;
+  Index groups;
+  Index chunks;
+
+  [[nodiscard]] Index group_of(Index patch) const { return ((patch + 1) * groups - 1) / patches; }
+  [[nodiscard]] Range of_groups(Range some) const {
+    return {patches * some.begin / groups, patches * some.end / groups};
+  }
+  [[nodiscard]] Range of_chunks(Range some) const {
+    return of_groups({groups * some.begin / chunks, groups * some.end / chunks});
+  }
+};
+
+// How the weight lies: as [outer][inner][tap], or in channels-last as [outer][tap][inner].
+struct WeightLayout {
+  Index outer;
+  Index inner;
+  Index taps;
+  bool channels_last;
+
+  [[nodiscard]] Index size() const { return outer * inner * taps; }
+  [[nodiscard]] Index inner_step() const { return channels_last ? 1 : taps; }
+  [[nodiscard]] Index tap_step() const { return channels_last ? inner : 1; }
 };
 
 class Pass {
  public:
-  // In backward, the filter has the padding of the flipped one.
-  Pass(const fused::Image& image, Volume source, Volume target, const Filter& filter, bool backward,
-       bool per_sample);
+  // `image` is planar if the source or the target is.
+  Pass(const Convolution& convolution, const Axes& axes, const fused::Image& image,
+       WeightLayout weight, bool backward);
 
   [[nodiscard]] Patch patch(Index index) const;
-  [[nodiscard]] Index first_patch(Index group) const { return patches * group / groups; }
-  [[nodiscard]] Index first_group(Index chunk) const { return groups * chunk / chunks; }
+  // With `per_sample`, no group spans two samples.
+  [[nodiscard]] Grouping grouping(bool per_sample) const;
+  [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }
+  // The channels of one group.
+  [[nodiscard]] Index source_width() const { return shape.source_channels / shape.channel_groups; }
+  [[nodiscard]] Index target_width() const { return shape.target_channels / shape.channel_groups; }
 
-  Volume source;
-  Volume target;
-  Filter filter;
-  bool backward;
-  Tiling tiling;
-  Index lanes;
-  Index source_strips;
-  Index target_strips;
-  Index strips_per_line;  // of the cache, which one thread writes
-  Index target_lines;
-  Index weights;
-  Index tiles;
-  Grid largest{};  // of a patch
-  Index patches;
-  Index patches_per_block;  // which go through the products together
-  Index groups;
-  Index chunks;
+  const Convolution shape;
+  const WeightLayout weight;
+  const bool backward;
+  const Index lanes;
+  const Index source_strips;
+  const Index target_strips;
+  const Index strips_per_line;  // of the cache, which one thread writes
+  const Index target_lines;
+  Axes axes;
+  const Index tiles;
+  const Index phases;
+  const Index block_tiles;  // about how many go through the products together
+  const std::array<Cut, 3> cuts;
+  const Patch largest;  // in its sizes
+  const Index patches;
+  const Index patches_per_block;
+  const std::array<Index, 3> slots;  // that a patch has room for
+  const Links links;
+  const Links direct_links;  // on the source's ring, as it is before the transform
+  const bool has_empty_windows;
 
  private:
-  Index grain_;  // a patch starts at a multiple of this many tiles
-  Grid grains_{};
-  Grid cuts_{};
-};
-
-// Some strips of the target, for some units: groups, or chunks in a sweep that makes the weight's
-// gradient.
-struct Task {
-  Range strips;
-  Range units;
-  Range sources;  // strips of the source
-  Range slice;    // the strips that this and the worker's next tasks need weights for
-};
-
-// One walk over a pass's tiles, cut for a number of threads. A thread transforms the weights of
-// one slice of the target's strips at a time, and uses them for many tiles.
-struct Sweep {
-  Sweep(const Pass& pass, int threads, bool multiplies, bool correlates, Index parts = 1);
-
-  template <class Visit>
-  void for_each_task(Worker worker, Visit visit) const {
-    const Index lines = ceil_div(strips, strips_per_line), most = ceil_div(slice, strips_per_line);
-    const auto strips_in = [&](Range some) {
-      return Range{some.begin * strips_per_line, std::min(some.end * strips_per_line, strips)};
-    };
-    const Range items = worker.share(lines * units * parts);
-    for (Index item = items.begin; item < items.end;) {
-      const Index first = item / (units * parts * most) * most;
-      const Index width = std::min(most, lines - first);
-      const Index place = item - first * units * parts;
-      const Index part = place / (units * width), unit = place / width % units;
-      const Index line = place % width, left = items.end - item;
-      const Index whole = line == 0 ? std::min(left / width, units - unit) : 0;
-      const Range own{first + line, first + std::min(width, line + left)};
-      const Range sources =
-          Worker{static_cast<int>(part), static_cast<int>(parts)}.share(source_strips);
-      const Index count = std::max(whole, Index{1});
-      visit(Task{strips_in(own), {unit, unit + count}, sources, strips_in({first, first + width})});
-      item += count * (own.end - own.begin);
-    }
+  [[nodiscard]] Index choose_block_tiles(bool planar) const;
+  [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
+  [[nodiscard]] Patch patch_of(Index image, const std::array<Span, 3>& spans) const;
+  [[nodiscard]] Index parts(std::size_t axis) const {
+    return cuts[axis].parts * axes[axis].lattices / axes[axis].together;
   }
-
-  bool multiplies;  // it writes the target
-  bool correlates;  // it makes the weight's gradient
-  Index parts;      // of the source's strips, which only a sweep that does not multiply can cut
-  Index units;
-  Index strips;
-  Index strips_per_line;
-  Index source_strips;
-  Index slice;
 };
-
-// The sweeps that make what is asked for: one, unless its work cannot be shared out evenly.
-std::vector<Sweep> plan_sweeps(const Pass& pass, int threads, bool multiplies, bool correlates);
-
-// The target's channels whose products are made together.
-constexpr Index kPanelChannels = 64;
 
 }  // namespace mkldnn_bn::dense

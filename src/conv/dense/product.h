@@ -1,4 +1,4 @@
-// The matrix products. One micro-kernel keeps a block of the result in registers.
+// The matrix product. One micro-kernel keeps a block of the result in registers.
 #pragma once
 
 #include <utility>
@@ -11,178 +11,156 @@ namespace {
 
 using namespace fused;
 
+// The rows of a block, for each number of strips. The sums must fit the vector registers, and a
+// pointer to each row the general ones.
 #ifdef __AVX512F__
-constexpr bool kManyRegisters = true;
+constexpr Index kRows[] = {0, 8, 8, 8, 6};
+constexpr Index kUsualStrips = 4;
 #else
-constexpr bool kManyRegisters = false;
+constexpr Index kRows[] = {0, 8, 6, 4};
+constexpr Index kUsualStrips = 2;
 #endif
-// The terms that are summed in registers. Short sums round less, and their weights stay in the
-// first-level cache.
-constexpr Index kTerms = 64;
+constexpr Index kMaxRows = kRows[1], kMaxStrips = sizeof kRows / sizeof kRows[0] - 1;
+constexpr Index kTermsPerFetch = 32;
 
-// c[row][strip] = sum(a[row][term] * b[term][strip]), where a has scalars and b vectors.
+template <Index Rows, Index Strips>
 struct Block {
-  const float* a;
-  const float* b;
-  float* c;
-  Index a_run;  // floats from one run of terms to the next
-  Index b_strip;
-  Index c_strip;
-  Index terms;
-  bool add;
-  const float* next_a;  // what later blocks will read
-  const float* next_b;
-};
-
-// The rows are tiles, and the terms are source channels, which come in runs of one strip.
-template <Index Step>
-struct OverChannels {
-  static constexpr Index kRows = 6, kStrips = kManyRegisters ? 4 : 2;
-  static constexpr Index kRowOfA = Step, kTermOfA = 1, kTermOfB = kLanes, kRowOfC = Step;
-  static constexpr Index kRun = kLanes;
-};
-
-// The rows are the source channels of one strip, and the terms are tiles.
-template <Index Step>
-struct OverTiles {
-  static constexpr Index kRows = kManyRegisters ? 6 : 4, kStrips = kManyRegisters ? 4 : 3;
-  static constexpr Index kRowOfA = 1, kTermOfA = Step, kTermOfB = Step, kRowOfC = kLanes;
-  static constexpr Index kRun = 16;
-};
-
-template <class Form, Index Rows, Index Strips>
-void micro_kernel(const Block& block, Lookahead& ahead) {
-  constexpr bool over_channels = Form::kTermOfA == 1;
   V sums[Rows][Strips];
+  const float* rows[Rows];
+
+  MKLDNN_BN_INLINE void add_term(Index offset, const float* vectors, Index next_strip) {
+    V factors[Strips];
 #pragma GCC unroll 4
-  for (Index strip = 0; strip < Strips; ++strip) {
-#pragma GCC unroll 6
-    for (Index row = 0; row < Rows; ++row) {
-      sums[row][strip] = V{};
-      __builtin_prefetch(block.c + strip * block.c_strip + row * Form::kRowOfC, 1);
+    for (Index strip = 0; strip < Strips; ++strip) {
+      factors[strip] = in_register(load<V>(vectors + strip * next_strip));
     }
-  }
-  const Index b_strip = block.b_strip;
-  const float* b = block.b;
-  const Index to_next_b = (block.next_b - b) * static_cast<Index>(sizeof(float));
-  for (Index left = block.terms, run = 0; left > 0; left -= Form::kRun, run += block.a_run) {
-    fetch(ahead);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (Index row = 0; row < Rows; ++row) {
-      if (over_channels) prefetch<3>(block.next_a, (run + row * Form::kRowOfA) * sizeof(float));
-    }
-    const float* a = block.a + run;
-    const float* end = a + lesser(left, Form::kRun) * Form::kTermOfA;
-#pragma GCC unroll 2
-    for (; a != end; a += Form::kTermOfA, b += Form::kTermOfB) {
-      if (over_channels) prefetch(b, to_next_b);
-      V vectors[Strips];
+      const V scalar = rows[row][offset] - V{};
 #pragma GCC unroll 4
       for (Index strip = 0; strip < Strips; ++strip) {
-        vectors[strip] = in_register(load<V>(b + strip * b_strip));
+        sums[row][strip] = multiply_add(scalar, factors[strip], sums[row][strip]);
       }
-#pragma GCC unroll 6
-      for (Index row = 0; row < Rows; ++row) {
-        const V scalar = a[row * Form::kRowOfA] - V{};
+    }
+  }
+
+  // Calls `visit(sum, its place in the result)`.
+  template <class Visit>
+  MKLDNN_BN_INLINE void for_each_sum(Matrix result, Visit visit) {
 #pragma GCC unroll 4
-        for (Index strip = 0; strip < Strips; ++strip) {
-          sums[row][strip] = multiply_add(scalar, vectors[strip], sums[row][strip]);
+    for (Index strip = 0; strip < Strips; ++strip, result.data += result.strip) {
+#pragma GCC unroll 8
+      for (Index row = 0; row < Rows; ++row) visit(sums[row][strip], result.data + row * kLanes);
+    }
+  }
+};
+
+// Some rows of a product that has just this many strips. There must be a multiple of `Rows`.
+template <Index Rows, Index Strips>
+void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& ahead) {
+  const bool whole = Strips > 1 || p.end_lane - p.first_lane == kLanes;
+  const Index next_strip = p.vectors.strip;
+  for (Index first = first_row; first < end_row; first += Rows) {
+    const Matrix result{p.result.data + first * kLanes, p.result.strip};
+    Block<Rows, Strips> block;
+#pragma GCC unroll 8
+    for (Index row = 0; row < Rows; ++row) block.rows[row] = p.scalars + p.rows.data[first + row];
+    block.for_each_sum(result, [](V& sum, float* place) MKLDNN_BN_INLINED {
+      sum = V{};
+      __builtin_prefetch(place, 1);
+    });
+    // The first blocks each fetch one strip of the vectors that follow these.
+    const Index fetched = first / Rows;
+    const Index to_next =
+        fetched < Strips ? 4 * (fetched * next_strip + p.terms.count * kLanes) : 0;
+    const Index next_row =
+        first + Rows < p.rows.count ? p.rows.data[first + Rows] : p.next_scalars + p.rows.data[0];
+    const Index to_next_rows = 4 * (next_row - p.rows.data[first]);
+    const float* vectors = p.vectors.data;
+    const Offset* term = p.terms.data;
+    for (Index left = p.terms.count; left > 0; left -= kTermsPerFetch) {
+      fetch(ahead);
+      for (Index i = 0; p.next_scalars != 0 && i < lesser(left, kTermsPerFetch); i += kLanes) {
+        const Index distance = to_next_rows + term[i] * Index{sizeof(float)};
+#pragma GCC unroll 8
+        for (const float* row : block.rows) prefetch<3>(row, distance);
+      }
+      const Offset* end = term + lesser(left, kTermsPerFetch);
+      for (; term + 4 <= end; term += 4, vectors += 4 * kLanes) {
+#pragma GCC unroll 4
+        for (Index i = 0; i < 4; ++i) {
+          if (i * kBytes % kLine == 0) prefetch(vectors + i * kLanes, to_next);
+          block.add_term(term[i], vectors + i * kLanes, next_strip);
         }
       }
+      for (; term != end; ++term, vectors += kLanes) block.add_term(*term, vectors, next_strip);
     }
-  }
-  const bool add = block.add;
-  const Index c_strip = block.c_strip;
-  float* c = block.c;
-#pragma GCC unroll 4
-  for (Index strip = 0; strip < Strips; ++strip, c += c_strip) {
-#pragma GCC unroll 6
-    for (Index row = 0; row < Rows; ++row) {
-      float* to = c + row * Form::kRowOfC;
-      store(to, add ? sums[row][strip] + load<V>(to) : sums[row][strip]);
+    if (p.add) {
+      block.for_each_sum(result,
+                         [](V& sum, float* place) MKLDNN_BN_INLINED { sum += load<V>(place); });
     }
-  }
-}
-
-template <class Form, std::size_t... I>
-MKLDNN_BN_INLINE void run_block(Index rows, Index strips, const Block& block, Lookahead& ahead,
-                                std::index_sequence<I...> /*sizes*/) {
-  static constexpr void (*kKernels[])(const Block&, Lookahead&) = {
-      micro_kernel<Form, I / Form::kStrips + 1, I % Form::kStrips + 1>...};
-  kKernels[(rows - 1) * Form::kStrips + strips - 1](block, ahead);
-}
-
-template <class Form>
-MKLDNN_BN_INLINE void run_block(Index rows, Index strips, const Block& block, Lookahead& ahead) {
-  run_block<Form>(rows, strips, block, ahead,
-                  std::make_index_sequence<Form::kRows * Form::kStrips>{});
-}
-
-// Calls `visit(first, size)` for the fewest parts of at most `Most` items, all about as long.
-template <Index Most, class Visit>
-MKLDNN_BN_INLINE void in_even_parts(Index count, Visit visit) {
-  Index parts = ceil_div(count, Most);
-  for (Index first = 0; first < count; --parts) {
-    const Index left = count - first;
-    Index size = Most;
-    while ((size - 1) * parts >= left) --size;
-    visit(first, size);
-    first += size;
-  }
-}
-
-template <Index Step>
-void multiply(const Product& p, Lookahead& ahead) {
-  using Form = OverChannels<Step>;
-  for (Index term = 0; term < p.channels; term += kTerms) {
-    const Index terms = lesser(kTerms, p.channels - term);
-    const float* a = p.source.data + term / kLanes * p.source.strip;
-    const float* after = term + terms < p.channels ? a + kTerms / kLanes * p.source.strip
-                                                   : p.source.data + kLanes;  // the next point
-    in_even_parts<Form::kStrips>(p.strips, [&](Index strip, Index strips) {
-      const float* b = p.weights.data + strip * p.weights.strip + term * kLanes;
-      Index fetched = 0;  // each block of rows fetches the next terms of one strip
-      in_even_parts<Form::kRows>(p.tiles, [&](Index row, Index rows) {
-        const Block block{a + row * Step,
-                          b,
-                          p.target.data + strip * p.target.strip + row * Step,
-                          p.source.strip,
-                          p.weights.strip,
-                          p.target.strip,
-                          terms,
-                          p.add || term > 0,
-                          row + rows < p.tiles ? a + (row + rows) * Step : after,
-                          fetched < strips ? b + fetched * p.weights.strip + terms * kLanes : b};
-        ++fetched;
-        run_block<Form>(rows, strips, block, ahead);
-      });
-    });
-  }
-}
-
-template <Index Step>
-void correlate(const Product& p, Lookahead& ahead) {
-  using Form = OverTiles<Step>;
-  in_even_parts<Form::kStrips>(p.strips, [&](Index strip, Index strips) {
-    const float* b = p.target.data + strip * p.target.strip;
-    for (Index first = 0; first < p.channels; first += kLanes) {
-      const float* a = p.source.data + first / kLanes * p.source.strip;
-      float* c = p.weights.data + strip * p.weights.strip + first * kLanes;
-      in_even_parts<Form::kRows>(lesser(kLanes, p.channels - first), [&](Index row, Index rows) {
-        const Block block{a + row,
-                          b,
-                          c + row * kLanes,
-                          Form::kRun * Step,
-                          p.target.strip,
-                          p.weights.strip,
-                          p.tiles,
-                          p.add,
-                          a,
-                          b};
-        run_block<Form>(rows, strips, block, ahead);
-      });
+    if (!whole) {
+      const auto wanted = first_lanes<V>(p.end_lane) & ~first_lanes<V>(p.first_lane);
+      block.for_each_sum(result, [&](V& sum, float* place)
+                                     MKLDNN_BN_INLINED { sum = wanted ? sum : load<V>(place); });
     }
-  });
+    block.for_each_sum(result, [](V& sum, float* place) MKLDNN_BN_INLINED { store(place, sum); });
+  }
+}
+
+using MicroKernel = void (*)(const Product&, Index, Index, Lookahead&);
+
+template <std::size_t... I>
+MKLDNN_BN_INLINE MicroKernel micro_kernel_for(Index rows, Index strips,
+                                              std::index_sequence<I...> /*sizes*/) {
+  static constexpr MicroKernel kKernels[] = {
+      micro_kernel<lesser(I % kMaxRows + 1, kRows[I / kMaxRows + 1]), I / kMaxRows + 1>...};
+  return kKernels[(strips - 1) * kMaxRows + rows - 1];
+}
+
+// The fewest blocks for a product's rows, all about as long: some of `size`, and then the rest of
+// one less.
+struct RowBlocks {
+  Index size;
+  Index middle;
+};
+
+template <Index Most>
+MKLDNN_BN_INLINE RowBlocks row_blocks(Index rows) {
+  const Index blocks = ceil_div(rows, Most);
+  Index size = Most;
+  while ((size - 1) * blocks >= rows) --size;
+  return {size, (rows - (size - 1) * blocks) * size};
+}
+
+void multiply(const Product& whole, Lookahead& ahead) {
+  constexpr auto sizes = std::make_index_sequence<kMaxRows * kMaxStrips>{};
+  if (whole.rows.count == 0) return;
+  Product p = whole;
+  Index term = 0;
+  do {  // with no terms, the result is zero
+    p.terms = {whole.terms.data + term, lesser(whole.terms_per_sum, whole.terms.count - term)};
+    Index next_scalars = 0;
+    if (const Index end = term + p.terms.count; whole.next_scalars != 0 && end > 0) {
+      next_scalars = (end < whole.terms.count ? whole.terms.data[end]
+                                              : whole.next_scalars + whole.terms.data[0]) -
+                     p.terms.data[0];
+    }
+    for (Index strip = 0; strip < whole.strips; strip += p.strips) {
+      p.strips = whole.strips - strip <= kMaxStrips ? whole.strips - strip : kUsualStrips;
+      p.next_scalars = strip == 0 ? next_scalars : 0;  // the later strips find them in the cache
+      p.vectors.data = whole.vectors.data + strip * p.vectors.strip + term * kLanes;
+      p.result.data = whole.result.data + strip * p.result.strip;
+      const Index most = kRows[p.strips], rows = p.rows.count;
+      const auto [size, middle] = most == 8   ? row_blocks<8>(rows)
+                                  : most == 6 ? row_blocks<6>(rows)
+                                              : row_blocks<4>(rows);
+      micro_kernel_for(size, p.strips, sizes)(p, 0, middle, ahead);
+      if (middle < rows) micro_kernel_for(size - 1, p.strips, sizes)(p, middle, rows, ahead);
+    }
+    term += p.terms.count;
+    p.add = true;
+  } while (term < whole.terms.count);
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 #include "stage.h"
 
+#include <atomic>
+#include <limits>
 #include <stdexcept>
 
+#include "base/dispatch.h"
 #include "norm/channels.h"
 #include "sweeper.h"
 
@@ -10,29 +13,37 @@ namespace {
 
 using fused::Image;
 
-Index scratch_floats(const Pass& pass, const std::vector<Sweep>& sweeps) {
-  Index floats = 0;
-  for (const Sweep& sweep : sweeps) floats = std::max(floats, Buffers(pass, sweep).end);
-  return floats;
-}
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// Cut for as many of the threads as the scratch memory has room for.
-std::vector<Sweep> sweeps_for(const Pass& pass, int threads, bool multiplies, bool correlates) {
-  const Index floats = scratch_floats(pass, plan_sweeps(pass, threads, multiplies, correlates));
-  return plan_sweeps(pass, fused::busy_threads(floats, threads), multiplies, correlates);
-}
+// The sweeps of one call, cut for as many of the threads as the scratch memory has room for.
+struct Schedule {
+  Schedule(const Call& call, int threads, Results makes) {
+    for (int pass = 0; pass < 2; ++pass, threads = fused::busy_threads(floats, threads)) {
+      sweeps = plan_sweeps(call.pass, call.grouping, threads, makes);
+      floats = 0;
+      for (const Sweep& sweep : sweeps) {
+        Scratch scratch(nullptr);
+        const Sweeper measured(call, sweep, scratch);
+        floats = std::max(floats, scratch.floats());
+      }
+    }
+  }
+
+  std::vector<Sweep> sweeps;
+  Index floats = 0;  // of each thread's scratch memory
+};
 
 // Adds the other chunks' parts of the weight's gradient to the first's.
 void add_chunks(const Call& call, Worker worker) {
   constexpr Index kRun = 256;
-  const Index weights = call.pass.weights;
+  const Index weights = call.pass.weight.size();
   const Range runs = worker.share(ceil_div(weights, kRun));
   for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
     const Index count = std::min(kRun, weights - first);
     double totals[kRun];
 #pragma omp simd
     for (Index i = 0; i < count; ++i) totals[i] = read_as<float>(call.grad_weight, first + i);
-    for (Index chunk = 1; chunk < call.pass.chunks; ++chunk) {
+    for (Index chunk = 1; chunk < call.grouping.chunks; ++chunk) {
       const float* part = call.chunk_gradients + (chunk - 1) * weights + first;
 #pragma omp simd
       for (Index i = 0; i < count; ++i) totals[i] += part[i];
@@ -43,94 +54,171 @@ void add_chunks(const Call& call, Worker worker) {
   }
 }
 
-class Dense final : public fused::Stage {
+// Returns whether the weight's gradient, if it makes one, is finite.
+bool run(fused::Io& io, const Call& call, bool makes_target) {
+  const Pass& pass = call.pass;
+  if (pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
+  const Schedule schedule(call, io.threads, {makes_target, call.grad_weight != nullptr});
+  if (schedule.floats > std::numeric_limits<Offset>::max()) throw std::bad_alloc();
+  const auto work = [&](Worker worker, float* memory) {
+    for (const Sweep& sweep : schedule.sweeps) {
+      Scratch scratch(memory);
+      Sweeper(call, sweep, scratch)
+          .run(worker, call.bias_sums && &sweep == &schedule.sweeps.back());
+    }
+  };
+  std::atomic<bool> finite = true;
+  io.run(schedule.floats, work, [&](Worker worker, float* /*scratch*/) {
+    if (!call.grad_weight) return;
+    if (call.grouping.chunks > 1) {
+      add_chunks(call, worker);
+      worker.barrier();
+    }
+    const float noise = pass.transforms() ? kTransformNoise : 0;
+    if (pass.weight.taps > 1 && !flush_noise(pass.weight, call.grad_weight, noise, worker)) {
+      finite = false;
+    }
+  });
+  return finite;
+}
+
+class Dense final : public Stage {
  public:
-  Dense(const Image& input, const Image& output, Volume from, Volume to, const Filter& f)
-      : Stage(input, output, from.channels * to.channels * f.depth * f.size * f.size),
-        from_(from),
-        to_(to),
-        filter_(f) {}
+  Dense(const Image& input, const Image& output, const Convolution& forward, WeightLayout weight,
+        double handicap)
+      : Stage(input, output, weight.size()),
+        weight_(weight),
+        chosen_(directions(forward, handicap)),
+        direct_(chosen_.transforms() ? directions(forward, kNever) : chosen_),
+        plain_(pass(forward, plain_axes(forward), false)) {}
 
   void forward(const fused::Forward& operands) const override {
     if (by_samples && operands.per_sample()) return by_samples->forward(operands);
-    const Pass cut = pass(false, operands.per_sample());
-    fused::ForwardIo io(*this, operands, cut.groups);
-    run(io, {cut, io, operands.weight}, true);
+    const Pass& cut = for_weight(operands.weight).forward;
+    const Grouping grouping = cut.grouping(operands.per_sample());
+    fused::ForwardIo io(*this, operands, grouping.groups);
+    run(io, {cut, grouping, io, operands.weight}, true);
   }
 
-  void backward(const fused::Backward& operands) const override {
-    if (by_samples && operands.per_sample()) return by_samples->backward(operands);
-    const Pass cut = pass(true, operands.per_sample());
-    fused::BackwardIo io(*this, operands, cut.groups);
-    const Index others = operands.grad_weight ? cut.chunks - 1 : 0;
-    const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
-    const Call call{cut,
-                    io,
-                    operands.weight,
-                    operands.grad_bias ? &io : nullptr,
-                    operands.grad_weight,
-                    static_cast<float*>(parts.get())};
-    run(io, call, io.writes);
-  }
-
+  void backward(const fused::Backward& operands) const override;
   [[nodiscard]] Split split(int threads, bool backward) const override;
+  [[nodiscard]] bool transforms() const override { return chosen_.transforms(); }
+  [[nodiscard]] std::array<double, 2> cycles() const override { return chosen_.cycles; }
 
   // Where this stage takes the batch for one row, one that keeps the samples apart.
   std::unique_ptr<const Dense> by_samples;
 
  private:
-  [[nodiscard]] Pass pass(bool backward, bool per_sample = false) const {
+  struct Directions {
+    Pass forward;
+    Pass backward;
+    std::array<double, 2> cycles;
+
+    [[nodiscard]] bool transforms() const { return forward.transforms() || backward.transforms(); }
+  };
+
+  [[nodiscard]] Pass pass(const Convolution& convolution, const Axes& axes, bool backward) const {
     Image image = input;
     image.planar |= output.planar;
-    if (!backward) return {image, from_, to_, filter_, false, per_sample};
-    Filter flipped = filter_;
-    flipped.front = filter_.depth - 1 - filter_.front;
-    flipped.top = filter_.size - 1 - filter_.top;
-    flipped.left = filter_.size - 1 - filter_.left;
-    return {image, to_, from_, flipped, true, per_sample};
+    return {convolution, axes, image, weight_, backward};
   }
 
-  static void run(fused::Io& io, const Call& call, bool multiplies) {
-    const bool correlates = call.grad_weight != nullptr;
-    const std::vector<Sweep> sweeps = sweeps_for(call.pass, io.threads, multiplies, correlates);
-    const auto work = [&](Worker worker, float* scratch) {
-      for (const Sweep& sweep : sweeps) {
-        Sweeper(call, sweep, scratch).run(worker, call.bias_sums && &sweep == &sweeps.back());
-      }
-    };
-    io.run(scratch_floats(call.pass, sweeps), work, [&](Worker worker, float* /*scratch*/) {
-      if (correlates && call.pass.chunks > 1) add_chunks(call, worker);
-    });
+  [[nodiscard]] Directions directions(const Convolution& forward, double handicap) const {
+    Convolution backward = forward;
+    std::swap(backward.source_channels, backward.target_channels);
+    for (Slide& slide : backward.slides) {
+      std::swap(slide.source, slide.target);
+      slide.scatters = !slide.scatters;
+    }
+    const Chosen there = choose(forward, simd::lanes(), handicap);
+    const Chosen back = choose(backward, simd::lanes(), handicap);
+    return {pass(forward, there.axes, false),
+            pass(backward, back.axes, true),
+            {there.cycles, back.cycles}};
   }
 
-  Volume from_;
-  Volume to_;
-  Filter filter_;
+  // A transform would let the values under a masked tap reach the outputs, through its rounding.
+  [[nodiscard]] const Directions& for_weight(const void* weight) const {
+    return transforms() && has_masked_tap(weight_, weight) ? direct_ : chosen_;
+  }
+
+  // Makes all that `operands` asks for. Returns whether the weight's gradient is finite.
+  bool run_backward(const Pass& cut, const fused::Backward& operands) const {
+    if (!operands.writes() && !operands.grad_weight && !operands.grad_bias) return true;
+    const Grouping grouping = cut.grouping(operands.per_sample());
+    fused::BackwardIo io(*this, operands, grouping.groups);
+    const Index others = operands.grad_weight ? grouping.chunks - 1 : 0;
+    const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
+    const Call call{cut,
+                    grouping,
+                    io,
+                    operands.weight,
+                    operands.grad_bias ? &io : nullptr,
+                    operands.grad_weight,
+                    static_cast<float*>(parts.get())};
+    return run(io, call, operands.writes());
+  }
+
+  const WeightLayout weight_;
+  const Directions chosen_;
+  const Directions direct_;
+  const Pass plain_;
 };
+
+// Backward's pass makes all the gradients from one reading of the output's, if it can. Forward's
+// pass can make the parameters' too, and is the better where the input is narrow.
+void Dense::backward(const fused::Backward& operands) const {
+  if (by_samples && operands.per_sample()) return by_samples->backward(operands);
+  const Directions& passes = for_weight(operands.weight);
+  const Axes& axes = passes.backward.axes;
+  const bool reads_each_once = passes.backward.shape.channel_groups == 1 &&
+                               std::all_of(axes.begin(), axes.end(), std::mem_fn(&Axis::reads_all));
+  const bool together = operands.writes() && passes.cycles[1] < 2 * passes.cycles[0];
+
+  fused::Backward first = operands, second = operands;
+  second.grad_input = second.grad_gate = nullptr;
+  second.sums = nullptr;
+  second.grad_parts.clear();
+  (together ? second : first).grad_weight = nullptr;
+  (together && reads_each_once ? second : first).grad_bias = nullptr;
+  bool finite = run_backward(passes.backward, first);
+  finite &= run_backward(passes.forward, second);
+  if (finite) return;
+  // A transform, or the zeros around the output, may have taken a NaN to taps that never see it.
+  second.grad_weight = operands.grad_weight;
+  second.grad_bias = nullptr;
+  run_backward(plain_, second);
+}
 
 // Its work is in products of one tile, one strip of the source and one of the target.
 Split Dense::split(int threads, bool backward) const {
-  const Pass cut = pass(backward);
-  const std::vector<Sweep> sweeps = sweeps_for(cut, threads, true, backward);
-  const int team = fused::busy_threads(scratch_floats(cut, sweeps), threads);
+  const Pass& cut = backward ? chosen_.backward : chosen_.forward;
+  const fused::Forward nothing;
+  const fused::ForwardIo io(*this, nothing, 1);
+  const Grouping grouping = cut.grouping(false);
+  const Schedule schedule({cut, grouping, io, nullptr}, threads, {true, backward});
+  const int team = fused::busy_threads(schedule.floats, threads);
   Split shares(threads);
-  for (const Sweep& sweep : sweeps) {
-    const auto first_patch = [&](Index unit) {
-      return cut.first_patch(sweep.correlates ? cut.first_group(unit) : unit);
-    };
+  for (const Sweep& sweep : schedule.sweeps) {
     for (int index = 0; index < team; ++index) {
       sweep.for_each_task({index, team}, [&](const Task& task) {
-        for (Index i = first_patch(task.units.begin); i < first_patch(task.units.end); ++i) {
+        const Range channels{task.strips.begin * cut.lanes, task.strips.end * cut.lanes};
+        const auto add_write = [&](const Rectangle& r) {
+          const fused::Origin at = r.origin;
+          shares[index].writes.push_back(box_of(backward ? input : output, at.image, channels,
+                                                {at.row, at.row + r.rows.end},
+                                                {at.column, at.column + r.rows.width}));
+        };
+        const Range patches =
+            sweep.makes.gradient ? grouping.of_chunks(task.units) : grouping.of_groups(task.units);
+        for (Index i = patches.begin; i < patches.end; ++i) {
           const Patch p = cut.patch(i);
-          shares[index].work +=
-              p.grid.rows * p.grid.columns * (task.strips.end - task.strips.begin) *
-              (task.sources.end - task.sources.begin) * (sweep.multiplies + sweep.correlates);
-          if (!sweep.multiplies) continue;
-          const Index row = p.plane * cut.target.height + p.row;
-          shares[index].writes.push_back(
-              box_of(backward ? input : output, p.image,
-                     {task.strips.begin * cut.lanes, task.strips.end * cut.lanes},
-                     {row, row + p.height}, {p.column, p.column + p.width}));
+          shares[index].work += p.tile_count() * task.strips.size() *
+                                (cut.shape.channel_groups > 1 ? 1 : task.sources.size()) *
+                                (sweep.makes.target + sweep.makes.gradient);
+          for (Index plane = 0; sweep.makes.target && plane < p.target[0].length(); ++plane) {
+            for_each_rectangle(p.target, p.image, plane, add_write);
+          }
         }
       });
     }
@@ -138,36 +226,44 @@ Split Dense::split(int threads, bool backward) const {
   return shares;
 }
 
-std::unique_ptr<Dense> make_dense(const Image& input, bool planar_output, Index planes,
-                                  const Filter& f) {
-  const Volume from{input.channels, planes, input.height / planes, input.width};
-  const Volume to{f.channels, planes + 2 * f.front - f.depth + 1,
-                  from.height + 2 * f.top - f.size + 1, from.width + 2 * f.left - f.size + 1};
-  const Image output{input.batch, to.channels,   to.planes * to.height,
-                     to.width,    planar_output, input.dtype};
-  return std::make_unique<Dense>(input, output, from, to, f);
+std::unique_ptr<Dense> make_dense(const Image& input, bool planar_output, Sizes inputs,
+                                  Sizes outputs, const Filter& f, double handicap) {
+  Convolution forward{input.batch, input.channels, f.channels, f.groups, {}};
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    forward.slides[i] = {inputs[i],     outputs[i],   f.size[i],   f.stride[i],
+                         f.dilation[i], f.padding[i], f.transposed};
+  }
+  const Image output{input.batch, f.channels,    outputs[0] * outputs[1],
+                     outputs[2],  planar_output, input.dtype};
+  const Index taps = f.size[0] * f.size[1] * f.size[2];
+  const WeightLayout weight{f.transposed ? input.channels : f.channels,
+                            (f.transposed ? f.channels : input.channels) / f.groups, taps,
+                            f.channels_last && taps > 1};
+  return std::make_unique<Dense>(input, output, forward, weight, handicap);
 }
 
 }  // namespace
 
-std::unique_ptr<fused::Stage> make_stage(const Image& image, bool planar_output, Index planes,
-                                         const Filter& f) {
-  const auto fits = [](Index length, Index size, Index padding) {
-    return length > 0 && padding >= 0 && 2 * padding < size && length + 2 * padding >= size;
-  };
-  if (image.batch < 1 || image.channels < 1 || f.channels < 1 || image.dtype != DType::float32 ||
-      (f.size != 1 && f.size != 3) || (f.depth != 1 && f.depth != f.size) ||
-      !fits(planes, f.depth, f.front) || image.height % planes != 0 ||
-      !fits(image.height / planes, f.size, f.top) || !fits(image.width, f.size, f.left)) {
-    throw std::invalid_argument("the dense kernels cannot run this convolution");
+std::unique_ptr<Stage> make_stage(const Image& image, bool planar_output, Sizes inputs,
+                                  Sizes outputs, const Filter& f, double handicap) {
+  bool valid = image.batch > 0 && image.channels > 0 && f.channels > 0 && f.groups > 0 &&
+               image.channels % f.groups == 0 && f.channels % f.groups == 0 &&
+               image.dtype == DType::float32 && image.height == inputs[0] * inputs[1] &&
+               image.width == inputs[2] && handicap > 0;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    valid &= std::min({inputs[i], outputs[i], f.size[i], f.stride[i], f.dilation[i]}) > 0 &&
+             f.padding[i] >= 0;
   }
-  if (f.size == 3) return make_dense(image, planar_output, planes, f);
+  if (!valid) throw std::invalid_argument("the dense kernels cannot run this convolution");
+  constexpr Sizes ones{1, 1, 1};
+  if (f.size != ones || f.stride != ones || f.padding != Sizes{} || inputs != outputs) {
+    return make_dense(image, planar_output, inputs, outputs, f, handicap);
+  }
   // Positions have no neighbours, so all that follow one another in memory make one row.
-  Filter filter = f;
-  filter.channels_last = true;
   const auto in_rows = [&](Index rows) {
     const Image input{rows, image.channels, 1, positions(image) / rows, image.planar, image.dtype};
-    return make_dense(input, planar_output, 1, filter);
+    const Sizes row{1, 1, input.width};
+    return make_dense(input, planar_output, row, row, f, handicap);
   };
   if (image.planar || planar_output) return in_rows(image.batch);
   std::unique_ptr<Dense> stage = in_rows(1);

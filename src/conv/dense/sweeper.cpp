@@ -1,251 +1,320 @@
 #include "sweeper.h"
 
-#include <utility>
-
 #include "base/dispatch.h"
 
 namespace mkldnn_bn::dense {
 namespace {
 
-using fused::Origin;
-using fused::Rows;
-
-// The blocks whose gradients are added up in the transformed space, which magnifies their rounding.
+// The blocks whose gradients are added up at their points, which magnifies their rounding.
 constexpr Index kBlocksPerSum = 32;
 
-Index length(Range range) { return range.end - range.begin; }
+Range part_of(Range whole, Index part, Index parts) {
+  return {whole.begin + whole.size() * part / parts,
+          whole.begin + whole.size() * (part + 1) / parts};
+}
+
+// The places of the source's ring that no later patch holds.
+Index own_length(const Axis& axis, const Span& span, const Line& line) {
+  const bool last = span.first + span.tiles == axis.tiles();
+  return last ? line.length() : span.tiles * axis.algorithm().tile * line.inner;
+}
+
+void clear(Ring ring, const std::array<Line, 3>& lines) {
+  std::fill_n(ring.data, lines[1].length() * ring.pitch, 0.F);
+}
 
 }  // namespace
 
-Buffers::Buffers(const Pass& pass, const Sweep& sweep) {
-  // The odd lines keep neighbouring strips and points in different cache sets.
-  constexpr Index line = fused::kLine / sizeof(float);
-  const auto padded = [](Index floats) { return round_up(floats, 2 * line) + line; };
-  const Index halo = pass.tiling.filter - 1, side = pass.tiling.side;
-  const Index sources = ceil_div(pass.source_strips, sweep.parts);
-  tile = pass.tiling.step * pass.lanes;
-  tiles = padded(pass.patches_per_block * pass.largest.rows * pass.largest.columns * tile);
-  channels = std::min(sources * pass.lanes, pass.source.channels);
-  point = padded(pass.filter.depth * channels * pass.lanes);
-  strip = padded(pass.tiling.points * point);
-  pitch = (pass.largest.columns * side + halo) * pass.lanes;
-
-  Index used = 0;
-  const auto take = [&](Index floats) {
-    return std::exchange(used, used + round_up(floats, line));
-  };
-  source = take(pass.filter.depth * sources * tiles);
-  target = take(std::min(kPanelChannels / pass.lanes, sweep.slice) * tiles);
-  weights = take(sweep.multiplies ? sweep.slice * strip : 0);
-  gradient = take(sweep.correlates ? sweep.slice * strip : 0);
-  ring = take((pass.largest.rows * side + halo) * pitch);
-  spare = take((pass.largest.rows * side + halo) * pitch);
-  taps = take(channels * pass.filter.depth * pass.filter.size * pass.filter.size * pass.lanes);
-  end = used + point;  // the products fetch this far ahead
-}
-
-Sweeper::Sweeper(const Call& call, const Sweep& sweep, float* scratch)
+Sweeper::Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch)
     : call_(call),
       pass_(call.pass),
       sweep_(sweep),
-      at_(pass_, sweep),
-      kernels_(simd::select_kernels(Choice{pass_.filter.size == 3})),
-      weight_strips_(pass_),
-      memory_(scratch) {}
+      kernels_(simd::select_kernels(Choice{})),
+      sources_(ceil_div(pass_.source_strips, sweep.parts)),
+      most_channels_(std::min(sources_ * pass_.lanes, pass_.source_width())),
+      point_(padded(pass_.links.count() * most_channels_ * pass_.lanes)),
+      strip_(padded(pass_.links.points * point_)),
+      tensors_(pass_, call.io, scratch),
+      weights_(pass_, kernels_, most_channels_, scratch),
+      source_(pass_, kernels_, sources_, scratch),
+      target_(pass_, kernels_, scratch),
+      weight_points_(scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
+      gradient_points_(scratch.take(sweep.makes.gradient ? sweep.slice * strip_ : 0)),
+      tile_offsets_(scratch.take<Offset>(pass_.patches_per_block * pass_.largest.tile_count())),
+      term_offsets_(
+          scratch.take<Offset>(pass_.shape.channel_groups * pass_.links.count() * most_channels_)),
+      patches_(scratch.take<Patch>(pass_.patches_per_block)),
+      next_patches_(scratch.take<Patch>(pass_.patches_per_block)),
+      skips_padding_(skips_padding(pass_.axes)),
+      seeing_(scratch.take<Offset>(2 * pass_.links.count())) {
+  if (sweep.makes.target && pass_.transforms()) {
+    locality_.emplace(pass_, kernels_, tensors_, sweep.slice, scratch);
+  }
+}
 
 void Sweeper::run(Worker worker, bool adds_bias) {
+  source_.prepare();
+  target_.prepare();
   sweep_.for_each_task(worker, [&](const Task& task) {
-    adds_bias_ = adds_bias && task.strips.begin == 0;
-    if (sweep_.multiplies) transform_weights(task);
-    if (!sweep_.correlates) {
-      return walk(task, {pass_.first_patch(task.units.begin), pass_.first_patch(task.units.end)},
-                  0);
-    }
+    // Of the tasks that read the same gradients, one adds them.
+    const bool is_first =
+        pass_.backward ? task.strips.begin == 0 : sweep_.parts == 1 || task.sources.begin == 0;
+    adds_bias_ = adds_bias && is_first;
+    start(task);
+    if (!sweep_.makes.gradient) return walk(call_.grouping.of_groups(task.units), 0);
     for (Index chunk = task.units.begin; chunk < task.units.end; ++chunk) {
-      const Index first = pass_.first_patch(pass_.first_group(chunk));
-      walk(task, {first, pass_.first_patch(pass_.first_group(chunk + 1))}, chunk);
+      walk(call_.grouping.of_chunks({chunk, chunk + 1}), chunk);
     }
   });
 }
 
-void Sweeper::transform_weights(const Task& task) {
-  float* taps = memory_ + at_.taps;
-  const Index count = pass_.source.channels;
-  for (Index strip = task.strips.begin; strip < task.strips.end; ++strip) {
-    if (strip >= transformed_.begin && strip < transformed_.end) continue;
-    weight_strips_.load(call_.weight, strip, {0, count}, taps);
-    float* to = memory_ + at_.weights + (strip - task.slice.begin) * at_.strip;
-    for (Index plane = 0; plane < pass_.filter.depth; ++plane, to += count * pass_.lanes) {
-      kernels_.transform_weights(weight_strips_.taps(taps, plane), count, to, at_.point);
-    }
+template <class Prepare>
+void Sweeper::prepare_weights(Range& done, Prepare prepare) {
+  for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
+    if (strip < done.begin || strip >= done.end) prepare(strip, strip - task_.slice.begin);
   }
-  transformed_ = task.strips;
+  done = task_.strips;
 }
 
-void Sweeper::walk(const Task& task, Range patches, Index chunk) {
-  const Index blocks = ceil_div(length(patches), pass_.patches_per_block);
-  const auto block = [&](Index i) {
-    return Range{patches.begin + length(patches) * i / blocks,
-                 patches.begin + length(patches) * (i + 1) / blocks};
-  };
-  const Index panels = ceil_div(length(task.strips), kPanelChannels / pass_.lanes);
+void Sweeper::start(const Task& task) {
+  task_ = task;
+  const Index first = task.sources.begin * pass_.lanes, width = pass_.source_width();
+  const bool whole = sweep_.parts == 1;
+  channels_ =
+      whole ? Range{0, width} : Range{first, std::min(task.sources.end * pass_.lanes, width)};
+  const Range groups = groups_in(pass_, task.strips);
+  for (Index group = groups.begin; group < groups.end; ++group) {
+    const Index begin = group * width + channels_.begin - first;
+    pass_.links.fill_offsets(term_offsets_ + group * pass_.links.count() * channels_.size(),
+                             {begin, begin + channels_.size()}, pass_.lanes, source_.strip);
+  }
+  if (!sweep_.makes.target) return;
+  prepare_weights(transformed_, [&](Index strip, Index place) {
+    weights_.to_points(call_.weight, strip, channels_, pass_.links, weight_points_ + place * strip_,
+                       point_);
+  });
+}
+
+void Sweeper::walk(Range patches, Index chunk) {
+  const Results makes = sweep_.makes;
+  const Index blocks = ceil_div(patches.size(), pass_.patches_per_block);
+  const Index panel = kPanelChannels / pass_.lanes;
   for (Index i = 0; i < blocks; ++i) {
-    const Index tiles = read_source(task, block(i));
-    look_ahead(task, {block(i).end, std::min(block(i + 1).end, pass_.patches)});
-    const Index work = tiles * pass_.tiling.points * pass_.filter.depth * length(task.strips) *
-                       length(channels(task.sources)) * (sweep_.multiplies + sweep_.correlates);
-    pace(ahead_, work / kernels_.work_per_fetch);
-    for (Index panel = 0; panel < panels; ++panel) {
-      const Range strips{task.strips.begin + length(task.strips) * panel / panels,
-                         task.strips.begin + length(task.strips) * (panel + 1) / panels};
-      if (sweep_.correlates) read_target(strips, block(i));
-      multiply(task, strips, tiles, i % kBlocksPerSum > 0);
-      if (sweep_.multiplies) write_target(strips, block(i));
+    const Range block = part_of(patches, i, blocks);
+    // Looking ahead has usually worked out these patches already.
+    if (block.begin != next_.begin || block.end != next_.end) list_next(block);
+    std::swap(patches_, next_patches_);
+    const Index tiles = makes.target || makes.gradient ? read_source(block) : 0;
+    look_ahead({block.end, std::min(part_of(patches, i + 1, blocks).end, pass_.patches)}, tiles);
+    for (Index first = task_.strips.begin; first < task_.strips.end; first += panel) {
+      const Range strips{first, std::min(first + panel, task_.strips.end)};
+      if (makes.gradient || !makes.target) read_target(strips, block);
+      multiply({strips, tiles, i % kBlocksPerSum > 0});
+      if (makes.target) write_target(strips, block);
     }
-    if (sweep_.correlates && ((i + 1) % kBlocksPerSum == 0 || i + 1 == blocks)) {
-      store_gradient(task, chunk, i >= kBlocksPerSum);
+    if (makes.gradient && ((i + 1) % kBlocksPerSum == 0 || i + 1 == blocks)) {
+      store_gradient(chunk, i >= kBlocksPerSum);
     }
   }
 }
 
-void Sweeper::look_ahead(const Task& task, Range patches) {
+void Sweeper::list_next(Range patches) {
+  next_ = patches;
+  for (Index index = 0; index < patches.size(); ++index) {
+    next_patches_[index] = pass_.patch(patches.begin + index);
+  }
+}
+
+void Sweeper::look_ahead(Range patches, Index tiles) {
   reset(ahead_);
-  for (Index index = patches.begin; index < patches.end; ++index) {
-    const Patch patch = pass_.patch(index);
-    // The planes before the last were read for the last plane of the target.
-    const Window from = window(patch, pass_.filter.depth - 1, task.sources.begin);
-    call_.io.will_read(ahead_, from.origin, from.rows, length(task.sources));
-    call_.io.will_write(ahead_, origin(patch, task.strips.begin), {0, patch.height, patch.width},
-                        length(task.strips));
+  list_next(patches);
+  for (Index index = 0; index < patches.size(); ++index) {
+    tensors_.look_ahead(ahead_, next_patches_[index], task_.sources, task_.strips);
   }
+  const Index work = tiles * pass_.links.products * channels_.size() * task_.strips.size() *
+                     (sweep_.makes.target + sweep_.makes.gradient);
+  pace(ahead_, work / kernels_.work_per_fetch);
 }
 
-Index Sweeper::read_source(const Task& task, Range patches) {
-  const Filter& f = pass_.filter;
-  const Index lanes = pass_.lanes;
+Index Sweeper::read_source(Range patches) {
   Index tiles = 0;
-  for (Index index = patches.begin; index < patches.end; ++index) {
-    const Patch patch = pass_.patch(index);
-    float* to = memory_ + at_.source + tiles * at_.tile;
-    for (Index plane = 0; plane < f.depth; ++plane) {
-      Window from = window(patch, plane, task.sources.begin);
-      const bool whole = from.rows.end - from.rows.begin == patch.grid.rows * 4 + 2 &&
-                         from.rows.width == patch.grid.columns * 4 + 2;
-      if (f.size == 3 && !whole) clear_ring(patch.grid, 2);
-      // The source's positions that have the patch's own coordinates.
-      const Rows own{f.top, f.top + std::min(patch.height, pass_.source.height - patch.row),
-                     std::min(patch.width, pass_.source.width - patch.column)};
-      const bool counts = adds_bias_ && plane == f.front && from.rows.begin < from.rows.end;
-      for (; from.origin.strip < task.sources.end; ++from.origin.strip, to += at_.tiles) {
-        const Ring halo = f.size == 3 ? ring(at_.ring) : Ring{to, 0};
-        call_.io.read(from.origin, from.rows, {halo.data + from.column * lanes, halo.pitch},
-                      ring(at_.spare));
-        if (counts) {
-          call_.bias_sums->add_to_bias({halo.data + f.left * lanes, halo.pitch}, own, patch.group,
-                                       from.origin.strip);
-        }
-        if (f.size == 3) kernels_.transform_source(halo, patch.grid, to);
-      }
-    }
-    tiles += patch.grid.rows * patch.grid.columns;
+  if (skips_padding_) std::fill_n(seeing_, 2 * pass_.links.count(), 0);
+  for (Index index = 0; index < patches.size(); ++index) {
+    const Patch& patch = patches_[index];
+    read_source(patch, index, call_.grouping.group_of(patches.begin + index));
+    if (locality_) keep_local(patch, index);
+    source_.fill_offsets(tile_offsets_ + tiles, patch, index);
+    if (skips_padding_) note_seeing(patch, tiles);
+    tiles += patch.tile_count();
   }
   return tiles;
 }
 
-void Sweeper::read_target(Range strips, Range patches) {
-  float* first = memory_ + at_.target;
-  for (Index index = patches.begin; index < patches.end; ++index) {
-    const Patch patch = pass_.patch(index);
-    const bool winograd = pass_.filter.size == 3;
-    if (winograd && (patch.height % 4 != 0 || patch.width % 4 != 0)) clear_ring(patch.grid, 0);
-    float* to = first;
-    for (Index strip = strips.begin; strip < strips.end; ++strip, to += at_.tiles) {
-      const Ring values = winograd ? ring(at_.ring) : Ring{to, 0};
-      call_.io.read_activated(origin(patch, strip), {0, patch.height, patch.width}, values);
-      if (winograd) kernels_.transform_target(values, patch.grid, to);
+void Sweeper::keep_local(const Patch& patch, Index index) {
+  locality_->examine(patch, index);
+  if (locality_->needs_weights(index)) {
+    prepare_weights(direct_, [&](Index strip, Index place) {
+      weights_.to_points(call_.weight, strip, channels_, pass_.direct_links,
+                         locality_->weights(place), 0);
+    });
+  }
+  locality_->sum(index, task_.strips.begin - task_.slice.begin, task_.strips.size(), ahead_);
+}
+
+void Sweeper::note_seeing(const Patch& patch, Index first) {
+  Offset* tiles = seeing_;
+  for (const Link& link : pass_.links.all) {
+    Index begin = 0, last = 0;
+    bool any = true;
+    for (std::size_t i = 0; i < link.slots.size(); ++i) {
+      const Range along = pass_.axes[i].seeing(patch.spans[i], link.slots[i]);
+      any = any && along.size() > 0;
+      begin = begin * patch.tiles[i] + along.begin;
+      last = last * patch.tiles[i] + along.end - 1;
     }
-    first += patch.grid.rows * patch.grid.columns * at_.tile;
+    if (any && tiles[1] == 0) tiles[0] = first + begin;
+    if (any) tiles[1] = first + last + 1;
+    tiles += 2;
+  }
+}
+
+void Sweeper::read_source(const Patch& patch, Index index, Index group) {
+  const auto own = [&](std::size_t axis) {
+    return own_length(pass_.axes[axis], patch.spans[axis], patch.source[axis]);
+  };
+  for (Index plane = 0; plane < patch.source[0].length(); ++plane) {
+    const Plane from = tensors_.source(patch, plane);
+    for (Index strip = task_.sources.begin; strip < task_.sources.end; ++strip) {
+      const Index place = strip - task_.sources.begin;
+      const Ring ring = source_.ring(index, plane, place);
+      if (from.has_padding && (place == 0 || !pass_.transforms())) clear(ring, patch.source);
+      tensors_.read(from, strip, ring);
+      if (adds_bias_ && pass_.backward && plane < own(0)) {
+        call_.bias_sums->add_to_bias(ring, {0, own(1), own(2)}, group, strip);
+      }
+      if (locality_) locality_->measure(patch, plane, ring, place == 0);
+      if (pass_.transforms()) source_.transform(patch, index, plane, place);
+    }
+  }
+}
+
+void Sweeper::read_target(Range strips, Range patches) {
+  for (Index index = patches.begin, first = 0; index < patches.end; ++index) {
+    const Patch& patch = patches_[index - patches.begin];
+    for (Index plane = 0; plane < patch.target[0].length(); ++plane) {
+      const Plane from = tensors_.target(patch, plane);
+      for (Index strip = strips.begin; strip < strips.end; ++strip) {
+        const TargetTiles::Place place{patch, first, plane, strip - strips.begin};
+        const Ring ring = target_.ring(place);
+        if (from.has_padding && (place.strip == 0 || !target_.has_own_ring))
+          clear(ring, patch.target);
+        tensors_.read(from, strip, ring);
+        if (adds_bias_ && !pass_.backward) {
+          call_.bias_sums->add_to_bias(ring,
+                                       {0, patch.target[1].length(), patch.target[2].length()},
+                                       call_.grouping.group_of(index), strip);
+        }
+        if (sweep_.makes.gradient) target_.to_points(place);
+      }
+    }
+    first += patch.tile_count();
   }
 }
 
 // A point of the target gives its share of the weight's gradient, and is then overwritten.
-void Sweeper::multiply(const Task& task, Range strips, Index tiles, bool adds_gradient) {
-  const Index count = length(channels(task.sources)), lanes = pass_.lanes;
-  for (Index point = 0; point < pass_.tiling.points; ++point) {
-    const auto product = [&](Index weights, Index plane, bool add) {
-      const Index source = at_.source + plane * length(task.sources) * at_.tiles + point * lanes;
-      weights += (strips.begin - task.slice.begin) * at_.strip + point * at_.point;
-      return Product{{memory_ + source, at_.tiles},
-                     {memory_ + weights + plane * count * lanes, at_.strip},
-                     {memory_ + at_.target + point * lanes, at_.tiles},
-                     tiles,
-                     count,
-                     length(strips),
-                     add};
-    };
-    for (Index plane = 0; sweep_.correlates && plane < pass_.filter.depth; ++plane) {
-      kernels_.correlate(product(at_.gradient, plane, adds_gradient), ahead_);
+void Sweeper::multiply(const Panel& panel, const Part& part) {
+  const std::vector<Run>& runs = pass_.links.runs;
+  for (auto first = runs.begin(), end = first; first != runs.end(); first = end) {
+    end = std::find_if(first + 1, runs.end(), [](const Run& run) { return run.is_first; });
+    for (auto run = first; sweep_.makes.gradient && run != end; ++run) {
+      Product p = product(panel, part, *run, gradient_points_);
+      std::swap(p.rows, p.terms);
+      std::swap(p.vectors, p.result);
+      p.add = panel.adds_gradient;
+      p.next_scalars = 0;
+      kernels_.multiply(p, ahead_);
     }
-    for (Index plane = 0; sweep_.multiplies && plane < pass_.filter.depth; ++plane) {
-      kernels_.multiply(product(at_.weights, plane, plane > 0), ahead_);
+    if (sweep_.makes.target && skips_padding_) {
+      kernels_.multiply(product(panel, part, {0, 0, {}, true}, weight_points_), ahead_);  // zeros
+    }
+    for (auto run = first; sweep_.makes.target && run != end; ++run) {
+      Product p = product(panel, part, *run, weight_points_);
+      p.add |= skips_padding_;
+      kernels_.multiply(p, ahead_);
+    }
+  }
+}
+
+Product Sweeper::product(const Panel& panel, const Part& part, const Run& run,
+                         float* weights) const {
+  const Index lanes = pass_.lanes, count = channels_.size(), term = run.links.begin * count;
+  const Offset* seeing = seeing_ + 2 * run.links.begin;
+  const Range tiles =
+      skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]} : Range{0, panel.tiles};
+  Matrix target = target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin);
+  target.data += tiles.begin * lanes;
+  weights += (part.strips.begin - task_.slice.begin) * strip_ + run.point * point_ + term * lanes;
+  return {
+      source_.at(run.point),
+      {tile_offsets_ + tiles.begin, tiles.size()},
+      {term_offsets_ + part.group * pass_.links.count() * count + term, run.links.size() * count},
+      {weights, strip_},
+      target,
+      part.strips.size(),
+      part.lanes.begin,
+      part.lanes.end,
+      !run.is_first,
+      pass_.transforms() ? kTransformedTermsPerSum : kTermsPerSum,
+      source_.is_large ? source_.at(1) - source_.at(0) : 0};
+}
+
+void Sweeper::multiply(const Panel& panel) {
+  const Index lanes = pass_.lanes;
+  const Range strips = panel.strips;
+  // A strip that holds the channels of several groups goes through a product for each.
+  const Range groups = groups_in(pass_, strips);
+  for (Index group = groups.begin; group < groups.end; ++group) {
+    const bool last = group + 1 == pass_.shape.channel_groups;
+    const Index end =
+        std::min((last ? pass_.target_strips * lanes : (group + 1) * pass_.target_width()),
+                 strips.end * lanes);
+    for (Index c = std::max(group * pass_.target_width(), strips.begin * lanes); c < end;) {
+      const Index strip = c / lanes, lane = c % lanes;
+      const Index whole = lane == 0 ? (end - c) / lanes : 0;
+      const Index next = whole > 0 ? c + whole * lanes : std::min(end, (strip + 1) * lanes);
+      multiply(panel, {group,
+                       {strip, ceil_div(next, lanes)},
+                       {lane, whole > 0 ? lanes : next - strip * lanes}});
+      c = next;
     }
   }
 }
 
 void Sweeper::write_target(Range strips, Range patches) {
-  float* first = memory_ + at_.target;
-  for (Index index = patches.begin; index < patches.end; ++index) {
-    const Patch patch = pass_.patch(index);
-    float* from = first;
-    for (Index strip = strips.begin; strip < strips.end; ++strip, from += at_.tiles) {
-      const Ring values = pass_.filter.size == 3 ? ring(at_.ring) : Ring{from, 0};
-      if (pass_.filter.size == 3) kernels_.restore_target(from, patch.grid, values);
-      call_.io.write(values, origin(patch, strip), {0, patch.height, patch.width}, patch.group,
-                     ring(at_.spare));
+  for (Index index = 0, first = 0; index < patches.size(); ++index) {
+    const Patch& patch = patches_[index];
+    const Index group = call_.grouping.group_of(patches.begin + index);
+    for (Index plane = 0; plane < patch.target[0].length(); ++plane) {
+      const Plane to = tensors_.target(patch, plane);
+      for (Index strip = strips.begin; to.begin != to.end && strip < strips.end; ++strip) {
+        const TargetTiles::Place place{patch, first, plane, strip - strips.begin};
+        target_.to_ring(place);
+        if (locality_)
+          locality_->replace(patch, index, plane, strip - task_.strips.begin, target_.ring(place));
+        tensors_.write(target_.ring(place), to, strip, group);
+      }
     }
-    first += patch.grid.rows * patch.grid.columns * at_.tile;
+    first += patch.tile_count();
   }
 }
 
-void Sweeper::store_gradient(const Task& task, Index chunk, bool add) {
-  void* to = chunk == 0 ? call_.grad_weight : call_.chunk_gradients + (chunk - 1) * pass_.weights;
-  float* taps = memory_ + at_.taps;
-  const Range sources = channels(task.sources);
-  for (Index strip = task.strips.begin; strip < task.strips.end; ++strip) {
-    if (add) weight_strips_.load(to, strip, sources, taps);
-    const float* from = memory_ + at_.gradient + (strip - task.slice.begin) * at_.strip;
-    for (Index plane = 0; plane < pass_.filter.depth; ++plane) {
-      kernels_.restore_gradient(from + plane * length(sources) * pass_.lanes, at_.point,
-                                length(sources), weight_strips_.taps(taps, plane), add);
-    }
-    weight_strips_.store(taps, strip, sources, to);
+void Sweeper::store_gradient(Index chunk, bool add) {
+  void* to =
+      chunk == 0 ? call_.grad_weight : call_.chunk_gradients + (chunk - 1) * pass_.weight.size();
+  for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
+    weights_.to_gradient(gradient_points_ + (strip - task_.slice.begin) * strip_, point_, strip,
+                         channels_, to, add);
   }
-}
-
-Sweeper::Window Sweeper::window(const Patch& patch, Index plane, Index strip) const {
-  const Volume& source = pass_.source;
-  const Filter& f = pass_.filter;
-  const Index depth = patch.plane + plane - f.front;
-  if (depth < 0 || depth >= source.planes) return {{patch.image, strip}, {0, 0, 0}, 0};
-  const Index top = patch.row - f.top, left = patch.column - f.left;
-  const Index first = std::max(left, Index{0});
-  const Index end = std::min(left + patch.width + f.size - 1, source.width);
-  return {{patch.image, strip, depth * source.height + top, first},
-          {std::max(-top, Index{0}), std::min(patch.height + f.size - 1, source.height - top),
-           end - first},
-          first - left};
-}
-
-Origin Sweeper::origin(const Patch& patch, Index strip) const {
-  return {patch.image, strip, patch.plane * pass_.target.height + patch.row, patch.column};
-}
-
-Range Sweeper::channels(Range sources) const {
-  return {sources.begin * pass_.lanes, std::min(sources.end * pass_.lanes, pass_.source.channels)};
-}
-
-void Sweeper::clear_ring(Grid grid, Index halo) const {
-  std::fill_n(memory_ + at_.ring, (grid.rows * pass_.tiling.side + halo) * at_.pitch, 0.F);
 }
 
 }  // namespace mkldnn_bn::dense

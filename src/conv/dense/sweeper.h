@@ -1,15 +1,19 @@
-// One thread's work in a sweep. For each block of tiles it transforms the source, and then for each
-// panel of the target's channels makes the products and writes the target.
+// One thread's work in a sweep. For each block of patches it takes the source to its points, and
+// then for each panel of the target's channels makes the products and writes the target.
 #pragma once
 
-#include "fused/io.h"
-#include "weights.h"
+#include <optional>
+
+#include "locality.h"
+#include "sweep.h"
+#include "tiles.h"
 
 namespace mkldnn_bn::dense {
 
 // What all the threads of a call share.
 struct Call {
   const Pass& pass;
+  Grouping grouping;
   const fused::Io& io;
   const void* weight;
   const fused::BackwardIo* bias_sums = nullptr;  // set if the bias wants a gradient
@@ -17,59 +21,77 @@ struct Call {
   float* chunk_gradients = nullptr;              // and this the others', laid out alike
 };
 
-// How a sweep lays out a thread's scratch memory, in floats.
-struct Buffers {
-  Buffers(const Pass& pass, const Sweep& sweep);
-
-  Index tile;
-  Index tiles;     // of one strip of the source or the target
-  Index channels;  // of the source, for one plane of the filter
-  Index point;     // of one strip of weights
-  Index strip;
-  Index pitch;  // of a patch's ring
-  // Where each starts.
-  Index source, target, weights, gradient, ring, spare, taps, end;
-};
-
 class Sweeper {
  public:
-  Sweeper(const Call& call, const Sweep& sweep, float* scratch);
+  // With no memory in `scratch`, it only finds out how much it needs.
+  Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch);
 
-  // With `adds_bias`, it also sums the source for the bias's gradient.
+  // With `adds_bias`, it also sums the output's gradient for the bias's.
   void run(Worker worker, bool adds_bias);
 
  private:
-  // The part of a patch's halo that lies inside the source.
-  struct Window {
-    fused::Origin origin;
-    fused::Rows rows;
-    Index column;  // in the ring
+  // Some strips of the target, for one block.
+  struct Panel {
+    Range strips;
+    Index tiles;
+    bool adds_gradient;  // to that of the blocks before
+  };
+  // Whole strips of a panel, or some lanes of one, that belong to one group of channels.
+  struct Part {
+    Index group;
+    Range strips;
+    Range lanes;
   };
 
-  void transform_weights(const Task& task);
-  void walk(const Task& task, Range patches, Index chunk);
-  void look_ahead(const Task& task, Range patches);
-  Index read_source(const Task& task, Range patches);
+  void start(const Task& task);
+  void walk(Range patches, Index chunk);
+  void list_next(Range patches);
+  void look_ahead(Range patches, Index tiles);
+  Index read_source(Range patches);
+  void read_source(const Patch& patch, Index index, Index group);
+  void keep_local(const Patch& patch, Index index);
+  void note_seeing(const Patch& patch, Index first);
   void read_target(Range strips, Range patches);
-  void multiply(const Task& task, Range strips, Index tiles, bool adds_gradient);
+  void multiply(const Panel& panel);
+  void multiply(const Panel& panel, const Part& part);
+  // The product that makes the target.
+  [[nodiscard]] Product product(const Panel& panel, const Part& part, const Run& run,
+                                float* weights) const;
   void write_target(Range strips, Range patches);
-  void store_gradient(const Task& task, Index chunk, bool add);
-
-  [[nodiscard]] Window window(const Patch& patch, Index plane, Index strip) const;
-  [[nodiscard]] fused::Origin origin(const Patch& patch, Index strip) const;
-  [[nodiscard]] Range channels(Range sources) const;
-  [[nodiscard]] Ring ring(Index start) const { return {memory_ + start, at_.pitch}; }
-  void clear_ring(Grid grid, Index halo) const;
+  void store_gradient(Index chunk, bool add);
+  // Those of the task's strips that `done` does not hold already.
+  template <class Prepare>
+  void prepare_weights(Range& done, Prepare prepare);
 
   const Call& call_;
   const Pass& pass_;
   const Sweep& sweep_;
-  const Buffers at_;
   const Kernels kernels_;
-  const WeightStrips weight_strips_;
-  float* memory_;
+  const Index sources_;        // the most strips of the source in a task
+  const Index most_channels_;  // of those, in one group
+  const Index point_;          // floats from one point of the weights to the next
+  const Index strip_;          // and from one strip to the next
+  const Tensors tensors_;
+  const Weights weights_;
+  const SourceTiles source_;
+  const TargetTiles target_;
+  std::optional<Locality> locality_;
+  float* weight_points_;
+  float* gradient_points_;
+  Offset* tile_offsets_;
+  Offset* term_offsets_;  // [group][link][channel]
+
+  Patch* patches_;  // of the block
+  Patch* next_patches_;
+  const bool skips_padding_;
+  Offset* seeing_;  // for each link, the block's tiles from the first to the last that it is for
+
+  Task task_{};
+  Range next_{};      // those in `next_patches_`
+  Range channels_{};  // the task's, of each group of the source
   bool adds_bias_ = false;
-  Range transformed_{};  // the strips whose weights are ready
+  Range transformed_{};  // the strips whose weights are at their points
+  Range direct_{};       // and those whose weights `locality_` has
   Lookahead ahead_;
 };
 

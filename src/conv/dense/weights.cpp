@@ -1,56 +1,212 @@
 #include "weights.h"
 
+#include <cmath>
+#include <limits>
+
 #include "base/dispatch.h"
+#include "norm/channels.h"
 
 namespace mkldnn_bn::dense {
 namespace {
 
-// The weight is [output][input][tap], or in channels-last [output][tap][input].
-bool lanes_are_adjacent(const Pass& pass) { return pass.backward && pass.filter.channels_last; }
+constexpr Index kChannels = 8;  // that are transformed together, inside the first-level cache
+constexpr Offset kStart = 0;
+
+// The offsets of the lines of one link's filter, along its rows and along its columns.
+struct Starts {
+  Starts(const Links& links, Index lanes, Index point)
+      : rows(kAlgorithms[links.row_algorithm]),
+        columns(kAlgorithms[links.column_algorithm]),
+        tap(kChannels * lanes) {
+    for (Index i = 0; i < kMaxPoints; ++i) {
+      of_columns[i] = static_cast<Offset>(i * tap);
+      of_rows[i] = static_cast<Offset>(i * columns.taps * tap);
+      of_points[i] = static_cast<Offset>(i < points(rows) ? i * points(columns) * point : 0);
+    }
+  }
+
+  Algorithm rows;
+  Algorithm columns;
+  Index tap;  // floats from one to the next
+  Offset of_columns[kMaxPoints]{};
+  Offset of_rows[kMaxPoints]{};
+  Offset of_points[kMaxPoints]{};
+};
 
 }  // namespace
 
-WeightStrips::WeightStrips(const Pass& pass)
+Weights::Weights(const Pass& pass, const Kernels& kernels, Index channels, Scratch& scratch)
     : pass_(pass),
-      taps_(pass.filter.depth * pass.filter.size * pass.filter.size),
+      kernels_(kernels),
+      lanes_are_outer_(!pass.shape.slides[0].scatters),
+      lanes_are_adjacent_(!lanes_are_outer_ && pass.weight.inner_step() == 1),
       rows_(simd::select_kernels(
-          fused::Choice{DType::float32, !lanes_are_adjacent(pass), Activation::none})) {}
+          fused::Choice{DType::float32, !lanes_are_adjacent_, Activation::none})),
+      taps_(scratch.take(channels * pass.weight.taps * pass.lanes)),
+      filter_(scratch.take(pass.links.points * kChannels * pass.lanes)),
+      half_(scratch.take(pass.links.points * kChannels * pass.lanes)) {}
 
-template <class Move>
-void WeightStrips::for_each_run(const void* weight, Index strip, Range sources, float* ring,
-                                Move move) const {
+Lines Weights::lines_of_tap(Index tap, Index first, Index channels) const {
+  const bool by_tap = lanes_are_outer_ && pass_.weight.channels_last;
+  const Index channel = (by_tap ? 1 : pass_.weight.taps) * pass_.lanes;
+  return {taps_ + tap * (by_tap ? channels : 1) * pass_.lanes + first * channel, &kStart, channel,
+          0};
+}
+
+void Weights::move(const void* weight, Index strip, Range channels, bool stores) const {
   constexpr Index size = sizeof(float);
-  const Index first = strip * pass_.lanes, count = sources.end - sources.begin;
-  const Index lanes = std::min(pass_.lanes, pass_.target.channels - first);
-  const Index output = (pass_.backward ? pass_.target : pass_.source).channels * taps_ * size;
-  char* data = static_cast<char*>(const_cast<void*>(weight));
-  if (!pass_.backward) {
-    return move({data + first * output, lanes, output, output, false}, {0, 1, count * taps_},
-                {ring, 0});
+  const WeightLayout& w = pass_.weight;
+  const Index first = strip * pass_.lanes, count = channels.size();
+  const Index lanes = std::min(pass_.lanes, pass_.shape.target_channels - first);
+  const Index outer = w.inner * w.taps * size;
+  fused::Strip place{static_cast<char*>(const_cast<void*>(weight)), lanes, outer, outer, false};
+  fused::Rows rows{0, 1, count * w.taps};
+  if (lanes_are_outer_) {
+    place.data += first * outer + channels.begin * w.inner_step() * size;
+    if (w.channels_last) {
+      place.pitch = w.inner * size;
+      rows = {0, w.taps, count};
+    }
+  } else {
+    if (first % w.inner + lanes > w.inner) return move_each_value(weight, strip, channels, stores);
+    place.data += (first / w.inner * pass_.source_width() + channels.begin) * outer +
+                  first % w.inner * w.inner_step() * size;
+    place.step = (lanes_are_adjacent_ ? w.tap_step() : w.taps) * size;
+    rows = {0, count, w.taps};
   }
-  const bool adjacent = lanes_are_adjacent(pass_);
-  const Index step = (adjacent ? pass_.target.channels : taps_) * size;
-  data += sources.begin * output + first * (adjacent ? size : step);
-  move({data, lanes, step, output, false}, {0, count, taps_}, {ring, taps_ * pass_.lanes});
+  const Ring ring{taps_, rows.width * pass_.lanes};
+  stores ? rows_.store(ring, rows, place) : rows_.load(place, rows, ring);
 }
 
-void WeightStrips::load(const void* weight, Index strip, Range sources, float* ring) const {
-  for_each_run(
-      weight, strip, sources, ring,
-      [&](const fused::Strip& from, fused::Rows rows, Ring to) { rows_.load(from, rows, to); });
+// For lanes of several groups, which are not evenly spaced.
+void Weights::move_each_value(const void* weight, Index strip, Range channels, bool stores) const {
+  const WeightLayout& w = pass_.weight;
+  for (Index lane = 0; lane < pass_.lanes; ++lane) {
+    const Index own = strip * pass_.lanes + lane;
+    const bool exists = own < pass_.shape.target_channels;
+    float* value = taps_ + lane;
+    for (Index c = channels.begin; c < channels.end; ++c) {
+      Index index = (own / w.inner * pass_.source_width() + c) * w.inner * w.taps +
+                    own % w.inner * w.inner_step();
+      for (Index tap = 0; tap < w.taps; ++tap, value += pass_.lanes, index += w.tap_step()) {
+        if (!stores) *value = exists ? read_as<float>(weight, index) : 0;
+        if (stores && exists) write_as(const_cast<void*>(weight), index, *value);
+      }
+    }
+  }
 }
 
-void WeightStrips::store(float* ring, Index strip, Range sources, void* weight) const {
-  for_each_run(
-      weight, strip, sources, ring,
-      [&](const fused::Strip& to, fused::Rows rows, Ring from) { rows_.store(from, rows, to); });
+void Weights::to_points(const void* weight, Index strip, Range channels, const Links& links,
+                        float* to, Index point) const {
+  const Index lanes = pass_.lanes, count = channels.size();
+  const Transform copy = kernels_.transforms[kDirect].filter_to_points;
+  const Starts at(links, lanes, point);
+  const Index row = at.columns.taps * at.tap;
+  move(weight, strip, channels, false);
+  for (const Link& link : links.all) {
+    if (links.points == 1)
+      copy(lines_of_tap(link.taps[0], 0, count), {to, &kStart, lanes, 0}, 1, count);
+    for (Index first = 0; links.points > 1 && first < count; first += kChannels) {
+      const Index some = std::min(kChannels, count - first);
+      float* place = filter_;
+      for (const Index tap : link.taps) {
+        if (tap == kAbsent) std::fill_n(place, at.tap, 0.F);
+        if (tap != kAbsent)
+          copy(lines_of_tap(tap, first, count), {place, &kStart, lanes, 0}, 1, some);
+        place += at.tap;
+      }
+      kernels_.transforms[links.row_algorithm].filter_to_points(
+          {filter_, at.of_columns, lanes, row}, {half_, at.of_columns, lanes, row}, at.columns.taps,
+          some);
+      kernels_.transforms[links.column_algorithm].filter_to_points(
+          {half_, at.of_rows, lanes, at.tap}, {to + first * lanes, at.of_points, lanes, point},
+          points(at.rows), some);
+    }
+    to += count * lanes;
+  }
 }
 
-Taps WeightStrips::taps(float* ring, Index plane) const {
-  const Index lanes = pass_.lanes, first = plane * pass_.filter.size * pass_.filter.size;
-  if (pass_.backward) return {ring + (taps_ - 1 - first) * lanes, taps_ * lanes, -lanes};
-  const Index tap = pass_.filter.channels_last ? pass_.source.channels * lanes : lanes;
-  return {ring + first * tap, pass_.filter.channels_last ? lanes : taps_ * lanes, tap};
+void Weights::to_gradient(float* from, Index point, Index strip, Range channels, void* gradient,
+                          bool add) const {
+  const Links& links = pass_.links;
+  const Index lanes = pass_.lanes, count = channels.size();
+  const Starts at(links, lanes, point);
+  const Index row = at.columns.taps * at.tap;
+  if (add) move(gradient, strip, channels, false);
+  // A tap that sees only padding is in no link.
+  if (!add) std::fill_n(taps_, count * pass_.weight.taps * lanes, 0.F);
+  const auto add_to = [&](Index tap, Index first, Index some, float* sums) {
+    kernels_.accumulate({sums, &kStart, lanes, 0}, lines_of_tap(tap, first, count), 1, some);
+  };
+  for (const Link& link : links.all) {
+    if (links.points == 1) add_to(link.taps[0], 0, count, from);
+    for (Index first = 0; links.points > 1 && first < count; first += kChannels) {
+      const Index some = std::min(kChannels, count - first);
+      kernels_.transforms[links.column_algorithm].points_to_filter(
+          {from + first * lanes, at.of_points, lanes, point}, {half_, at.of_rows, lanes, at.tap},
+          points(at.rows), some);
+      kernels_.transforms[links.row_algorithm].points_to_filter(
+          {half_, at.of_columns, lanes, row}, {filter_, at.of_columns, lanes, row}, at.columns.taps,
+          some);
+      float* place = filter_;
+      for (const Index tap : link.taps) {
+        if (tap != kAbsent) add_to(tap, first, some, place);
+        place += at.tap;
+      }
+    }
+    from += count * lanes;
+  }
+  move(gradient, strip, channels, true);
+}
+
+bool has_masked_tap(const WeightLayout& w, const void* weight) {
+  const auto is_used = [&](Index tap) {
+    for (Index outer = 0; outer < w.outer; ++outer) {
+      const Index first = outer * w.inner * w.taps + tap * w.tap_step();
+      for (Index inner = 0; inner < w.inner; ++inner) {
+        if (read_as<float>(weight, first + inner * w.inner_step()) != 0) return true;
+      }
+    }
+    return false;
+  };
+  for (Index tap = 0; tap < w.taps; ++tap) {
+    if (!is_used(tap)) return true;
+  }
+  return false;
+}
+
+bool flush_noise(const WeightLayout& w, void* gradient, float noise, Worker worker) {
+  constexpr Index kFilters = 32;  // that are looked over together
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Index blocks = ceil_div(w.inner, kFilters);
+  const Range items = worker.share(w.outer * blocks);
+  float nan_if_not_finite = 0;
+  for (Index item = items.begin; item < items.end; ++item) {
+    const Index first = item % blocks * kFilters, filters = std::min(kFilters, w.inner - first);
+    float* data =
+        static_cast<float*>(gradient) + item / blocks * w.inner * w.taps + first * w.inner_step();
+    float least = kInfinity, most = 0;
+    for (Index run = 0; run < (w.channels_last ? w.taps : 1); ++run) {
+      const float* values = data + run * w.tap_step();
+#pragma omp simd reduction(min : least) reduction(max : most) reduction(+ : nan_if_not_finite)
+      for (Index i = 0; i < filters * w.inner_step(); ++i) {
+        const float magnitude = std::abs(values[i]);
+        least = magnitude < least ? magnitude : least;
+        most = magnitude > most ? magnitude : most;
+        nan_if_not_finite += magnitude * 0;
+      }
+    }
+    for (Index i = 0; least < most * noise && i < filters; ++i, data += w.inner_step()) {
+      float largest = 0;
+      for (Index tap = 0; tap < w.taps; ++tap) {
+        largest = std::max(largest, std::abs(data[tap * w.tap_step()]));
+      }
+      for (Index tap = 0; tap < w.taps; ++tap) {
+        if (std::abs(data[tap * w.tap_step()]) < largest * noise) data[tap * w.tap_step()] = 0;
+      }
+    }
+  }
+  return nan_if_not_finite == 0;
 }
 
 }  // namespace mkldnn_bn::dense

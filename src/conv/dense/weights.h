@@ -1,27 +1,48 @@
-// Moves the taps of one strip of target channels between a weight, as it lies, and a ring.
+// Takes one strip of target channels between a weight, as it lies, and the products' form of it,
+// which is [point][link][source channel].
 #pragma once
 
 #include "pass.h"
+#include "scratch.h"
 
 namespace mkldnn_bn::dense {
 
-class WeightStrips {
+class Weights {
  public:
-  explicit WeightStrips(const Pass& pass);
+  // It handles at most `channels` source channels at a time. Those count from a group's first.
+  Weights(const Pass& pass, const Kernels& kernels, Index channels, Scratch& scratch);
 
-  // The taps of the source channels `sources`. In forward, those must be all.
-  void load(const void* weight, Index strip, Range sources, float* ring) const;
-  void store(float* ring, Index strip, Range sources, void* weight) const;
-  // Where they are in the ring, for one plane of the filter. In backward the filter is flipped.
-  [[nodiscard]] Taps taps(float* ring, Index plane) const;
+  // `point` is the floats from one point to the next.
+  void to_points(const void* weight, Index strip, Range channels, const Links& links, float* to,
+                 Index point) const;
+  // With `add`, it adds to what `gradient` holds.
+  void to_gradient(float* from, Index point, Index strip, Range channels, void* gradient,
+                   bool add) const;
 
  private:
-  template <class Move>
-  void for_each_run(const void* weight, Index strip, Range sources, float* ring, Move move) const;
+  // Between the weight and `taps_`.
+  void move(const void* weight, Index strip, Range channels, bool stores) const;
+  void move_each_value(const void* weight, Index strip, Range channels, bool stores) const;
+  [[nodiscard]] Lines lines_of_tap(Index tap, Index first, Index channels) const;
 
   const Pass& pass_;
-  Index taps_;
-  fused::Kernels rows_;  // for the way that the target's channels lie in the weight
+  const Kernels& kernels_;
+  const bool lanes_are_outer_;
+  const bool lanes_are_adjacent_;
+  const fused::Kernels rows_;
+  float* taps_;
+  float* filter_;  // [row][column][channel], for a few channels of one link
+  float* half_;    // the same, with its rows at their points
 };
+
+// Whether some tap is zero in every channel.
+bool has_masked_tap(const WeightLayout& layout, const void* weight);
+
+// A tap of a gradient that is less than this part of its filter's largest may be nothing but the
+// rounding of a transform. Optimisers such as Adam would take a full step on it.
+constexpr float kTransformNoise = 1.F / (1 << 18);
+
+// Sets such taps of a worker's filters to zero. Returns whether all are finite.
+bool flush_noise(const WeightLayout& layout, void* gradient, float noise, Worker worker);
 
 }  // namespace mkldnn_bn::dense

@@ -1,116 +1,140 @@
-// The transforms of F(4 x 4, 3 x 3): y = At [(G w Gt) . (Bt x B)] A.
-//
-// They interpolate at 0, +-a, +-b and infinity. These a and b have a quarter of the rounding error
-// of the usual 1 and 2, and their powers are exact in float32.
+// The transforms of Winograd's algorithms. The compiler works out each matrix from the points.
 #pragma once
 
 #include "fused/strips.h"
+#include "kernels.h"
 
 namespace mkldnn_bn::dense {
 namespace {
 
 using namespace fused;
 
-constexpr double kA = 0.625, kA2 = kA * kA, kA3 = kA2 * kA;
-constexpr double kB = 1.5, kB2 = kB * kB, kB3 = kB2 * kB;
-// The scales of G's rows.
-constexpr double kAtZero = 1 / (kA2 * kB2);
-constexpr double kAtA = 1 / (2 * kA2 * (kA2 - kB2));
-constexpr double kAtB = 1 / (2 * kB2 * (kB2 - kA2));
+// A matrix with a row for each point.
+struct Coefficients {
+  Index rows = 0;
+  Index columns = 0;
+  double at[kMaxPoints][kMaxPoints]{};
+  // Set where a row holds the even columns, and the next the odd ones, of two true rows that are
+  // their sum and their difference. That halves the multiplications.
+  bool paired[kMaxPoints]{};
+};
 
-MKLDNN_BN_INLINE V times(double factor, V x) { return splat<V>(factor) * x; }
-MKLDNN_BN_INLINE V times(double factor, V x, V plus) {
-  return multiply_add(splat<V>(factor), x, plus);
+constexpr Coefficients with_pairs(Coefficients m) {
+  for (Index row = 0; row + 1 < m.rows; ++row) {
+    bool mirrored = true;
+    for (Index k = 0; k < m.columns; ++k) {
+      mirrored = mirrored && m.at[row + 1][k] == (k % 2 ? -m.at[row][k] : m.at[row][k]);
+    }
+    if (!mirrored) continue;
+    for (Index k = 0; k < m.columns; ++k) {
+      m.at[row + 1][k] = k % 2 ? m.at[row][k] : 0;
+      if (k % 2) m.at[row][k] = 0;
+    }
+    m.paired[row++] = true;
+  }
+  return m;
 }
 
-struct Bt {
-  static constexpr Index kFrom = 6, kTo = 6;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) {
-    const V even_a = times(-kB2, x[2], x[4]), odd_a = times(-kB2, x[1], x[3]);
-    const V even_b = times(-kA2, x[2], x[4]), odd_b = times(-kA2, x[1], x[3]);
-    y[0] = times(kA2 * kB2, x[0], times(-kA2 - kB2, x[2], x[4]));
-    y[1] = times(kA, odd_a, even_a);
-    y[2] = times(-kA, odd_a, even_a);
-    y[3] = times(kB, odd_b, even_b);
-    y[4] = times(-kB, odd_b, even_b);
-    y[5] = times(kA2 * kB2, x[1], times(-kA2 - kB2, x[3], x[5]));
+// Evaluates a polynomial at each point. If `scaled`, it also divides by the point's distances
+// from the others.
+constexpr Coefficients evaluation(Index count, Index columns, bool scaled) {
+  Coefficients m{count, columns};
+  const double* point = kFinitePoints[count];
+  for (Index row = 0; row + 1 < count; ++row) {
+    double power = 1, distances = 1;
+    for (Index other = 0; scaled && other + 1 < count; ++other) {
+      if (other != row) distances *= point[row] - point[other];
+    }
+    for (Index k = 0; k < columns; ++k, power *= point[row]) m.at[row][k] = power / distances;
   }
-};
+  m.at[count - 1][columns - 1] = 1;
+  return with_pairs(m);
+}
 
-struct At {
-  static constexpr Index kFrom = 6, kTo = 4;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) {
-    const V even_a = x[1] + x[2], odd_a = x[1] - x[2];
-    const V even_b = x[3] + x[4], odd_b = x[3] - x[4];
-    y[0] = x[0] + even_a + even_b;
-    y[1] = times(kA, odd_a, times(kB, odd_b));
-    y[2] = times(kA2, even_a, times(kB2, even_b));
-    y[3] = times(kA3, odd_a, times(kB3, odd_b, x[5]));
+// Each row is the polynomial whose roots are the other finite points.
+constexpr Coefficients interpolation(Index count) {
+  Coefficients m{count, count};
+  for (Index row = 0; row < count; ++row) {
+    m.at[row][0] = 1;
+    for (Index other = 0; other + 1 < count; ++other) {
+      for (Index k = count - 1; other != row && k >= 0; --k) {
+        m.at[row][k] = (k > 0 ? m.at[row][k - 1] : 0) - kFinitePoints[count][other] * m.at[row][k];
+      }
+    }
   }
-};
+  return with_pairs(m);
+}
 
-struct A {
-  static constexpr Index kFrom = 4, kTo = 6;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) {
-    const V even_a = times(kA2, x[2], x[0]), odd_a = times(kA2, x[3], x[1]);
-    const V even_b = times(kB2, x[2], x[0]), odd_b = times(kB2, x[3], x[1]);
-    y[0] = x[0];
-    y[1] = times(kA, odd_a, even_a);
-    y[2] = times(-kA, odd_a, even_a);
-    y[3] = times(kB, odd_b, even_b);
-    y[4] = times(-kB, odd_b, even_b);
-    y[5] = x[3];
-  }
-};
+template <Index Points, Index Columns, bool Scaled>
+constexpr Coefficients kEvaluation = evaluation(Points, Columns, Scaled);
+template <Index Points>
+constexpr Coefficients kInterpolation = interpolation(Points);
 
-struct G {
-  static constexpr Index kFrom = 3, kTo = 6;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) {
-    const V even_a = times(kAtA * kA2, x[2], times(kAtA, x[0]));
-    const V even_b = times(kAtB * kB2, x[2], times(kAtB, x[0]));
-    y[0] = times(kAtZero, x[0]);
-    y[1] = times(kAtA * kA, x[1], even_a);
-    y[2] = times(-kAtA * kA, x[1], even_a);
-    y[3] = times(kAtB * kB, x[1], even_b);
-    y[4] = times(-kAtB * kB, x[1], even_b);
-    y[5] = x[2];
+// The sum of coefficient(k) * x[k]. Once the loops are unrolled, the tests are on constants. A
+// value whose coefficient is zero is not read, and so may be anything.
+template <Index Count, class Coefficient>
+MKLDNN_BN_INLINE V combine(const V* x, Coefficient coefficient) {
+  V sum{};
+  bool started = false;
+#pragma GCC unroll 9
+  for (Index k = 0; k < Count; ++k) {
+    if (coefficient(k) != 1) continue;
+    sum = started ? sum + x[k] : x[k];
+    started = true;
   }
-};
+#pragma GCC unroll 9
+  for (Index k = 0; k < Count; ++k) {
+    if (coefficient(k) == 0 || coefficient(k) == 1) continue;
+    const V factor = splat<V>(coefficient(k));
+    sum = started ? multiply_add(factor, x[k], sum) : factor * x[k];
+    started = true;
+  }
+  return sum;
+}
 
-struct Gt {
-  static constexpr Index kFrom = 6, kTo = 3;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) {
-    const V even_a = x[1] + x[2], even_b = x[3] + x[4];
-    y[0] = times(kAtZero, x[0], times(kAtA, even_a, times(kAtB, even_b)));
-    y[1] = times(kAtA * kA, x[1] - x[2], times(kAtB * kB, x[3] - x[4]));
-    y[2] = times(kAtA * kA2, even_a, times(kAtB * kB2, even_b, x[5]));
+template <const Coefficients& M>
+MKLDNN_BN_INLINE void combine_pairs(V* values) {
+#pragma GCC unroll 9
+  for (Index row = 0; row + 1 < M.rows; ++row) {
+    if (!M.paired[row]) continue;
+    const V first = values[row], second = values[row + 1];
+    values[row] = first + second;
+    values[row + 1] = first - second;
   }
-};
+}
 
-// A pointwise convolution's G.
-struct Unchanged {
-  static constexpr Index kFrom = 1, kTo = 1;
-  MKLDNN_BN_INLINE static void apply(const V* x, V* y) { y[0] = x[0]; }
-};
+// Multiplies each line by M, or by its transpose.
+template <const Coefficients& M, bool Transposed>
+__attribute__((flatten)) void transform(const Lines& source, const Lines& target, Index starts,
+                                        Index items) {
+  constexpr Index reads = Transposed ? M.rows : M.columns, writes = Transposed ? M.columns : M.rows;
+  const Lines from = source, to = target;  // copies, which no store can change
+  for (Index start = 0; start < starts; ++start) {
+    const float* read = from.data + from.starts[start];
+    float* written = to.data + to.starts[start];
+    for (Index item = 0; item < items; ++item, read += from.item, written += to.item) {
+      V x[reads], y[writes];
+#pragma GCC unroll 9
+      for (Index k = 0; k < reads; ++k) x[k] = in_register(load<V>(read + k * from.element));
+      if constexpr (Transposed) combine_pairs<M>(x);
+#pragma GCC unroll 9
+      for (Index i = 0; i < writes; ++i) {
+        y[i] = combine<reads>(x, [i](Index k) { return Transposed ? M.at[k][i] : M.at[i][k]; });
+      }
+      if constexpr (!Transposed) combine_pairs<M>(y);
+#pragma GCC unroll 9
+      for (Index i = 0; i < writes; ++i) store(written + i * to.element, y[i]);
+    }
+  }
+}
 
-// M x transpose(M), from `get(row, column)` to `set(row, column, value)`.
-template <class M, class Get, class Set>
-MKLDNN_BN_INLINE void on_both_axes(Get get, Set set) {
-  V half[M::kTo][M::kFrom], from[M::kFrom], to[M::kTo];
-#pragma GCC unroll 6
-  for (Index column = 0; column < M::kFrom; ++column) {
-#pragma GCC unroll 6
-    for (Index row = 0; row < M::kFrom; ++row) from[row] = in_register(get(row, column));
-    M::apply(from, to);
-#pragma GCC unroll 6
-    for (Index row = 0; row < M::kTo; ++row) half[row][column] = to[row];
-  }
-#pragma GCC unroll 6
-  for (Index row = 0; row < M::kTo; ++row) {
-    M::apply(half[row], to);
-#pragma GCC unroll 6
-    for (Index column = 0; column < M::kTo; ++column) set(row, column, to[column]);
-  }
+template <Index Tile, Index Taps>
+constexpr Transforms transforms_of() {
+  constexpr Index count = points({Tile, Taps});
+  return {transform<kInterpolation<count>, false>, transform<kEvaluation<count, Taps, true>, false>,
+          transform<kEvaluation<count, Tile, false>, false>,
+          transform<kEvaluation<count, Tile, false>, true>,
+          transform<kEvaluation<count, Taps, true>, true>};
 }
 
 }  // namespace

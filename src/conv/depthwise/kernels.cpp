@@ -9,32 +9,20 @@ namespace {
 
 using namespace fused;
 
-// The filter has K x K taps and moves S positions at a time. Every loop over a block is unrolled,
-// so that its indices are constants and its vectors registers. Unless the filter is dilated,
-// neighbouring positions share what they read.
-template <Index K, Index S, bool Dilated>
-struct Filter {
+// K columns of the filter, which moves S positions at a time. Every loop over a block is unrolled,
+// so that its indices are constants and its vectors registers, and neighbouring positions share
+// what they read.
+template <Index K, Index S>
+struct Piece {
   // The output columns before the first that a block of input columns reaches, and all that it
   // does.
+  static constexpr Index kTaps = K;
   static constexpr Index kBefore = (K - 1) / S;
   static constexpr Index kReached = kBefore + (kBlock - 1) / S + 1;
 
-  MKLDNN_BN_INLINE static Index dilation(const Convolution& c) { return Dilated ? c.dilation : 1; }
-
-  // Calls `pair(t, k, from[t + k * step])` for each column of a block and each tap.
-  template <class Pair>
-  MKLDNN_BN_INLINE static void for_each_dilated(const float* from, Index step, Pair pair) {
-#pragma GCC unroll 7
-    for (Index k = 0; k < K; ++k, from += step * kLanes) {
-#pragma GCC unroll 8
-      for (Index t = 0; t < kBlock; ++t) pair(t, k, at(from, t));
-    }
-  }
-
   // Calls `pair(t, k, a)` for each output column of a block and each tap.
   template <class Pair>
-  MKLDNN_BN_INLINE static void for_each_input(const Convolution& c, const float* input, Pair pair) {
-    if constexpr (Dilated) return for_each_dilated(input, c.dilation, pair);
+  MKLDNN_BN_INLINE static void for_each_input(const float* input, Pair pair) {
 #pragma GCC unroll 32
     for (Index j = 0; j < (kBlock - 1) * S + K; ++j) {
       const V value = in_register(at(input, j));
@@ -46,29 +34,68 @@ struct Filter {
     }
   }
 
-  // y[r, t] = bias + sum(w[i, k] * a[r * S + i * dilation, t * S + k * dilation])
+  // Calls `pair(t, k, dy)` for each input column of a block and each tap that reaches an output.
+  // `gradient` is the output's column that the first tap joins to the block's first.
+  template <class Pair>
+  MKLDNN_BN_INLINE static void for_each_output(const float* gradient, Pair pair) {
+#pragma GCC unroll 16
+    for (Index j = 0; j < kReached; ++j) {
+      const V dy = in_register(at(gradient, j - kBefore));
+#pragma GCC unroll 8
+      for (Index t = 0; t < kBlock; ++t) {
+        const Index k = t - (j - kBefore) * S;
+        if (k >= 0 && k < K) pair(t, k, dy);
+      }
+    }
+  }
+};
+
+// The usual filters, with K columns, are one piece. With K = 0 a filter has any number, which are
+// cut into pieces as it runs.
+template <Index K, Index S>
+struct Filter {
+  MKLDNN_BN_INLINE static Index columns(const Convolution& c) { return K ? K : c.columns.size; }
+
+  // Calls `visit(piece, its first tap, that tap's distance from the filter's first)`. The distance
+  // is a multiple of S.
+  template <class Visit>
+  MKLDNN_BN_INLINE static void for_each_piece(const Convolution& c, Visit visit) {
+    if constexpr (K > 0) {
+      visit(Piece<K, S>{}, 0, 0);
+    } else {
+      const Index undilated = c.columns.dilation == 1 ? c.columns.size : 0;
+      Index k = 0;
+      for (; k + 4 <= undilated; k += 4) visit(Piece<4, S>{}, k, k);
+      for (; S > 1 && k + S <= undilated; k += S) visit(Piece<S, S>{}, k, k);
+      for (; k < c.columns.size; ++k) visit(Piece<1, S>{}, k, k * c.columns.dilation);
+    }
+  }
+
+  // y[r, t] = bias + sum(w[i, k] * a[r * stride + i * dilation, t * S + k * dilation])
   static void convolve(const Convolution& shared, Rows rows, Place output, double* totals,
                        Lookahead& ahead) {
     const Convolution c = shared;
     const V bias = output.in_tensor ? at(c.constants, kBias) : V{};
     MomentSums<float> found;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const Index top = row * S - c.top;
-      const Index first = top < 0 ? ceil_div(-top, dilation(c)) : 0;
-      const Index inside = ceil_div(c.limit - top, dilation(c));
-      const Index end = inside < K ? inside : K;
+      const Index top = row * c.rows.stride - c.rows.padding;
+      const Index first = top < 0 ? in_steps(-top, c.rows.dilation) : 0;
+      const Index end = lesser(in_steps(c.limit - top, c.rows.dilation), c.rows.size);
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
         V sums[kBlock];
 #pragma GCC unroll 8
         for (V& sum : sums) sum = bias;
         for (Index i = first; i < end; ++i) {
-          const float* input = row_of(c.input, top + i * dilation(c)) + x * S * kLanes;
-          V taps[K];
+          const float* input = row_of(c.input, top + i * c.rows.dilation) + x * S * kLanes;
+          for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
+            V taps[piece.kTaps];
 #pragma GCC unroll 7
-          for (Index k = 0; k < K; ++k) taps[k] = at(c.taps, i * K + k);
-          for_each_input(c, input, [&](Index t, Index k, V a) __attribute__((always_inline)) {
-            sums[t] = multiply_add(taps[k], a, sums[t]);
+            for (Index k = 0; k < piece.kTaps; ++k) taps[k] = at(c.taps, i * columns(c) + tap + k);
+            piece.for_each_input(input + distance * kLanes,
+                                 [&](Index t, Index k, V a) MKLDNN_BN_INLINED {
+                                   sums[t] = multiply_add(taps[k], a, sums[t]);
+                                 });
           });
         }
         float* to = row_of(output.rows, row) + x * output.step;
@@ -83,31 +110,18 @@ struct Filter {
     if (totals) found.move_sums_to(totals, totals + kLanes);
   }
 
-  // Whether filter row `i` joins an input row to a row of the output, and that row's gradient.
-  MKLDNN_BN_INLINE static bool reaches(const Convolution& c, Index row, Index i) {
-    const Index moved = row + c.top - i * dilation(c);
-    return moved >= 0 && moved % S == 0 && moved / S < c.limit;
-  }
-  MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
-    return row_of(c.output, (row + c.top - i * dilation(c)) / S) + c.left / S * kLanes;
+  MKLDNN_BN_INLINE static Index in_steps(Index length, Index step) {
+    return step == 1 ? length : ceil_div(length, step);
   }
 
-  // Calls `pair(t, k, dy)` for each input column of a block and each tap that reaches an output.
-  template <class Pair>
-  MKLDNN_BN_INLINE static void for_each_pair(const Convolution& c, const float* gradient,
-                                             Pair pair) {
-    if constexpr (Dilated) {
-      return for_each_dilated(gradient + (K - 1) * c.dilation * kLanes, -c.dilation, pair);
-    }
-#pragma GCC unroll 16
-    for (Index j = 0; j < kReached; ++j) {
-      const V dy = in_register(at(gradient, j));
-#pragma GCC unroll 8
-      for (Index t = 0; t < kBlock; ++t) {
-        const Index k = t - (j - kBefore) * S;
-        if (k >= 0 && k < K) pair(t, k, dy);
-      }
-    }
+  // The gradient of the output's row that filter row `i` joins to an input row, from the column
+  // that the first tap joins to the input's first. Null if there is no such row.
+  MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
+    const Index moved = row + c.rows.padding - i * c.rows.dilation;
+    const Index halved = c.rows.stride - 1;  // the stride is 1 or 2
+    if (moved < 0 || (moved & halved) != 0 || moved >> halved >= c.limit) return nullptr;
+    return row_of(c.output, moved >> halved) +
+           (c.columns.padding / S + (span(c.columns) - 1) / S) * kLanes;
   }
 
   // da[t] = sum(w[k] * dy)
@@ -116,23 +130,25 @@ struct Filter {
     const Convolution c = shared;
     const Prologue layer = shared_layer;
     const V gain = at(c.constants, kGain);
-    const Index shift = c.left % S;
+    const Index shift = c.columns.padding % S;
     CentredSums<float> found(at(c.constants, kCentre), at(c.constants, kUnit));
     Index terms = 0;
     for (Index row = rows.begin; row < rows.end; ++row) {
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
         V sums[kBlock]{};
-        for (Index i = (row + c.top) % S; i < K; i += S) {
-          if (!reaches(c, row, i)) continue;
+        for (Index i = 0; i < c.rows.size; ++i) {
           const float* gradient = reached(c, row, i);
-          V taps[K];
+          if (!gradient) continue;
+          for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
+            V taps[piece.kTaps];
 #pragma GCC unroll 7
-          for (Index k = 0; k < K; ++k) taps[k] = at(c.taps, i * K + k);
-          for_each_pair(c, gradient + x / S * kLanes,
-                        [&](Index t, Index k, V dy) __attribute__((always_inline)) {
-                          sums[t] = multiply_add(taps[k], dy, sums[t]);
-                        });
+            for (Index k = 0; k < piece.kTaps; ++k) taps[k] = at(c.taps, i * columns(c) + tap + k);
+            piece.for_each_output(gradient + (x / S - distance / S) * kLanes,
+                                  [&](Index t, Index k, V dy) MKLDNN_BN_INLINED {
+                                    sums[t] = multiply_add(taps[k], dy, sums[t]);
+                                  });
+          });
         }
         float* to = row_of(output.rows, row);
         const float* input = row_of(layer.input.rows, row);
@@ -159,40 +175,50 @@ struct Filter {
     if (layer.sums) found.move_sums_to(layer.sums, layer.sums + kLanes);
   }
 
-  // dw[k] = sum(a[t] * dy)
+  // dw[k] = sum(a[t] * dy), for one piece of one row of the filter
+  template <class P>
+  MKLDNN_BN_INLINE static void piece_gradient(const Convolution& c, Rows rows, Index i,
+                                              Index distance, double* totals, Lookahead* ahead) {
+    V sums[P::kTaps]{};
+    Index terms = 0;
+    const auto flush = [&]() MKLDNN_BN_INLINED {
+#pragma GCC unroll 7
+      for (Index k = 0; k < P::kTaps; ++k) {
+        Wide<float>::of(sums[k]).add_to(totals + k * kLanes);
+        sums[k] = V{};
+      }
+      terms = 0;
+    };
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const float* gradient = reached(c, row, i);
+      if (!gradient) continue;
+      for (Index x = 0; x < rows.width; x += kBlock) {
+        if (ahead) fetch(*ahead);
+        V input[kBlock];
+#pragma GCC unroll 8
+        for (Index t = 0; t < kBlock; ++t) input[t] = at(row_of(c.input, row), x + t);
+        V block[P::kTaps]{};  // summed apart, so that one block need not wait for the last
+        P::for_each_output(gradient + (x / S - distance / S) * kLanes,
+                           [&](Index t, Index k, V dy) MKLDNN_BN_INLINED {
+                             block[k] = multiply_add(input[t], dy, block[k]);
+                           });
+#pragma GCC unroll 7
+        for (Index k = 0; k < P::kTaps; ++k) sums[k] += block[k];
+        if (++terms == kMaxFloatTerms) flush();
+      }
+    }
+    if (terms > 0) flush();
+  }
+
   static void filter_gradient(const Convolution& shared, Rows rows, double* totals,
                               Lookahead& ahead) {
     const Convolution c = shared;
-    for (Index i = 0; i < K; ++i, totals += K * kLanes) {
-      V sums[K]{};
-      Index terms = 0;
-      const auto flush = [&]() __attribute__((always_inline)) {
-#pragma GCC unroll 7
-        for (Index k = 0; k < K; ++k) {
-          Wide<float>::of(sums[k]).add_to(totals + k * kLanes);
-          sums[k] = V{};
-        }
-        terms = 0;
-      };
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        if (!reaches(c, row, i)) continue;
-        const float* gradient = reached(c, row, i);
-        for (Index x = 0; x < rows.width; x += kBlock) {
-          if (i < S) fetch(ahead);
-          V input[kBlock];
-#pragma GCC unroll 8
-          for (Index t = 0; t < kBlock; ++t) input[t] = at(row_of(c.input, row), x + t);
-          V block[K]{};  // summed apart, so that one block need not wait for the last
-          for_each_pair(c, gradient + x / S * kLanes,
-                        [&](Index t, Index k, V dy) __attribute__((always_inline)) {
-                          block[k] = multiply_add(input[t], dy, block[k]);
-                        });
-#pragma GCC unroll 7
-          for (Index k = 0; k < K; ++k) sums[k] += block[k];
-          if (++terms == kMaxFloatTerms) flush();
-        }
-      }
-      if (terms > 0) flush();
+    for (Index i = 0; i < c.rows.size; ++i) {
+      for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
+        piece_gradient<decltype(piece)>(c, rows, i, distance,
+                                        totals + (i * columns(c) + tap) * kLanes,
+                                        i < c.rows.stride && tap == 0 ? &ahead : nullptr);
+      });
     }
   }
 
@@ -200,16 +226,19 @@ struct Filter {
 };
 
 template <Index K>
-Kernels with_size(const Choice& choice) {
-  if (choice.dilated) return Filter<K, 1, true>::kernels();
-  return choice.stride == 1 ? Filter<K, 1, false>::kernels() : Filter<K, 2, false>::kernels();
+Kernels with_columns(const Axis& columns) {
+  return columns.stride == 1 ? Filter<K, 1>::kernels() : Filter<K, 2>::kernels();
 }
 
 }  // namespace
 
 Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
-  constexpr Kernels (*kSizes[])(const Choice&) = {with_size<3>, with_size<5>, with_size<7>};
-  return kSizes[choice.size / 2 - 1](choice);
+  const Axis& columns = choice.columns;
+  const Index size = columns.dilation == 1 ? columns.size : 0;
+  return (size == 3   ? with_columns<3>
+          : size == 5 ? with_columns<5>
+          : size == 7 ? with_columns<7>
+                      : with_columns<0>)(columns);
 }
 
 }  // namespace mkldnn_bn::depthwise

@@ -13,6 +13,17 @@ using fused::Rows;
 // The positions that are convolved together. Rows have room for whole blocks.
 constexpr Index kBlock = 8;
 
+// How the filter moves along the rows or the columns.
+struct Axis {
+  Index size;
+  Index stride;
+  Index dilation;
+  Index padding;  // before the first position
+};
+
+// The positions from its first tap to its last.
+static constexpr Index span(const Axis& axis) { return (axis.size - 1) * axis.dilation + 1; }
+
 // One strip's convolution. Column 0 of `input` is the padding's first, rounded up to a stride in
 // backward. `output` starts with (span - 1) / stride zero columns in backward.
 struct Convolution {
@@ -20,9 +31,8 @@ struct Convolution {
   Ring output;
   const float* taps;
   const float* constants;  // the output's in forward, and the input's in backward
-  Index top;               // rows of padding
-  Index left;              // columns of padding
-  Index dilation;
+  Axis rows;
+  Axis columns;
   Index limit;  // rows in the image that is read: the input in forward, the output in backward
 };
 
@@ -43,9 +53,7 @@ struct Kernels {
 };
 
 struct Choice {
-  Index size;    // 3, 5 or 7
-  Index stride;  // 1 or 2
-  bool dilated;  // only with a stride of 1
+  Axis columns;  // with a stride of 1, or undilated with one of 2
 };
 
 using KernelFactory = Kernels(const Choice&);

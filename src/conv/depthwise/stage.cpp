@@ -60,7 +60,8 @@ class Workspace {
 class Depthwise final : public fused::Stage {
  public:
   Depthwise(const Image& input, const Image& output, const Filter& filter)
-      : Stage(input, output, input.channels * filter.size * filter.size), filter_(filter) {}
+      : Stage(input, output, input.channels * filter.rows.size * filter.columns.size),
+        filter_(filter) {}
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
@@ -71,26 +72,28 @@ class Depthwise final : public fused::Stage {
  private:
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
   [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
-    return {input, backward ? input : output, filter_.span(), simd::lanes(), per_sample};
+    return {input, backward ? input : output, span(filter_.rows), simd::lanes(), per_sample};
   }
 
   Filter filter_;
 };
 
 void Depthwise::forward(const fused::Forward& call) const {
-  const Filter f = filter_;
-  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride, f.dilation > 1});
+  const Axis &down = filter_.rows, &along = filter_.columns;
+  const Kernels kernels = simd::select_kernels(Choice{along});
   const Bands cut = bands(false, call.per_sample());
   fused::ForwardIo io(*this, call, cut.chunks());
   const auto read_by = [&](Range rows) {
-    const Index last = (rows.end - 1) * f.stride - f.top + f.span();
-    return Range{std::max(rows.begin * f.stride - f.top, Index{0}), std::min(last, input.height)};
+    const Index last = (rows.end - 1) * down.stride - down.padding + span(down);
+    return Range{std::max(rows.begin * down.stride - down.padding, Index{0}),
+                 std::min(last, input.height)};
   };
-  const Index slice = rows_per_slice(input.width * f.stride, output.height);
+  const Index slice = rows_per_slice(input.width * down.stride, output.height);
   const Index room = round_up(output.width, kBlock);
-  const RingSize inputs{(slice - 1) * f.stride + f.span(),
-                        std::max((room - 1) * f.stride + f.span(), f.left + input.width)};
-  const Workspace<2> plan({inputs, {slice, room}}, input.channels, f.size * f.size,
+  const RingSize inputs{
+      (slice - 1) * down.stride + span(down),
+      std::max((room - 1) * along.stride + span(along), along.padding + input.width)};
+  const Workspace<2> plan({inputs, {slice, room}}, input.channels, down.size * along.size,
                           io.kernels.width);
 
   io.run(plan.floats(), [&](Worker worker, float* scratch) {
@@ -101,17 +104,18 @@ void Depthwise::forward(const fused::Forward& call) const {
       const Origin origin{tile.image, tile.strip};
       const Convolution convolution{
           own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(origin),
-          f.top,       f.left,      f.dilation,           input.height};
-      const Place y = io.place(io.output, origin, own.ring(1));
+          down,        along,       input.height};
+      const Place y = io.place(call.epilogue ? fused::Tensor{} : io.output, origin, own.ring(1));
       double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
       look_ahead(ahead, io, next, read_by(next.tile.rows));
       pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock);
       Index loaded = read_by(tile.rows).begin;
       for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
         const Rows rows{row, std::min(row + slice, tile.rows.end), output.width};
-        const Rows fresh{loaded, read_by({rows.begin, rows.end}).end, input.width};
+        const Range read = read_by({rows.begin, rows.end});
+        const Rows fresh{std::max(loaded, read.begin), read.end, input.width};
         loaded = fresh.end;
-        io.read_activated(origin, fresh, own.ring(0, f.left));
+        io.read_activated(origin, fresh, own.ring(0, along.padding));
         kernels.convolve(convolution, rows, y, sums, ahead);
         if (!y.in_tensor) io.write(y.rows, origin, rows, chunk, {});
       }
@@ -121,9 +125,9 @@ void Depthwise::forward(const fused::Forward& call) const {
 
 void Depthwise::backward(const fused::Backward& call) const {
   enum Buffer : std::uint8_t { kOutputGradient, kOutput, kActivated, kGradient, kInput, kSlopes };
-  const Filter f = filter_;
-  const Index taps = f.size * f.size;
-  const Kernels kernels = simd::select_kernels(Choice{f.size, f.stride, f.dilation > 1});
+  const Axis &down = filter_.rows, &along = filter_.columns;
+  const Index taps = down.size * along.size;
+  const Kernels kernels = simd::select_kernels(Choice{along});
   const Bands cut = bands(true, call.per_sample());
   fused::BackwardIo io(*this, call, cut.chunks());
   const Index lanes = io.kernels.width;
@@ -131,17 +135,17 @@ void Depthwise::backward(const fused::Backward& call) const {
 
   // The first output row whose filter starts at an input row or later.
   const auto first_from = [&](Index row) {
-    return std::min(ceil_div(std::max(row + f.top, Index{0}), f.stride), output.height);
+    return std::min(ceil_div(std::max(row + down.padding, Index{0}), down.stride), output.height);
   };
   const auto reached_by = [&](Range rows) {
-    return Range{first_from(rows.begin - f.span() + 1), first_from(rows.end)};
+    return Range{first_from(rows.begin - span(down) + 1), first_from(rows.end)};
   };
   const Index slice = rows_per_slice(input.width, input.height);
-  const Index shift = f.left % f.stride;
+  const Index shift = along.padding % along.stride;
   const Index room = round_up(shift + input.width, kBlock);
-  const Index before = (f.span() - 1) / f.stride;
-  const RingSize outputs{ceil_div(slice + f.span() - 1, f.stride),
-                         before + std::max((f.left + room) / f.stride, output.width)};
+  const Index before = (span(along) - 1) / along.stride;
+  const RingSize outputs{ceil_div(slice + span(down) - 1, down.stride),
+                         before + std::max((along.padding + room) / along.stride, output.width)};
   const RingSize inputs{slice, room};
   const Workspace<6> plan({outputs, outputs, inputs, inputs, inputs, inputs}, input.channels, taps,
                           lanes);
@@ -165,9 +169,8 @@ void Depthwise::backward(const fused::Backward& call) const {
                                     own.ring(kOutputGradient),
                                     own.taps(tile.strip),
                                     constants,
-                                    f.top,
-                                    f.left,
-                                    f.dilation,
+                                    down,
+                                    along,
                                     output.height};
       const Place dx =
           io.place(call.gate ? fused::Tensor{} : io.grad_input, origin, own.ring(kGradient));
@@ -193,8 +196,8 @@ void Depthwise::backward(const fused::Backward& call) const {
         if (call.grad_weight) {
           kernels.filter_gradient(convolution, shifted, tap_sums.of(chunk, tile.strip), ahead);
         }
-        if (io.writes) kernels.input_gradient(convolution, shifted, dx, prologue, ahead);
-        if (call.gate && io.writes) {
+        if (call.writes()) kernels.input_gradient(convolution, shifted, dx, prologue, ahead);
+        if (call.gate && call.writes()) {
           io.write(dx.rows, origin, rows, chunk, own.ring(kInput));
         } else if (call.grad_input && !dx.in_tensor) {
           io.kernels.store(dx.rows, rows, io.strip(io.grad_input, origin));
@@ -214,20 +217,20 @@ void Depthwise::backward(const fused::Backward& call) const {
 
 }  // namespace
 
-std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output, const Filter& f) {
-  const auto fits = [&](Index length, Index padding) {
-    return length > 0 && padding >= 0 && padding < f.span() && length + 2 * padding >= f.span();
+std::unique_ptr<fused::Stage> make_stage(const Image& input, const Image& output, const Filter& f) {
+  // The padding after the last position may be one more than that before the first.
+  const auto fits = [](const Axis& a, Index inputs, Index outputs) {
+    const Index spare = inputs + 2 * a.padding - span(a) - (outputs - 1) * a.stride;
+    return std::min({inputs, outputs, a.size, a.stride, a.dilation}) > 0 && a.stride <= 2 &&
+           a.padding >= 0 && a.padding < span(a) && spare >= -1 && spare < a.stride;
   };
-  if (input.batch < 1 || input.channels < 1 || (f.size != 3 && f.size != 5 && f.size != 7) ||
-      (f.stride != 1 && f.stride != 2) || f.dilation < 1 || (f.dilation > 1 && f.stride > 1) ||
-      !fits(input.height, f.top) || !fits(input.width, f.left) ||
+  if (input.batch < 1 || input.channels < 1 || !fits(f.rows, input.height, output.height) ||
+      !fits(f.columns, input.width, output.width) ||
+      (f.columns.dilation > 1 && f.columns.stride > 1) || output.batch != input.batch ||
+      output.channels != input.channels || output.dtype != input.dtype ||
       (input.dtype != DType::float32 && input.dtype != DType::bfloat16)) {
     throw std::invalid_argument("the depthwise kernels cannot run this convolution");
   }
-  Image output = input;
-  output.planar = planar_output;
-  output.height = (input.height + 2 * f.top - f.span()) / f.stride + 1;
-  output.width = (input.width + 2 * f.left - f.span()) / f.stride + 1;
   return std::make_unique<Depthwise>(input, output, f);
 }
 

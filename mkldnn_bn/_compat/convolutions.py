@@ -1,0 +1,41 @@
+"""What torch would do with a convolution on the CPU."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from .private import missing, private
+
+_is_enabled = private("torch._C._get_mkldnn_enabled")
+_precision = private("torch._C._get_fp32_precision_getter")
+_select = private("torch._C._select_conv_backend")
+_LACKING = missing(_is_enabled, _precision, _select)
+
+
+@cache
+def _is_faster_than_float32(precision: str) -> bool:
+    """torch's own tests of whether the setting acts on this CPU."""
+    if precision == "bf16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return precision == "tf32" and bool(torch.cpu._is_amx_fp16_supported())
+
+
+def reason_to_leave() -> str | None:
+    """A setting of torch's under which every convolution stays torch's."""
+    if _LACKING:
+        return f"this torch lacks {_LACKING[0]}"
+    if not _is_enabled():
+        return "torch.backends.mkldnn.enabled is off"
+    if _is_faster_than_float32(precision := _precision("mkldnn", "conv")):
+        return f"fp32_precision lets torch compute it in {precision}"
+    return None
+
+
+def runs_on_onednn(shape: tuple[int, ...], weight_shape: tuple[int, ...], *geometry: Any) -> bool:
+    """For a valid float32 call, with the last arguments of `aten::convolution`."""
+    value = torch.empty((), dtype=torch.float32, device="cpu")
+    backend = _select(value.expand(shape), value.expand(weight_shape), None, *geometry)
+    return not backend.name.startswith("Slow")  # its name for transposed ones is missing

@@ -1,0 +1,76 @@
+"""Convolutions that are matrix products over the channels, of any geometry."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from .._native import library, stages
+from .convolution import Convolution
+from .interface import Gain, Offer
+
+# Winograd's algorithm must promise this much over the direct one, to be worth its rounding.
+HANDICAP = 1.1
+# Each thread keeps a block's values for every tap, and for every phase of the stride.
+_MAX_TAPS = 1024
+_MAX_PHASES = 64
+_MAX_SPAN_WITH_HOLES = 32
+# In cycles: what torch's calls cost more than ours, and what a stage saves for each vector. With a
+# norm it also saves memory, which is worth a little time.
+_TORCHS_CALL = 200_000
+_NORM_PASSES = 15
+# Less work than this is not worth a plan.
+_LEAST_CYCLES = 100_000
+_LEAST_CYCLES_ALONE = 200_000
+
+
+def offer(op: Convolution) -> Offer | str:
+    if op.input.dtype != torch.float32:
+        return "it runs in bfloat16"
+    if math.prod(op.size) > _MAX_TAPS or math.prod(op.stride) > _MAX_PHASES:
+        return "its filter or its stride is very large"
+    axes = zip(op.spans, op.stride, op.dilation, strict=True)
+    if any(span > _MAX_SPAN_WITH_HOLES and min(rest) > 1 for span, *rest in axes):
+        return "it is both strided and widely dilated"
+    kernels = stages.DenseKernels(
+        op.input.shape,
+        op.output.shape,
+        op.planar,
+        groups=op.groups,
+        size=op.size,
+        stride=op.stride,
+        dilation=op.dilation,
+        padding=op.padding,
+        transposed=op.transposed,
+        channels_last=op.weight.layout == "channels_last",
+        handicap=HANDICAP if op.may_transform else math.inf,
+    )
+    name = "winograd" if kernels.transforms else "direct" if max(op.size) > 1 else "pointwise"
+    return Offer(name, kernels, _gain(op, kernels))
+
+
+def _gain(op: Convolution, kernels: stages.DenseKernels) -> Gain:
+    """From an estimate of each side's cycles for forward and backward. The factors were fitted to
+    the times of random convolutions, on AVX2 and on AVX-512."""
+    (batch, inputs, *sides), (_, outputs, *output_sides) = op.input.shape, op.output.shape
+    positions = batch * math.prod(sides if op.transposed else output_sides)
+    narrowest, lanes = min(inputs, outputs), library.lanes()
+    if positions < 16 or max(*sides, *output_sides) == 1 or (max(op.size) == 1 and narrowest < 8):
+        return Gain.NONE  # torch makes one plain matrix product of these
+    if max(op.dilation) >= 6 and not kernels.transforms and narrowest // op.groups < 128:
+        return Gain.NONE  # our patches would be read in runs of a few positions
+    # In vectors. torch fills those of each group's channels with zeros.
+    weights = math.prod(op.weight.shape) / lanes
+    values = (math.prod(op.input.shape) + math.prod(op.output.shape)) / lanes
+    widths = (inputs // op.groups, outputs // op.groups)
+    filling = sum(-(-width // lanes) * lanes / width for width in widths) / 2
+    products = positions * weights * filling
+    # torch reorders every NCHW tensor into a blocked layout and back.
+    torchs = 1.45 * products + (68 if all(op.planar) else 12) * values + 72 * weights
+    forward, backward = kernels.cycles
+    ours = forward + 2 * backward + 30 * weights
+    if torchs >= _LEAST_CYCLES_ALONE and torchs + _TORCHS_CALL >= 1.05 * ours:
+        return Gain.ALONE
+    gains = torchs >= _LEAST_CYCLES and torchs + _TORCHS_CALL + _NORM_PASSES * values >= 0.85 * ours
+    return Gain.WITH_NORM if gains else Gain.NONE

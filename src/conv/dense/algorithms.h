@@ -1,0 +1,53 @@
+// The algorithms that one axis of a dense convolution can take.
+#pragma once
+
+#include <array>
+
+#include "norm/problem.h"
+
+namespace mkldnn_bn::dense {
+
+// Winograd's F(tile, taps) makes `tile` outputs of a filter with `taps` taps from one product at
+// each of its points. F(1, 1) is the direct convolution.
+struct Algorithm {
+  Index tile;
+  Index taps;
+};
+
+static constexpr Index points(Algorithm algorithm) { return algorithm.tile + algorithm.taps - 1; }
+
+// Each costs five small kernels for each instruction set.
+constexpr std::array<Algorithm, 14> kAlgorithms{{{1, 1},
+                                                 {3, 2},
+                                                 {4, 2},
+                                                 {5, 2},
+                                                 {2, 3},
+                                                 {3, 3},
+                                                 {4, 3},
+                                                 {6, 3},
+                                                 {3, 4},
+                                                 {4, 4},
+                                                 {5, 4},
+                                                 {2, 5},
+                                                 {4, 5},
+                                                 {5, 5}}};
+constexpr std::size_t kDirect = 0;
+constexpr Index kMaxPoints = 9;
+// Rounding grows with the points, and that of two axes multiplies.
+constexpr Index kMaxPointsOnTwoAxes = 6;
+
+// For each number of points, all but the last, which is infinity. Zero comes first, and a point
+// stands beside its negative. They have few bits, and lie near those that magnify rounding least.
+constexpr double kFinitePoints[kMaxPoints + 1][kMaxPoints - 1] = {
+    {},
+    {},
+    {},
+    {},
+    {0, 1, -1},
+    {0, 0.75, -0.75, 1.75},
+    {0, 0.6875, -0.6875, 1.4375, -1.4375},
+    {0, 0.5625, -0.5625, 1.0625, -1.0625, 2.5},
+    {0, 0.5, -0.5, 1, -1, 2, -2},
+    {0, 0.46875, -0.46875, 0.875, -0.875, 1.3125, -1.3125, 3.125}};
+
+}  // namespace mkldnn_bn::dense

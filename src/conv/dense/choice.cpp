@@ -1,0 +1,125 @@
+#include "choice.h"
+
+#include <limits>
+
+namespace mkldnn_bn::dense {
+namespace {
+
+// In cycles, each for one vector.
+constexpr double kMultiplyAdd = 0.55;
+constexpr double kStoreSum = 1.5;     // for each point, after a product
+constexpr double kMove = 5;           // between a tensor and a ring
+constexpr double kTransform = 3;      // for each point of a tile
+constexpr double kCheckLocality = 2;  // for each position of the source
+constexpr double kPrepareWeight = 8;  // each of two threads does that, mostly outside its cache
+
+// What one sample and one channel come to. Each is a product over the axes.
+struct Counts {
+  double products = 1;
+  double weights = 1;  // at their points
+  double source_points = 1;
+  double target_points = 1;
+  double positions = 1;  // of the source's rings
+
+  void multiply_by(const Axis& axis, bool skips_padding) {
+    const Index count = points(axis.algorithm());
+    Index reached = 0;
+    for (const Term& term : axis.terms) {
+      for (Index point = 0; point < count; ++point) reached += term.reaches(point, count);
+    }
+    const bool skips = skips_padding && axis.skips_padding();
+    products *=
+        static_cast<double>(skips ? axis.visible_pairs() : axis.tiles() * axis.lattices * reached);
+    weights *= static_cast<double>(reached);
+    source_points *= static_cast<double>(axis.slots(axis.tiles()) * axis.lattices * count);
+    target_points *= static_cast<double>(axis.tiles() * axis.lattices * axis.phases * count);
+    positions *=
+        static_cast<double>(axis.source_line({0, axis.tiles(), 0}).length() * axis.lattices);
+  }
+};
+
+// A strip that holds several groups' channels goes through a product for each.
+Index product_strips(const Convolution& c, Index lanes) {
+  const Index width = c.target_channels / c.channel_groups;
+  Index strips = 0;
+  for (Index first = 0; first < c.target_channels; first += width) {
+    strips += ceil_div(first + width, lanes) - first / lanes;
+  }
+  return strips;
+}
+
+double cycles(const Convolution& c, Index lanes, const Counts& n, bool transforms) {
+  const auto sources = static_cast<double>(ceil_div(c.source_channels, lanes));
+  const auto targets = static_cast<double>(ceil_div(c.target_channels, lanes));
+  const auto strips = static_cast<double>(product_strips(c, lanes));
+  const Index width = c.source_channels / c.channel_groups;
+  const double weights = n.weights * static_cast<double>(width) * targets;
+  // The source is read again for each slice of the weights.
+  const double reads =
+      sources * std::max(4 * weights * static_cast<double>(lanes) / kSliceBytes, 1.0);
+  double outputs = 1;
+  for (const Slide& slide : c.slides) outputs *= static_cast<double>(slide.target);
+  double sample =
+      (n.products * static_cast<double>(width) * kMultiplyAdd + n.target_points * kStoreSum) *
+          strips +
+      (n.positions * reads + outputs * targets) * kMove;
+  if (transforms) {
+    sample += (n.source_points * reads + n.target_points * targets) * kTransform +
+              n.positions * reads * kCheckLocality;
+  }
+  return static_cast<double>(c.batch) * sample + weights * kPrepareWeight;
+}
+
+std::vector<Axis> candidates(const Slide& slide, bool may_transform, bool whole_runs) {
+  std::vector<Axis> found;
+  for (std::size_t algorithm = 0; algorithm < (may_transform ? kAlgorithms.size() : 1);
+       ++algorithm) {
+    for (const bool shifted : {false, true}) {
+      Axis axis(slide, {algorithm, true, shifted}, whole_runs);
+      // The most points round twice as much as one fewer, which only a long filter repays.
+      if (points(axis.algorithm()) == kMaxPoints && axis.pieces == 1) continue;
+      if (axis.fits() && (!shifted || axis.phases > 1)) found.push_back(std::move(axis));
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+Chosen choose(const Convolution& c, Index lanes, double handicap) {
+  // The check of locality knows neither groups nor holes. A third transformed axis would round too
+  // much.
+  bool may_transform = c.channel_groups == 1 && handicap < std::numeric_limits<double>::infinity();
+  for (const Slide& slide : c.slides) may_transform &= !Axis(slide, {}, false).has_holes;
+  const std::vector<Axis> all_rows = candidates(c.slides[1], may_transform, false);
+  const std::vector<Axis> all_columns = candidates(c.slides[2], may_transform, true);
+
+  Chosen best{plain_axes(c), 0};
+  double least = std::numeric_limits<double>::infinity();
+  for (const Axis& planes : candidates(c.slides[0], false, false)) {
+    for (const Axis& rows : all_rows) {
+      for (const Axis& columns : all_columns) {
+        const auto [fewer, more] =
+            std::minmax({points(rows.algorithm()), points(columns.algorithm())});
+        if (fewer > 1 && more > kMaxPointsOnTwoAxes) continue;
+        const Axes axes{planes, rows, columns};
+        Counts counts;
+        for (const Axis& axis : axes) counts.multiply_by(axis, skips_padding(axes));
+        const double cost = cycles(c, lanes, counts, more > 1);
+        if (const double counted = more > 1 ? cost * handicap : cost; counted < least) {
+          least = counted;
+          best = {axes, cost};
+        }
+      }
+    }
+  }
+  return best;
+}
+
+Axes plain_axes(const Convolution& c) {
+  constexpr Method method{kDirect, false, false};
+  return {Axis(c.slides[0], method, false), Axis(c.slides[1], method, false),
+          Axis(c.slides[2], method, true)};
+}
+
+}  // namespace mkldnn_bn::dense

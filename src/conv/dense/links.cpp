@@ -1,0 +1,80 @@
+#include "links.h"
+
+namespace mkldnn_bn::dense {
+namespace {
+
+using Terms = std::array<const Term*, 3>;
+
+std::vector<Terms> terms_of(const Axes& axes, Index phase) {
+  const Index columns = axes[2].phases, rows = axes[1].phases;
+  std::vector<Terms> found;
+  for (const Term& plane : axes[0].terms) {
+    if (plane.phase != phase / columns / rows) continue;
+    for (const Term& row : axes[1].terms) {
+      if (row.phase != phase / columns % rows) continue;
+      for (const Term& column : axes[2].terms) {
+        if (column.phase == phase % columns) found.push_back({&plane, &row, &column});
+      }
+    }
+  }
+  return found;
+}
+
+Link link_of(const Axes& axes, const Terms& terms, std::array<Index, 3> pitches) {
+  Link link{0, {}, {}};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    link.slots[i] = axes[i].slot(*terms[i]);
+    link.slot += link.slots[i] * pitches[i];
+  }
+  for (const Index row : terms[1]->taps) {
+    for (const Index column : terms[2]->taps) {
+      const Index tap =
+          (terms[0]->taps[0] * axes[1].slide.size + row) * axes[2].slide.size + column;
+      link.taps.push_back(row == kAbsent || column == kAbsent ? kAbsent : tap);
+    }
+  }
+  return link;
+}
+
+}  // namespace
+
+Links::Links(const Axes& axes, std::array<Index, 3> pitches)
+    : row_algorithm(axes[1].method.algorithm), column_algorithm(axes[2].method.algorithm) {
+  const Index rows = dense::points(axes[1].algorithm());
+  const Index columns = dense::points(axes[2].algorithm());
+  points = rows * columns;
+  const bool apart = skips_padding(axes);
+  for (Index phase = 0; phase < axes[0].phases * axes[1].phases * axes[2].phases; ++phase) {
+    const std::vector<Terms> found = terms_of(axes, phase);
+    for (Index point = 0; point < points; ++point) {
+      Index link = count();
+      runs.push_back({point, phase, {link, link}, true});
+      for (const Terms& terms : found) {
+        if (terms[1]->reaches(point / columns, rows) &&
+            terms[2]->reaches(point % columns, columns)) {
+          Range& last = runs.back().links;
+          if (last.begin == last.end) last = {link, link};
+          if (last.end != link || (apart && last.size() > 0))
+            runs.push_back({point, phase, {link, link}, false});
+          ++runs.back().links.end;
+          ++products;
+        }
+        ++link;
+      }
+    }
+    for (const Terms& terms : found) all.push_back(link_of(axes, terms, pitches));
+  }
+}
+
+void Links::fill_offsets(Offset* to, Range channels, Index lanes, Index strip) const {
+  Offset* first = to;
+  for (Index c = channels.begin; c < channels.end; ++c) {
+    *to++ = static_cast<Offset>(c / lanes * strip + c % lanes + all[0].slot * lanes);
+  }
+  for (Index link = 1; link < count(); ++link) {
+    const auto distance = static_cast<Offset>((all[link].slot - all[0].slot) * lanes);
+    for (Index c = 0; c < channels.size(); ++c) *to++ = first[c] + distance;
+  }
+}
+
+}  // namespace mkldnn_bn::dense

@@ -1,0 +1,67 @@
+#include "tensors.h"
+
+namespace mkldnn_bn::dense {
+namespace {
+
+Index plane_size(const std::array<Line, 3>& lines) { return lines[1].length() * lines[2].length(); }
+
+Index most_rectangles(const std::array<Line, 3>& lines) {
+  return lines[1].runs() * lines[2].runs();
+}
+
+fused::Origin in_strip(fused::Origin origin, Index strip) {
+  origin.strip = strip;
+  return origin;
+}
+
+}  // namespace
+
+Tensors::Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch)
+    : pass_(pass),
+      io_(io),
+      spare_(scratch.take(
+          std::max(plane_size(pass.largest.source), plane_size(pass.largest.target)) * pass.lanes)),
+      rectangles_(scratch.take<Rectangle>(
+          std::max(most_rectangles(pass.largest.source), most_rectangles(pass.largest.target)))) {}
+
+Plane Tensors::plane_of(Index image, const std::array<Line, 3>& lines, Index plane,
+                        bool is_input) const {
+  Rectangle* end = rectangles_;
+  Index inside = 0;
+  for_each_rectangle(lines, image, plane, [&](const Rectangle& rectangle) {
+    *end++ = rectangle;
+    inside += rectangle.rows.end * rectangle.rows.width;
+  });
+  return {rectangles_, end, is_input, inside < plane_size(lines)};
+}
+
+void Tensors::read(const Plane& plane, Index strip, Ring to) const {
+  for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
+    const fused::Origin origin = in_strip(r->origin, strip);
+    plane.is_input ? io_.read_activated(origin, r->rows, part(to, *r))
+                   : io_.read(origin, r->rows, part(to, *r), {spare_, r->rows.width * pass_.lanes});
+  }
+}
+
+void Tensors::write(Ring from, const Plane& plane, Index strip, Index group) const {
+  for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
+    io_.write(part(from, *r), in_strip(r->origin, strip), r->rows, group,
+              {spare_, r->rows.width * pass_.lanes});
+  }
+}
+
+void Tensors::look_ahead(Lookahead& ahead, const Patch& patch, Range sources, Range targets) const {
+  const auto fetch = [&](const std::array<Line, 3>& lines, Range strips, bool is_input) {
+    for (Index plane = 0; plane < lines[0].length(); ++plane) {
+      for_each_rectangle(lines, patch.image, plane, [&](const Rectangle& r) {
+        const fused::Origin origin = in_strip(r.origin, strips.begin);
+        is_input ? io_.will_use_input(ahead, origin, r.rows, strips.size())
+                 : io_.will_use_output(ahead, origin, r.rows, strips.size());
+      });
+    }
+  };
+  fetch(patch.source, sources, !pass_.backward);
+  fetch(patch.target, targets, pass_.backward);
+}
+
+}  // namespace mkldnn_bn::dense

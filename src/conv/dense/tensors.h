@@ -1,0 +1,73 @@
+// Moves one plane of one strip of a patch between a call's tensors and a ring.
+#pragma once
+
+#include "fused/io.h"
+#include "pass.h"
+#include "scratch.h"
+
+namespace mkldnn_bn::dense {
+
+// A part of one plane of a ring that lies inside the tensor.
+struct Rectangle {
+  fused::Origin origin;
+  fused::Rows rows;
+  Index row;  // in the ring
+  Index column;
+};
+
+// One plane of a patch's source or target. It is the same for every strip.
+struct Plane {
+  const Rectangle* begin;
+  const Rectangle* end;
+  bool is_input;     // and not the output or its gradient
+  bool has_padding;  // places that lie outside the tensor
+};
+
+// A pass in either direction can make the weight's gradient. Its source and its target are then
+// the input and the output's gradient, in one order or the other.
+class Tensors {
+ public:
+  Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch);
+
+  // Each is valid until the next call of either.
+  [[nodiscard]] Plane source(const Patch& patch, Index plane) const {
+    return plane_of(patch.image, patch.source, plane, !pass_.backward);
+  }
+  [[nodiscard]] Plane target(const Patch& patch, Index plane) const {
+    return plane_of(patch.image, patch.target, plane, pass_.backward);
+  }
+
+  // It leaves the ring's padding as it is.
+  void read(const Plane& plane, Index strip, Ring to) const;
+  void write(Ring from, const Plane& plane, Index strip, Index group) const;
+  void look_ahead(Lookahead& ahead, const Patch& patch, Range sources, Range targets) const;
+
+ private:
+  [[nodiscard]] Plane plane_of(Index image, const std::array<Line, 3>& lines, Index plane,
+                               bool is_input) const;
+  [[nodiscard]] Ring part(Ring ring, const Rectangle& rectangle) const {
+    return {ring.data + rectangle.row * ring.pitch + rectangle.column * pass_.lanes, ring.pitch};
+  }
+
+  const Pass& pass_;
+  const fused::Io& io_;
+  float* spare_;
+  Rectangle* rectangles_;
+};
+
+// Calls `visit` with each rectangle of one plane, in the first strip.
+template <class Visit>
+void for_each_rectangle(const std::array<Line, 3>& lines, Index image, Index plane, Visit visit) {
+  const Index depth = lines[0].position(plane);
+  if (depth == kAbsent) return;
+  lines[1].for_each_run([&](Index ring_row, Index row, Index height) {
+    lines[2].for_each_run([&](Index ring_column, Index column, Index width) {
+      visit(Rectangle{{image, 0, depth * lines[1].limit + row, column},
+                      {0, height, width},
+                      ring_row,
+                      ring_column});
+    });
+  });
+}
+
+}  // namespace mkldnn_bn::dense
