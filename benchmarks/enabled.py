@@ -6,8 +6,8 @@ from statistics import geometric_mean
 
 import baselines
 
+from mkldnn_bn import _overrides
 from mkldnn_bn._core.table import format_table
-from mkldnn_bn._norm import aten
 from mkldnn_bn.bench.cases import FORMATS, RESNET50, SMALL_SHAPES, Case, Contenders
 from mkldnn_bn.bench.timing import interleave, progress
 
@@ -16,7 +16,7 @@ def ratio(case: Case) -> float:
     step = Contenders(case).stock()
 
     def switch(name: str) -> None:
-        aten.serve(name == "on")
+        _overrides.serve(name == "on")
         step()  # the first call after that is slow, and a program makes it once
 
     timings = interleave({"on": step, "off": step}, 0.8, prepare=switch)

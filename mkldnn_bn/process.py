@@ -6,8 +6,9 @@ import os
 import threading
 from contextlib import AbstractContextManager, ExitStack
 
+from . import _overrides
 from ._native import arena
-from ._norm import aten
+from ._stages import winograd as transforms
 
 _lock = threading.RLock()
 os.register_at_fork(
@@ -20,30 +21,45 @@ def is_enabled() -> bool:
     return _enabled
 
 
-def switch(on: bool, *, keep_idle: bool = False) -> AbstractContextManager[object]:
-    """With `keep_idle` the arena keeps its memory, for a caller that will soon switch back."""
+class _Switch(ExitStack):
+    """Its exit restores what was before."""
+
+    def __repr__(self) -> str:
+        return f"<mkldnn_bn is {'enabled' if _enabled else 'disabled'}>"
+
+
+def switch(
+    on: bool, *, winograd: bool | None = None, keep_idle: bool = False
+) -> AbstractContextManager[object]:
+    """`winograd` stays as it is if it is None. With `keep_idle` the arena keeps its memory, for a
+    caller that will soon switch back."""
     global _enabled
     with _lock:
-        restore = ExitStack()
-        restore.callback(switch, _enabled, keep_idle=keep_idle)
+        restore = _Switch()
+        before = transforms.is_allowed_everywhere()
+        restore.callback(switch, _enabled, winograd=before, keep_idle=keep_idle)
+        transforms.allow_everywhere(before if winograd is None else winograd)
         arena.serve_torch(on, keep_idle)
-        aten.serve(on)
+        _overrides.serve(on)
         _enabled = on
     return restore
 
 
-def enable() -> AbstractContextManager[object]:
+def enable(*, winograd: bool = True) -> AbstractContextManager[object]:
     """Speeds up every model in the process, and changes none of them.
 
     torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch,
-    group and instance norm run on our kernels. It takes effect at once.
-    In a `with` statement, the block's end restores what was before.
+    group and instance norm run on our kernels. So do its float32 convolutions, where ours are
+    faster. It takes effect at once. The end of a `with` block restores what was before.
+
+    Args:
+        winograd: if False, no convolution of any model is computed through Winograd's transforms.
 
     Example:
         >>> with mkldnn_bn.enable():
         ...     loss = nn.Conv2d(3, 8, 3)(torch.randn(8, 3, 64, 64)).sum()
     """
-    return switch(True)
+    return switch(True, winograd=bool(winograd))
 
 
 def disable() -> AbstractContextManager[object]:
@@ -53,4 +69,4 @@ def disable() -> AbstractContextManager[object]:
         >>> _ = mkldnn_bn.enable()
         >>> _ = mkldnn_bn.disable()
     """
-    return switch(False)
+    return switch(False, winograd=True)

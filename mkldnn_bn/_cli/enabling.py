@@ -9,10 +9,10 @@ from collections import Counter
 
 import torch
 
-from .. import process
+from .. import _overrides, process
 from .._core import settings
 from .._native import arena, library
-from .._norm import aten
+from .._stages.aten import LEFT
 
 
 class _Tally(list[settings.Record]):
@@ -20,11 +20,17 @@ class _Tally(list[settings.Record]):
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.convolutions: Counter[bool] = Counter()  # by whether we ran them
 
     def append(self, record: settings.Record) -> None:
-        self.counts[f"{record.engine} {record.direction}"] += 1
+        if record.engine != LEFT:
+            self.counts[f"{record.engine} {record.direction}"] += 1
+        if record.direction == "forward" and record.is_convolution:
+            self.convolutions[record.engine != LEFT] += 1
 
     def report(self) -> None:
+        if counts := self.convolutions:
+            _say(f"ran {counts[True]} convolutions, and left {counts[False]} to torch")
         calls = ", ".join(f"{count} x {kind}" for kind, count in sorted(self.counts.items()))
         _say(f"ran {calls}" if calls else "ran nothing on our kernels")
 
@@ -33,12 +39,13 @@ def _say(text: str) -> None:
     print(f"mkldnn_bn [{os.getpid()}]: {text}", file=sys.stderr, flush=True)
 
 
-def start(verbose: bool) -> None:
-    process.enable()
-    if not verbose:
+def start(options: list[str]) -> None:
+    """Takes the options of `run`."""
+    process.enable(winograd="--no-winograd" not in options)
+    if "--verbose" not in options:
         return
     parts = ["the arena"] * (not arena.install())
-    parts += [f"the {library.isa()} norm kernels"] * aten.is_serving()
+    parts += [f"the {library.isa()} kernels"] * _overrides.is_serving()
     _say(f"enabled {' and '.join(parts) or 'nothing'} under torch {torch.__version__}")
     settings.record_everywhere(tally := _Tally())
     atexit.register(tally.report)

@@ -10,28 +10,33 @@ from types import ModuleType
 
 from .startup import sitecustomize
 
-USAGE = "python -m mkldnn_bn run [--verbose] (SCRIPT | -m MODULE) [ARGS ...]"
+USAGE = "python -m mkldnn_bn run [--verbose] [--no-winograd] (SCRIPT | -m MODULE) [ARGS ...]"
 SUMMARY = "start a program with enable() on"
+_OPTIONS = {
+    "--verbose": "say what was enabled, and what ran",
+    "--no-winograd": "compute no convolution through Winograd's transforms",
+}
 
 
 def _refuse(arguments: list[str], message: str) -> None:
     import argparse
 
     parser = argparse.ArgumentParser("python -m mkldnn_bn run", USAGE, SUMMARY)
-    parser.add_argument("--verbose", action="store_true", help="say what was enabled, and what ran")
+    for option, meaning in _OPTIONS.items():
+        parser.add_argument(option, action="store_true", help=meaning)
     parser.parse_args(arguments)  # which answers --help
     parser.error(message)
 
 
-def _watch_for_torch(verbose: bool) -> None:
+def _watch_for_torch(options: list[str]) -> None:
     """In this process, and in every Python that it starts."""
-    os.environ[sitecustomize.VARIABLE] = f"{'verbose' if verbose else 'quiet'}:{sys.prefix}"
+    os.environ[sitecustomize.VARIABLE] = f"{' '.join(options)}:{sys.prefix}"
     folders = [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     if "torch" in sys.modules:  # `main` was called by a program of the user's
         from . import enabling
 
-        return enabling.start(verbose)
+        return enabling.start(options)
     # The package has not been set up, so the program's own import must start afresh.
     for name in [name for name in sys.modules if name.partition(".")[0] == "mkldnn_bn"]:
         del sys.modules[name]
@@ -40,8 +45,8 @@ def _watch_for_torch(verbose: bool) -> None:
 
 
 def run(arguments: list[str]) -> None:
-    verbose = arguments[:1] == ["--verbose"]
-    arguments = arguments[verbose:]
+    count = next((i for i, each in enumerate(arguments) if each not in _OPTIONS), len(arguments))
+    options, arguments = arguments[:count], arguments[count:]
     as_module = arguments[:1] == ["-m"]
     target, *rest = arguments[as_module:] or [""]
     if not target or target.startswith("-"):
@@ -49,7 +54,7 @@ def run(arguments: list[str]) -> None:
     if not as_module and not os.access(target, os.R_OK):
         _refuse([], f"cannot open {target!r}")
 
-    _watch_for_torch(verbose)
+    _watch_for_torch(options)
     # Not `runpy.run_path`, which takes the program's `__main__` away again before its threads and
     # exit handlers have run.
     main = sys.modules["__main__"] = ModuleType("__main__")

@@ -1,20 +1,14 @@
 """Our kernels under torch's own `aten::native_batch_norm` and its backward, for `enable`.
 
-These run below autograd and every transform. A call that is unusual in any way goes to torch's
-kernel, so that it gets torch's result or torch's error.
+Each returns None for a call that is unusual in any way, which then goes to torch's kernel.
 """
 
 from __future__ import annotations
 
-import threading
-import warnings
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function, has_torch_function_variadic
 
 from .. import _compat
 from .._core import activations, checks, settings
@@ -22,48 +16,6 @@ from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import dense_geometry
 from .._native.plans import BACKWARD, FORWARD, Plan
-from . import aten_group
-
-_OPS = [f"native_{kind}_norm{end}" for kind in ("batch", "group") for end in ("", "_backward")]
-_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_originals: list[Any] = []
-_library: torch.library.Library | None = None
-_serving = False
-
-
-def is_serving() -> bool:
-    return _serving
-
-
-def serve(on: bool) -> None:
-    """The caller holds a lock."""
-    global _library, _serving
-    _serving = on and not _compat.LACKING and bool(_compat.without_handlers)
-    if _serving and _library is None:
-        _originals[:] = _originals or [
-            torch.library.get_kernel(f"aten::{op}", "CPU") for op in _OPS
-        ]
-        _library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            groups = (_or_torchs(aten_group.forward, 2), _or_torchs(aten_group.backward, 3))
-            for op, kernel in zip(_OPS, (_forward, _backward, *groups), strict=True):
-                _library.impl(op, kernel, "CPU")
-    elif not _serving and _library is not None and threading.active_count() == 1:
-        # torch's table of kernels is not safe to change while another thread reads it. So with
-        # other threads about, ours stay, and pass every call on.
-        _library = None
-    _compat.wait_without_gil(_library is not None)
-
-
-def _or_torchs(ours: Callable[..., Any], index: int) -> Callable[..., Any]:
-    @_compat.never_compiled
-    def kernel(*arguments: Any) -> Any:
-        with _compat.without_handlers():
-            result = ours(*arguments) if _serving else None
-            return _originals[index].call_boxed(_CPU, *arguments) if result is None else result
-
-    return kernel
 
 
 @lru_cache(maxsize=1024)
@@ -93,8 +45,7 @@ def _fits(plan: Plan, *vectors: Tensor | None) -> bool:
     )
 
 
-@_compat.never_compiled
-def _forward(
+def forward(
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -103,14 +54,11 @@ def _forward(
     training: bool,
     momentum: float,
     eps: float,
-) -> tuple[Tensor, ...]:
-    if has_torch_function_variadic(input, weight, bias, mean, var):
-        with _compat.without_handlers():
-            return _forward(input, weight, bias, mean, var, training, momentum, eps)
+) -> tuple[Tensor, ...] | None:
     first = weight if weight is not None else bias if bias is not None else mean
     dtype = input.dtype
     vectors = dtype if first is None else first.dtype
-    plan = _plan(input.shape, input.stride(), dtype, vectors, training, eps) if _serving else None
+    plan = _plan(input.shape, input.stride(), dtype, vectors, training, eps)
     result = None
     if plan is not None:
         operands, options = (
@@ -123,8 +71,7 @@ def _forward(
         if result is None and complete and _fits(plan, weight, bias, mean, var):
             result = _compat.profiled(FORWARD, plans.forward, plan, operands, options)
     if plan is None or result is None:
-        arguments = (input, weight, bias, mean, var, training, momentum, eps)
-        return _originals[0].call_boxed(_CPU, *arguments)  # type: ignore[no-any-return]
+        return None
 
     output, _, state = result
     if settings.current.records is not None:
@@ -162,8 +109,7 @@ def _resume(plan: Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> pla
     return state
 
 
-@_compat.never_compiled
-def _backward(
+def backward(
     grad_output: Tensor,
     input: Tensor,
     weight: Tensor | None,
@@ -174,25 +120,10 @@ def _backward(
     training: bool,
     eps: float,
     needs: list[bool],
-) -> Gradients:
-    arguments = (
-        grad_output,
-        input,
-        weight,
-        running_mean,
-        running_var,
-        mean,
-        invstd,
-        training,
-        eps,
-        needs,
-    )
-    if has_torch_function(arguments):
-        with _compat.without_handlers():
-            return _backward(*arguments)
+) -> Gradients | None:
     first, second = (mean, invstd) if training else (running_mean, running_var)
     plan = state = None
-    if _serving and first is not None and second is not None:
+    if first is not None and second is not None:
         plan = _plan(input.shape, input.stride(), input.dtype, first.dtype, training, eps)
     if plan is not None and first is not None and second is not None:
         hint = getattr(first.untyped_storage(), "mkldnn_bn_state", None)
@@ -205,7 +136,7 @@ def _backward(
         or state is None
         or (grad_output.shape, grad_output.dtype) != (input.shape, input.dtype)
     ):
-        return _originals[1].call_boxed(_CPU, *arguments)  # type: ignore[no-any-return]
+        return None
 
     saved, wanted = Saved(input), (*needs, False)
     gradients: Gradients | None = None

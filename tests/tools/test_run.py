@@ -138,3 +138,17 @@ def test_verbose_says_what_was_enabled_and_what_ran(tmp_path):
     first, last = run_script(tmp_path, code, "--verbose").stderr.splitlines()
     assert "enabled the arena and the" in first
     assert last.endswith("ran 3 x simd backward, 3 x simd forward")
+
+
+@pytest.mark.parametrize(("options", "engine"), [([], "winograd"), (["--no-winograd"], "direct")])
+def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engine):
+    code = """
+        import subprocess, torch
+        conv, x = torch.nn.Conv2d(32, 32, 3), torch.randn(4, 32, 24, 24)
+        conv(x), conv(x), conv.double()(x.double())
+        if len(sys.argv) < 2:
+            subprocess.run([sys.executable, FILE, "rank"], check=True)
+    """
+    report = run_script(tmp_path, code, *options, "--verbose").stderr
+    assert report.count("ran 2 convolutions, and left 1 to torch") == 2
+    assert report.count(f"ran 2 x {engine} forward") == 2

@@ -7,7 +7,7 @@ one. So it imports nothing that a program could want to set up or to shadow.
 import os
 import sys
 
-VARIABLE = "MKLDNN_BN_RUN"  # "quiet" or "verbose", a colon, and the interpreter's prefix
+VARIABLE = "MKLDNN_BN_RUN"  # the options of `run`, a colon, and the interpreter's prefix
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -18,8 +18,8 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 class Watcher:
     """A finder that lets the others find torch, and waits until its import has finished."""
 
-    def __init__(self, verbose: bool) -> None:
-        self._verbose = verbose
+    def __init__(self, options: "list[str]") -> None:
+        self._options = options
         self._importing = 0  # mkldnn_bn imports torch, and must have finished too
 
     def find_spec(self, name: str, path: "Any" = None, target: object = None) -> "Any":
@@ -40,7 +40,7 @@ class Watcher:
             try:
                 loader.exec_module(module)
                 if self._importing == 1 and self in sys.meta_path:
-                    __import__("mkldnn_bn._cli.enabling", fromlist=["start"]).start(self._verbose)
+                    __import__("mkldnn_bn._cli.enabling", fromlist=["start"]).start(self._options)
                     sys.meta_path.remove(self)
             finally:
                 self._importing -= 1
@@ -49,9 +49,9 @@ class Watcher:
 
 
 def watch() -> None:
-    level, _, prefix = os.environ.get(VARIABLE, "").partition(":")
+    options, _, prefix = os.environ.get(VARIABLE, "").partition(":")
     if prefix == sys.prefix:  # another environment may have another torch
-        sys.meta_path.insert(0, Watcher(level == "verbose"))
+        sys.meta_path.insert(0, Watcher(options.split()))
 
 
 if __name__ == "sitecustomize":

@@ -1,0 +1,58 @@
+"""Our back ends under torch's own `aten::convolution` and its backward, for `enable`.
+
+Each returns None for a call that is unusual in any way, or on which torch is as fast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import settings
+from .._core.call import Gradients
+from . import function, planning
+from .interface import Plan
+
+LEFT = "torch"  # in a record, the engine of a convolution that we passed on
+
+
+def _plan(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Plan | None:
+    if input.dtype is not torch.float32:
+        return None
+    plan = planning.plan_convolution(input, weight, bias, geometry)
+    return plan if type(plan) is Plan and plan.gains_alone else None
+
+
+def _record(direction: str, plan: Plan | None, input: Tensor) -> None:
+    if (records := settings.current.records) is not None:
+        place = (plan.name, plan.op.input.layout) if plan else (LEFT, "dense")
+        records.append(
+            settings.Record(direction, *place, tuple(input.shape), None, False, None, "convolution")
+        )
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
+    plan = _plan(input, weight, bias, *geometry)
+    _record("forward", plan, input)
+    return None if plan is None else function.forward(plan, input, weight, bias)[0]
+
+
+def backward(
+    grad_output: Tensor, input: Tensor, weight: Tensor, bias_shape: Sequence[int] | None, *rest: Any
+) -> Gradients | None:
+    *geometry, needs = rest
+    plan = _plan(input, weight, None, *geometry)
+    if plan is not None:
+        output = plan.op.output
+        fits = grad_output.shape == output.shape and grad_output.dtype is torch.float32
+        plan = plan if fits and grad_output.is_cpu and any(needs) else None
+    _record("backward", plan, input)
+    if plan is None:
+        return None
+    saved = (input, weight, None, None, None)
+    wanted = (needs[0], False, False, False, *needs[1:], False)
+    gradients = function.backward(plan, saved, (grad_output, None), None, wanted)
+    return gradients[0], gradients[4], gradients[5]

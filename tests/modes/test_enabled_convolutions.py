@@ -1,0 +1,211 @@
+"""`enable()` puts our back ends under torch's own convolution, and changes nothing else."""
+
+import copy
+import random
+
+import pytest
+import torch
+from chains import LAYOUTS, penalty, step
+from geometries import random_convolution
+from helpers import assert_close, to_layout
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.parametrizations import weight_norm
+
+import mkldnn_bn
+from mkldnn_bn._core.settings import recording
+from mkldnn_bn._stages import planning
+from mkldnn_bn._stages.interface import Gain
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+SHAPE = (4, 32, 24, 24)
+BOTH = [("winograd", "forward"), ("winograd", "backward")]
+
+
+def convolutions(records):
+    return [(record.engine, record.direction) for record in records if record.is_convolution]
+
+
+def enabled_step(model, x, call=None, **options):
+    with mkldnn_bn.enable(**options), recording() as records:
+        return step(model, x, call), convolutions(records)
+
+
+def assert_like_float64(actual, model, x, call=lambda model, x: model(x)):
+    wide = copy.deepcopy(model).double()
+    for name, expected in step(wide, x.double(), lambda x: call(wide, x)).items():
+        assert_close(actual[name], expected, "simd", name)
+
+
+def conv():
+    return nn.Conv2d(32, 32, 3, padding=1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_geometry_has_float64s_values_and_stocks_strides(seed, any_size, monkeypatch):
+    monkeypatch.setattr(planning, "least_gain", Gain.ALONE)
+    draw = random.Random(seed)
+    for _ in range(25):
+        model, shape = random_convolution(draw)
+        x = to_layout(torch.randn(shape), draw.choice(LAYOUTS))
+        if x.dim() > 3:
+            model.weight.data = to_layout(model.weight.data, draw.choice(LAYOUTS))
+        actual, ran = enabled_step(model, x)
+        assert [(engine != "torch", direction) for engine, direction in ran] == [
+            (True, "forward"),
+            (True, "backward"),
+        ], model
+        assert_like_float64(actual, model, x)
+        for name, theirs in step(model, x).items():
+            strides = zip(theirs.shape, actual[name].stride(), theirs.stride(), strict=True)
+            assert all(length == 1 or a == b for length, a, b in strides), (name, model)
+
+
+class Functional(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight - self.weight.mean(), self.bias, padding=1)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def hooked():
+    module = conv()
+    module.register_forward_hook(lambda module, args, output: output * 2)
+    return module
+
+
+def compiled(backend):
+    def call(model, x):
+        torch.compiler.reset()
+        return torch.compile(model, backend=backend, fullgraph=True)(x)
+
+    return call
+
+
+def called(model, x):
+    return model(x)
+
+
+USES = {
+    "subclass": (lambda: Functional(32, 32, 3), called),
+    "hook": (hooked, called),
+    "parametrisation": (lambda: weight_norm(conv()), called),
+    "tensor subclass": (conv, lambda model, x: model(x.as_subclass(Tagged))),
+    "script": (conv, lambda model, x: torch.jit.script(model)(x)),
+    "aot_eager": (conv, compiled("aot_eager")),
+    "inductor": (conv, compiled("inductor")),
+    "unbatched": (conv, lambda model, x: model(x[0])),
+    "vmap": (conv, lambda model, x: torch.vmap(model)(x)),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_it_reaches_every_use_of_the_op(use):
+    make, call = USES[use]
+    model, x = make(), torch.randn(SHAPE)
+    actual, ran = enabled_step(model, x, lambda x: call(model, x))
+    assert ran == BOTH
+    assert_like_float64(actual, model, x, called if use in ("aot_eager", "inductor") else call)
+
+
+def test_tensor_subclass_keeps_its_class():
+    with mkldnn_bn.enable():
+        assert type(conv()(torch.randn(SHAPE).as_subclass(Tagged))) is Tagged
+
+
+def per_sample_gradients(model, x):
+    def loss(parameters, sample):
+        return torch.func.functional_call(model, parameters, sample).sin().sum()
+
+    parameters = dict(model.named_parameters())
+    return torch.vmap(torch.func.grad(loss), (None, 0))(parameters, x)["weight"]
+
+
+def tangent(model, x):
+    return torch.func.jvp(lambda x: model(x).sin(), (x,), (x.cos(),))[1]
+
+
+@pytest.mark.parametrize("call", [penalty, per_sample_gradients, tangent])
+def test_higher_derivatives_and_transforms(call):
+    model, x = conv(), torch.randn(SHAPE)
+    actual, ran = enabled_step(model, x, lambda x: call(model, x))
+    assert set(BOTH) <= set(ran)
+    assert_like_float64(actual, model, x, call)
+
+
+@pytest.mark.parametrize("kind", ["autocast", "float64", "mkldnn off", "tiny", "empty"])
+def test_other_calls_get_torchs_own_bits(kind):
+    model, x = conv(), torch.randn(SHAPE)
+    if kind == "float64":
+        model, x = model.double(), x.double()
+    x = {"tiny": x[:1, :, :2, :2], "empty": x[:0]}.get(kind, x)
+    call = torch.autocast("cpu", enabled=kind == "autocast")(model)
+    with torch.backends.mkldnn.flags(enabled=kind != "mkldnn off", allow_tf32=None):
+        (actual, ran), expected = enabled_step(model, x, call), step(model, x, call)
+    assert ran == [("torch", "forward"), ("torch", "backward")]
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"input": torch.zeros(4, 31, 24, 24)},
+        {"input": torch.zeros(4, 32, 2, 24), "padding": 0},
+        {"weight": torch.zeros(32, 32, 3, 3, dtype=torch.float64)},
+        {"bias": torch.zeros(31)},
+        {"bias": torch.zeros(32, 1)},
+        {"stride": 0},
+        {"stride": (1, 1, 1)},
+        {"padding": -1},
+        {"dilation": 0},
+        {"groups": 3},
+        {"groups": 0},
+    ],
+)
+def test_bad_call_raises_what_it_raises_in_stock(change):
+    arguments = {"input": torch.zeros(SHAPE), "weight": torch.zeros(32, 32, 3, 3), **change}
+    with pytest.raises(RuntimeError) as expected:
+        F.conv2d(**arguments)
+    with mkldnn_bn.enable(), pytest.raises(RuntimeError) as actual:
+        F.conv2d(**arguments)
+    assert str(actual.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("wanted", ["input", "weight", "bias"])
+def test_only_the_gradient_that_is_asked_for(wanted):
+    model, x = conv(), torch.randn(SHAPE, requires_grad=True)
+    leaf = {"input": x, **dict(model.named_parameters())}[wanted]
+    with mkldnn_bn.enable(), recording() as records:
+        (actual,) = torch.autograd.grad(model(x).sin().sum(), leaf)
+    assert convolutions(records) == BOTH
+    assert_close(actual, torch.autograd.grad(model(x).sin().sum(), leaf)[0], "stock")
+
+
+def test_transforms_can_be_turned_off_for_the_process():
+    stock, x = nn.Sequential(conv(), nn.BatchNorm2d(32)), torch.randn(SHAPE)
+    for model in (stock, mkldnn_bn.convert(copy.deepcopy(stock))):
+        with mkldnn_bn.enable():
+            engines = {engine for engine, _ in enabled_step(model, x, winograd=False)[1]}
+            with recording() as records:
+                step(model, x)
+        assert engines == {"direct"}
+        assert convolutions(records) == BOTH
+
+
+@pytest.mark.parametrize("use", ["subclass", "hook", "parametrisation", "script"])
+@pytest.mark.parametrize("fuse", [True, False])
+def test_one_models_refusal_of_transforms_holds_in_backward_too(use, fuse):
+    make, call = USES[use]
+    refusing = mkldnn_bn.convert(nn.Sequential(make()), fuse=fuse, winograd=False)
+    x = torch.randn(SHAPE)
+    for model in (refusing, copy.deepcopy(refusing)):
+        _, ran = enabled_step(model, x, lambda x, model=model: call(model, x))
+        assert ran == [("direct", "forward"), ("direct", "backward")]
+    assert enabled_step(conv(), x)[1] == BOTH
+    assert enabled_step(mkldnn_bn.revert(refusing)[0], x)[1] == BOTH or use != "hook"
+
+
+def test_enable_shows_a_notebook_what_it_did():
+    assert repr(mkldnn_bn.enable()) == "<mkldnn_bn is enabled>"
