@@ -1,4 +1,4 @@
-"""PyTorch's own OpInfo and ModuleInfo samples for batch norm.
+"""PyTorch's own OpInfo and ModuleInfo samples for the norms and the convolutions.
 
 They run in a process of their own, because importing `torch.testing._internal` changes torch's
 global flags.
@@ -68,7 +68,7 @@ def results_of(function, args, kwargs):
     outputs = function(*args, **kwargs)
     output = outputs[0] if isinstance(outputs, tuple) else outputs
     leaves = [t for t in tensors if t.requires_grad]
-    weights = torch.arange(output.numel()).view(output.shape).sin().to(output.dtype)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
     gradients = torch.autograd.grad(output, leaves, weights, allow_unused=True) if leaves else ()
     return outputs, gradients, tensors
 
@@ -101,6 +101,40 @@ def check_samples_under_enable():
 def test_samples_pass_under_enable():
     code = "from test_torch_samples import *; print(sum(check_samples_under_enable()))"
     assert int(run_python(code, cwd=Path(__file__).parent).stdout) >= 70
+
+
+def enlarged(sample):
+    """A sample with 16 times the channels, and at least 4 images of thrice the side."""
+    weight, bias = (*sample.args, None)[:2]
+    x = sample.input if sample.input.dim() == weight.dim() else sample.input[None]
+    shape = (max(len(x), 4) if len(x) else 0, 16 * x.shape[1], *(3 * n for n in x.shape[2:]))
+    weight = torch.randn(16 * weight.shape[0], 16 * weight.shape[1], *weight.shape[2:])
+    bias = None if bias is None else torch.randn(16 * len(bias))
+    return [t if t is None else t.requires_grad_() for t in (torch.randn(shape), weight, bias)]
+
+
+def check_convolution_samples():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    torch.manual_seed(0)
+    for info in (op for op in op_db if op.full_name.startswith("nn.functional.conv")):
+        for sample in info.sample_inputs("cpu", torch.float32):
+            tensors = enlarged(sample)
+            wide = [t if t is None else t.detach().double().requires_grad_() for t in tensors]
+            expected = results_of(info.op, wide, sample.kwargs)
+            with mkldnn_bn.enable(), recording() as records:
+                actual = results_of(info.op, tensors, sample.kwargs)
+            ran = any(record.engine != "torch" for record in records)
+            for pair in zip((actual[0], *actual[1]), (expected[0], *expected[1]), strict=True):
+                if ran:
+                    assert_close(*pair, "simd", f"{info.name} {sample.kwargs}")
+            assert actual[0].stride() == info.op(*tensors, **sample.kwargs).stride()
+            yield ran
+
+
+def test_convolution_samples_pass_under_enable():
+    code = "from test_torch_samples import *; print(sum(check_convolution_samples()))"
+    assert int(run_python(code, cwd=Path(__file__).parent).stdout) >= 60
 
 
 def test_samples_pass_with_gradients():
