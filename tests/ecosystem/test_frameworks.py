@@ -1,11 +1,21 @@
 """A few real steps with each framework, beside stock."""
 
 import copy
+import re
 
 import pytest
 import torch
 from accelerate import Accelerator
-from helpers import ROOT, assert_close, assert_same_step, both, randomised, step_results, torchrun
+from helpers import (
+    ROOT,
+    assert_close,
+    assert_same_step,
+    both,
+    randomised,
+    run_python,
+    step_results,
+    torchrun,
+)
 from models import small_net
 from monai.data import MetaTensor
 from monai.networks.nets import DynUNet, SegResNet, UNet
@@ -55,6 +65,25 @@ def test_monai_unet_runs_our_kernels_on_meta_tensors(norm, converted):
     assert type(output) is MetaTensor
     assert torch.equal(output.affine, affine)
     assert_close(state, train(stock, batches)[0], "model")
+
+
+@pytest.mark.parametrize("framework", ["monai", "ultralytics"])
+def test_unchanged_script_runs_our_kernels_and_has_stocks_losses(framework, tmp_path):
+    script, runs = ROOT / f"tests/ecosystem/{framework}_script.py", []
+    for name, start in (("stock", []), ("ours", ["-m", "mkldnn_bn", "run", "--verbose"])):
+        (tmp_path / name).mkdir()
+        runs.append(run_python(None, *start, script, cwd=tmp_path / name))
+    theirs, ours = (
+        torch.tensor(list(map(float, re.findall(r"loss (\S+)", run.stdout)))) for run in runs
+    )
+    assert len(theirs) == 3
+    assert_close(ours, theirs, "fine_tuning")
+    ran, left = map(
+        int, re.search(r"ran (\d+) convolutions, and left (\d+)", runs[1].stderr).groups()
+    )
+    assert 3 * ran > left  # which are on images of a few positions
+    for kernels in ("winograd forward", "winograd backward", "simd backward"):
+        assert kernels in runs[1].stderr
 
 
 MONAI = {
