@@ -10,8 +10,8 @@ from .._native import library, stages
 from .convolution import Convolution
 from .interface import Gain, Offer
 
-# Winograd's algorithm must promise this much over the direct one, to be worth its rounding.
-HANDICAP = 1.1
+# How many times Winograd's estimated cost counts beside the direct one. Tests change it.
+HANDICAP = 1.0
 # Each thread keeps a block's values for every tap, and for every phase of the stride.
 _MAX_TAPS = 1024
 _MAX_PHASES = 64

@@ -131,7 +131,10 @@ def offer(op: Pooling) -> Offer | str:
         maximum=op.maximum,
         counts_padding=op.counts_padding,
     )
-    return Offer("pooling", kernels, Gain.WITH_NORM if _gains(op) else Gain.NONE)
+    # In NCHW, torch finds maxima one value at a time.
+    alone = op.maximum and all(op.planar) and op.input.shape[1] >= 16
+    gain = Gain.NONE if not _gains(op) else Gain.ALONE if alone else Gain.WITH_NORM
+    return Offer("pooling", kernels, gain)
 
 
 def _gains(op: Pooling) -> bool:

@@ -44,6 +44,7 @@ struct Product {
   // Unless it is 0, the floats to the next product's scalars, and all are fetched ahead of their
   // use.
   Index next_scalars;
+  Index next_vectors;  // the same for its vectors, which are always fetched
 };
 
 // The lines that a transform reads or writes. Vector k of line (s, i) lies at

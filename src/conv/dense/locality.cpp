@@ -275,6 +275,7 @@ void Locality::sum(Index index, Index first, Index strips, Lookahead& ahead) con
                        lanes,
                        false,
                        kTermsPerSum,
+                       0,
                        0},
                       ahead);
     begin = end;

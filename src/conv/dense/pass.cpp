@@ -11,7 +11,9 @@ namespace {
 constexpr Index kItems = 768;  // six for each of 128 threads
 // Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
 // the block then does not fit the second. That takes fewer where a tile has many points.
-constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 32;
+constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 48;
+// The widest layers take fewer still, or many threads' blocks would need too much memory.
+constexpr Index kMaxBlockBytes = Index{2400} << 10, kFewestTiles = 24;
 // One plane of a ring that is transformed, which passes through the first-level cache.
 constexpr Index kRingPositions = 1024;
 // The multiplications of vectors that pay for working out a patch and starting on it.
@@ -116,7 +118,11 @@ Index Pass::choose_block_tiles(bool planar) const {
   const Index channels =
       views * source_strips * lanes + phases * std::min(target_strips * lanes, kPanelChannels);
   const Index fitting = kBlockBytes / (4 * count * channels);
-  if (transforms()) return std::clamp(fitting, kMinTransformedBlockTiles, kMaxBlockTiles);
+  if (transforms()) {
+    const Index least = std::clamp(kMaxBlockBytes / (4 * count * channels), kFewestTiles,
+                                   kMinTransformedBlockTiles);
+    return std::clamp(fitting, least, kMaxBlockTiles);
+  }
   // In NCHW, a long patch reads each channel in long runs.
   if (planar && views == 1) return kMaxBlockTiles;
   return std::max(std::min(fitting, kMinBlockTiles), kMinBlockTiles / std::min(views, Index{4}));
@@ -191,7 +197,7 @@ Grouping Pass::grouping(bool per_sample) const {
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
   const Index block = transforms() ? kMinTransformedBlockTiles : kMinBlockTiles;
   const Index items = target_lines * (shape.channel_groups > 1 ? 1 : source_strips);
-  const Index needed = std::min(ceil_div(kChunkItems, items), 3 * tiles / block);
+  const Index needed = std::min(ceil_div(kChunkItems, items), 4 * tiles / block);
   const Index chunks =
       std::clamp(std::max(tiles / (kBlocksPerChunk * block_tiles), needed), Index{1},
                  std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));

@@ -40,6 +40,7 @@ struct Block {
 #pragma GCC unroll 4
       for (Index strip = 0; strip < Strips; ++strip) {
         sums[row][strip] = multiply_add(scalar, factors[strip], sums[row][strip]);
+        keep_in_register(sums[row][strip]);
       }
     }
   }
@@ -70,9 +71,8 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
       __builtin_prefetch(place, 1);
     });
     // The first blocks each fetch one strip of the vectors that follow these.
-    const Index fetched = first / Rows;
-    const Index to_next =
-        fetched < Strips ? 4 * (fetched * next_strip + p.terms.count * kLanes) : 0;
+    const Index fetched = first / kRows[Strips];
+    const Index to_next = fetched < Strips ? 4 * (fetched * next_strip + p.next_vectors) : 0;
     const Index next_row =
         first + Rows < p.rows.count ? p.rows.data[first + Rows] : p.next_scalars + p.rows.data[0];
     const Index to_next_rows = 4 * (next_row - p.rows.data[first]);
@@ -118,28 +118,29 @@ MKLDNN_BN_INLINE MicroKernel micro_kernel_for(Index rows, Index strips,
   return kKernels[(strips - 1) * kMaxRows + rows - 1];
 }
 
-// The fewest blocks for a product's rows, all about as long: some of `size`, and then the rest of
-// one less.
-struct RowBlocks {
-  Index size;
-  Index middle;
-};
-
+// Runs all the rows in the largest blocks. A short last one could not hide the latency of its sums,
+// so it shares the rows of the one before.
 template <Index Most>
-MKLDNN_BN_INLINE RowBlocks row_blocks(Index rows) {
-  const Index blocks = ceil_div(rows, Most);
-  Index size = Most;
-  while ((size - 1) * blocks >= rows) --size;
-  return {size, (rows - (size - 1) * blocks) * size};
+MKLDNN_BN_INLINE void run_rows(const Product& p, Lookahead& ahead) {
+  const auto run = [&](Index size, Index first, Index end) {
+    constexpr auto sizes = std::make_index_sequence<kMaxRows * kMaxStrips>{};
+    if (first < end) micro_kernel_for(size, p.strips, sizes)(p, first, end, ahead);
+  };
+  const Index rows = p.rows.count, rest = rows % Most;
+  const Index shared = rest > 0 && 2 * rest <= Most && rows > Most ? Most + rest : 0;
+  const Index whole = rows - (shared > 0 ? shared : rest), last = shared > 0 ? shared / 2 : rest;
+  run(Most, 0, whole);
+  run(rows - last - whole, whole, rows - last);
+  run(last, rows - last, rows);
 }
 
 void multiply(const Product& whole, Lookahead& ahead) {
-  constexpr auto sizes = std::make_index_sequence<kMaxRows * kMaxStrips>{};
-  if (whole.rows.count == 0) return;
   Product p = whole;
   Index term = 0;
   do {  // with no terms, the result is zero
     p.terms = {whole.terms.data + term, lesser(whole.terms_per_sum, whole.terms.count - term)};
+    const bool is_last = term + p.terms.count == whole.terms.count;
+    p.next_vectors = is_last ? whole.next_vectors - term * kLanes : p.terms.count * kLanes;
     Index next_scalars = 0;
     if (const Index end = term + p.terms.count; whole.next_scalars != 0 && end > 0) {
       next_scalars = (end < whole.terms.count ? whole.terms.data[end]
@@ -151,12 +152,8 @@ void multiply(const Product& whole, Lookahead& ahead) {
       p.next_scalars = strip == 0 ? next_scalars : 0;  // the later strips find them in the cache
       p.vectors.data = whole.vectors.data + strip * p.vectors.strip + term * kLanes;
       p.result.data = whole.result.data + strip * p.result.strip;
-      const Index most = kRows[p.strips], rows = p.rows.count;
-      const auto [size, middle] = most == 8   ? row_blocks<8>(rows)
-                                  : most == 6 ? row_blocks<6>(rows)
-                                              : row_blocks<4>(rows);
-      micro_kernel_for(size, p.strips, sizes)(p, 0, middle, ahead);
-      if (middle < rows) micro_kernel_for(size - 1, p.strips, sizes)(p, middle, rows, ahead);
+      const Index most = kRows[p.strips];
+      most == 8 ? run_rows<8>(p, ahead) : most == 6 ? run_rows<6>(p, ahead) : run_rows<4>(p, ahead);
     }
     term += p.terms.count;
     p.add = true;

@@ -11,7 +11,7 @@ constexpr Index kLineFloats = fused::kLine / sizeof(float);
 
 // A stride of an odd number of cache lines, which keeps neighbouring arrays in different sets.
 static constexpr Index padded(Index floats) {
-  return round_up(floats, 2 * kLineFloats) + kLineFloats;
+  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
 }
 
 // Hands out one array after another. Without memory, it only adds up their sizes.

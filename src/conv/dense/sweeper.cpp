@@ -37,7 +37,7 @@ Sweeper::Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch)
       tensors_(pass_, call.io, scratch),
       weights_(pass_, kernels_, most_channels_, scratch),
       source_(pass_, kernels_, sources_, scratch),
-      target_(pass_, kernels_, scratch),
+      target_(pass_, kernels_, std::min(kPanelChannels / pass_.lanes, sweep.slice), scratch),
       weight_points_(scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
       gradient_points_(scratch.take(sweep.makes.gradient ? sweep.slice * strip_ : 0)),
       tile_offsets_(scratch.take<Offset>(pass_.patches_per_block * pass_.largest.tile_count())),
@@ -231,7 +231,7 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
       std::swap(p.rows, p.terms);
       std::swap(p.vectors, p.result);
       p.add = panel.adds_gradient;
-      p.next_scalars = 0;
+      p.next_scalars = p.next_vectors = 0;
       kernels_.multiply(p, ahead_);
     }
     if (sweep_.makes.target && skips_padding_) {
@@ -265,7 +265,9 @@ Product Sweeper::product(const Panel& panel, const Part& part, const Run& run,
       part.lanes.end,
       !run.is_first,
       pass_.transforms() ? kTransformedTermsPerSum : kTermsPerSum,
-      source_.is_large ? source_.at(1) - source_.at(0) : 0};
+      source_.is_large ? source_.at(1) - source_.at(0) : 0,
+      pass_.links.runs.size() > 1 ? run.links.size() * count * lanes
+                                  : panel.strips.size() * strip_};
 }
 
 void Sweeper::multiply(const Panel& panel) {

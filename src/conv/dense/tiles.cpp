@@ -72,12 +72,12 @@ void SourceTiles::fill_offsets(Offset* to, const Patch& patch, Index index) cons
   }
 }
 
-TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Scratch& scratch)
+TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch)
     : has_own_ring(pass.transforms() || pass.axes[1].phases * pass.axes[2].phases > 1),
       pass_(pass),
       kernels_(kernels),
       strip_(padded(pass.patches_per_block * pass.largest.tile_count() * pass.lanes)),
-      phase_(padded(std::min(kPanelChannels / pass.lanes, pass.target_strips) * strip_)),
+      phase_(padded(strips * strip_)),
       point_(padded(pass.phases * phase_)),
       pitch_(pass.largest.target[2].length() * pass.lanes),
       points_(scratch.take(pass.links.points * point_)),

@@ -43,7 +43,7 @@ class SourceTiles {
 // One panel of the target, as [point][phase][strip][tile].
 class TargetTiles {
  public:
-  TargetTiles(const Pass& pass, const Kernels& kernels, Scratch& scratch);
+  TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch);
 
   // Where one plane of one strip of a patch lies. `first` is the block's tiles before the patch.
   struct Place {
