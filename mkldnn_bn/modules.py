@@ -25,7 +25,7 @@ else:  # TorchScript reads the annotations, and knows only tensors
 class FusionSettings(NamedTuple):
     """What `convert` leaves on a layer that its callers may fuse."""
 
-    activation: str | None  # the one that `convert` expects to follow. It steers nothing.
+    activation: str | None  # unused, but pickles give the fields by position
     save_memory: bool = False
     disabled: tuple[str, ...] = ()  # "winograd" in a pickle that predates `winograd.Refusal`
 
@@ -38,10 +38,6 @@ class Fusion(NamedTuple):
     convolved: bool = False
     save_memory: bool = False
     rearranged: bool = False
-
-    @property
-    def disabled(self) -> tuple[str, ...]:
-        return ()
 
 
 class Norm:
@@ -179,12 +175,8 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
 
     @property
     def activation(self) -> Any:
-        """The name of the fused activation, or None.
-
-        One that `convert` fused applies where the model called it before, not when the layer is
-        called on its own.
-        """
-        return self._activation or (self._fusion.activation if self._fusion else None)
+        """The name of the activation that the layer applies itself, or None."""
+        return self._activation
 
     @property
     def ghost_batch_size(self) -> int | None:
@@ -215,7 +207,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
         if self.activation is not None:
-            parts.append(f"{'activation' if self._activation else 'fused'}={self.activation!r}")
+            parts.append(f"activation={self.activation!r}")
         if self._activation and (name := activations.KINDS[self._activation].parameter):
             parts.append(f"{name}={self._parameter}")
         if self.skip_nonfinite:

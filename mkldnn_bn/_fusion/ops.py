@@ -30,7 +30,6 @@ class OpInfo(NamedTuple):
     activation: Activation = activations.NONE
     slope: Tensor | None = None
     in_place: bool = False
-    may_drop: bool = False  # in training
     ranks: tuple[int, ...] = ()  # of the inputs that it takes, if not all
     module: nn.Module | None = None
 
@@ -71,7 +70,7 @@ def _attributes(module: nn.Module, name: str) -> dict[str, Any]:
 def _drop(rate: Any, training: Any, ranks: tuple[int, ...] = ()) -> OpInfo | None:
     if not isinstance(rate, (int, float)) or not 0 <= rate <= 1:
         return None
-    return OpInfo(DROP if rate and training else PASS, may_drop=rate > 0, ranks=ranks)
+    return OpInfo(DROP if rate and training else PASS, ranks=ranks)
 
 
 _SIBLINGS = {

@@ -47,8 +47,8 @@ def convert(
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
-        >>> mkldnn_bn.convert(model)[1].activation
-        'relu'
+        >>> isinstance(mkldnn_bn.convert(model)[1], mkldnn_bn.BatchNorm2d)
+        True
     """
     if save_memory and not fuse:
         raise ValueError("save_memory needs fuse=True, which finds what reads each output.")

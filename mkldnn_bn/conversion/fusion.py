@@ -14,7 +14,6 @@ from .._fusion import derived, ops, stock_norms
 from .._fusion.rewrite import classes
 from .._stages import winograd
 from ..modules import Fusable, FusionSettings
-from .forecast import forecast
 
 # A derived class keeps its base alive, and so the id in its key valid.
 _classes: WeakValueDictionary[Any, type[nn.Module]] = WeakValueDictionary()
@@ -78,7 +77,6 @@ def fuse(model: nn.Module, settings: FusionSettings) -> None:
         for module, obstacle in obstacles(model).items():
             if obstacle is None:
                 _install(module)
-        activations = forecast(model)
     except Exception as error:  # the analysis meets arbitrary code, and is only a gain in speed
         warnings.warn(
             f"mkldnn_bn could not follow this model's code, and fuses none of it: {error!r}",
@@ -88,7 +86,7 @@ def fuse(model: nn.Module, settings: FusionSettings) -> None:
         return
     for module in model.modules():
         if isinstance(module, Fusable):
-            module._fusion = settings._replace(activation=activations.get(module))
+            module._fusion = settings
         elif is_fusable(module) and module is not model:
             vars(module)[stock_norms.SETTINGS] = tuple(settings[1:])
 

@@ -45,7 +45,9 @@ def test_pickled_layers_keep_their_settings():
     stored = torch.load(DATA / "models_0_2.pt", weights_only=False)
     for kind, entry in stored.items():
         layers = [m for m in entry["model"].modules() if isinstance(m, torch.nn.BatchNorm2d)]
-        assert [layer.activation for layer in layers] == entry["named"], kind
+        # That release also named the activations that `convert` had fused.
+        built = entry["named"] if kind == "built" else [None] * len(layers)
+        assert [layer.activation for layer in layers] == built, kind
         with torch.profiler.profile() as profile:
             entry["model"](entry["input"]).sum().backward()
         rebuilt = [event.name for event in profile.events()].count("mkldnn_bn::rebuild")

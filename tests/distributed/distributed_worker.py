@@ -119,7 +119,7 @@ def data_parallel():
     stock = randomised(small_net())
     for_gpus = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
     ours = mkldnn_bn.convert(for_gpus, sync=True)
-    assert (ours[1].activation, ours[3].bn2.activation) == ("silu", "relu")
+    assert fused_activations(ours, torch.randn(2, 3, 5, 5).double())[:3] == ["silu", "relu", "relu"]
     parallel = DistributedDataParallel(ours)
     for model in (parallel, torch.compile(parallel, backend="aot_eager")):
         x = check_step(model, ours, stock)

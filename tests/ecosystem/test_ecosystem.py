@@ -15,6 +15,7 @@ from helpers import (
     both,
     check_stored_models,
     error,
+    fused_activations,
     randomised,
     run_python,
     step_results,
@@ -111,7 +112,7 @@ def test_model_computes_the_same(name):
 def test_timm_layer_keeps_its_activation_and_drop(options, expected, sync):
     ours, stock = both(nn.Sequential(BatchNormAct2d(3, **options), nn.LeakyReLU()), sync=sync)
     x = torch.randn(4, 3, 5, 5).double()
-    assert ours[0].activation == expected
+    assert fused_activations(ours, x) == [expected]
     assert_same_step(copy.deepcopy(ours), copy.deepcopy(stock), x)
     for graph in (torch.jit.script(ours.eval()), torch.fx.symbolic_trace(ours)):
         assert_close(graph(x), stock.eval()(x), "model")
@@ -256,7 +257,7 @@ def test_timms_synchronised_layer_is_converted():
     ours = copy.deepcopy(mkldnn_bn.convert(copy.deepcopy(stock), sync=True))
     assert isinstance(ours[0], mkldnn_bn.SyncBatchNorm)
     assert not isinstance(ours[0], nn.SyncBatchNorm)  # which DistributedDataParallel refuses on CPU
-    assert ours[0].activation == "relu"
+    assert fused_activations(ours, torch.randn(4, 3, 5, 5).double()) == ["relu"]
     assert_same_step(ours, stock, torch.randn(4, 3, 5, 5).double())
     assert type(mkldnn_bn.revert(ours)[0]) is timm.layers.SyncBatchNormAct
 
@@ -275,7 +276,7 @@ def wrappers():
 @pytest.mark.parametrize(("cls", "name"), list(wrappers()))
 def test_wrapper_counts_as_its_activation(cls, name):
     ours, stock = both(nn.Sequential(nn.BatchNorm2d(3), timm.layers.DropPath(0.0), cls()))
-    assert ours[0].activation == name
+    assert fused_activations(ours, torch.randn(4, 3, 5, 5).double()) == [name]
     assert_same_step(ours, stock, torch.randn(4, 3, 5, 5).double())
 
 

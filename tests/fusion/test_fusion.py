@@ -8,7 +8,15 @@ from functools import wraps
 
 import pytest
 import torch
-from helpers import assert_close, assert_same_step, both, images, load_module, randomised
+from helpers import (
+    assert_close,
+    assert_same_step,
+    both,
+    fused_activations,
+    images,
+    load_module,
+    randomised,
+)
 from models import Block, small_net
 from torch import nn
 from torch.nn import functional as F
@@ -451,7 +459,6 @@ def test_input_modified_before_the_activation_is_not_fused():
     ours, stock = both(Model())
     with torch.no_grad():
         assert_close(ours(x := images()), stock(x), "model")
-    assert ours.bn.activation is None
 
 
 def test_sequential_fuses_through_identity_and_nesting():
@@ -459,11 +466,7 @@ def test_sequential_fuses_through_identity_and_nesting():
     layers = [nn.BatchNorm2d(3), nn.Identity(), nn.ReLU6(), inner, nn.LeakyReLU(0.2)]
     ours, stock = both(nn.Sequential(*layers, nn.BatchNorm2d(3), nn.Tanh()))
     assert fusions(ours, images()) == ("relu6", "leaky_relu")
-    assert [m.activation for m in ours.modules() if hasattr(m, "activation")] == [
-        "relu6",
-        "leaky_relu",
-        None,
-    ]
+    assert [m.activation for m in ours.modules() if hasattr(m, "activation")] == [None] * 3
     assert_same_step(ours, stock, images())
 
 
@@ -642,7 +645,7 @@ def test_revert_refuses_what_was_parametrised_after_conversion(part, name):
     parametrize.register_parametrization(model.get_submodule(part), name, nn.Tanh())
     with pytest.raises(ValueError, match="Remove its parametrisations"):
         mkldnn_bn.revert(model)
-    assert model.bn2.activation == "relu"
+    assert fused_activations(model, images().float())[1] == "relu"
     parametrize.remove_parametrizations(model.get_submodule(part), name)
     assert b"mkldnn_bn" not in pickle.dumps(mkldnn_bn.revert(model))
 

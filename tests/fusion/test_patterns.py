@@ -235,7 +235,6 @@ def test_ordinary_source_is_fused(forward):
     model = type("Model", (Ordinary,), {"forward": forward})()
     ours, stock = both(nn.Sequential(nn.BatchNorm2d(3), nn.SiLU(), model))
     assert [row.activation for row in mkldnn_bn.explain(ours, images())] == ["silu", "relu"]
-    assert ours[2].bn_a.activation == "relu"
     assert_same_step(ours, stock, images())
 
 

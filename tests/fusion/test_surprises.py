@@ -14,6 +14,7 @@ from helpers import (
     assert_same_step,
     assert_state_is,
     both,
+    fused_activations,
     images,
     load_module,
     randomised,
@@ -221,7 +222,7 @@ def test_variable_assigned_after_conversion():
     ours, stock = both(Model())
     late = torch.sin
     assert_same_step(ours, stock, images())
-    assert ours.bn.activation == "relu"
+    assert fused_activations(ours, images()) == ["relu"]
 
 
 def test_annotation_that_cannot_be_evaluated(tmp_path):
@@ -229,11 +230,13 @@ def test_annotation_that_cannot_be_evaluated(tmp_path):
     (path := tmp_path / "typed.py").write_text(
         deferred + MODEL.format(1).replace("x):", "x: Absent):")
     )
-    assert mkldnn_bn.convert(load_module(path).Model()).bn.activation == "relu"
+    assert fused_activations(mkldnn_bn.convert(load_module(path).Model()), images().float()) == [
+        "relu"
+    ]
 
 
 def test_failed_analysis_leaves_the_model_unfused(monkeypatch):
-    monkeypatch.setattr(fusion, "forecast", None)
+    monkeypatch.setattr(fusion, "obstacles", None)
     with pytest.warns(UserWarning, match="could not follow"):
         ours, stock = both(small_net())
     assert_same_step(ours, stock, images())
@@ -298,7 +301,6 @@ def test_inner_module_that_is_compiled_runs_compiled():
 def test_copying_does_not_analyse_again(monkeypatch):
     model = mkldnn_bn.convert(randomised(small_net()))
     monkeypatch.setattr(edits, "rewrite", None)
-    monkeypatch.setattr(fusion, "forecast", None)
     assert type(copy.deepcopy(model)[3]) is type(model[3]) is not Block
 
 

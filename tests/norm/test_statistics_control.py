@@ -10,6 +10,7 @@ from helpers import (
     assert_close,
     assert_state_is,
     both,
+    fused_activations,
     images,
     randomised,
     state_of,
@@ -54,7 +55,7 @@ def test_frozen_layers_stay_fixed_through_train_and_unfreeze_restores(converted)
 
 def test_convert_while_frozen_survives_unfreeze_and_revert_keeps_the_values():
     model = mkldnn_bn.unfreeze(mkldnn_bn.convert(mkldnn_bn.freeze(randomised(small_net()))))
-    assert model[1].activation == "silu"
+    assert fused_activations(model, images())[0] == "silu"
     y = mkldnn_bn.freeze(model)(x := images())
     assert_close(mkldnn_bn.revert(model)(x), y, "model")
 

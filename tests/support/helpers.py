@@ -19,6 +19,7 @@ from torch.nn import functional as F
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn.conversion.explaining import survey
 
 ROOT = Path(__file__).parents[2]
 LAYOUTS = ("contiguous", "channels_last", "blocked8", "blocked16")
@@ -318,3 +319,7 @@ def torchrun(ranks, *arguments):
     options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = ["-m", "torch.distributed.run", *options, *arguments]
     return run_python(None, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout
+
+
+def fused_activations(model, x):
+    return [row.activation for row in survey(model, ((x,), {}))]
