@@ -99,7 +99,7 @@ class SyncBatchNorm(Layer):
         return _norm.run(operands, options._replace(group=self._group(), mode=None))
 
 
-# What `convert` makes of a layer, which stays an instance of its class. Pickles name these.
+# A layer that `convert` synchronises stays an instance of its class. Pickles name these.
 class SyncBatchNorm1d(SyncBatchNorm, nn.BatchNorm1d):
     pass
 

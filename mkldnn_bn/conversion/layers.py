@@ -3,31 +3,38 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import _compat
+from .. import _compat, converted
 from .._fusion import derived
 from .._fusion.foreign import WithDropAndAct
 from ..distributed import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
 
-_OURS: dict[type[nn.Module], type[Layer]] = {
-    nn.BatchNorm1d: BatchNorm1d,
-    nn.BatchNorm2d: BatchNorm2d,
-    nn.BatchNorm3d: BatchNorm3d,
-    nn.SyncBatchNorm: SyncBatchNorm,
+
+class _Classes(NamedTuple):
+    alone: type[Layer]
+    synchronised: type[Layer]
+
+
+# For each of torch's classes, those of a layer that was torch's, and of one that was built as ours.
+_CONVERTED: dict[type[nn.Module], _Classes] = {
+    nn.BatchNorm1d: _Classes(converted.BatchNorm1d, converted.SyncBatchNorm1d),
+    nn.BatchNorm2d: _Classes(converted.BatchNorm2d, converted.SyncBatchNorm2d),
+    nn.BatchNorm3d: _Classes(converted.BatchNorm3d, converted.SyncBatchNorm3d),
+    nn.SyncBatchNorm: _Classes(converted.SyncBatchNorm, converted.SyncBatchNorm),
 }
-_SYNCHRONISED: dict[type[nn.Module], type[Layer]] = {
-    nn.BatchNorm1d: SyncBatchNorm1d,
-    nn.BatchNorm2d: SyncBatchNorm2d,
-    nn.BatchNorm3d: SyncBatchNorm3d,
-    nn.SyncBatchNorm: SyncBatchNorm,
+_BUILT: dict[type[nn.Module], _Classes] = {
+    nn.BatchNorm1d: _Classes(BatchNorm1d, SyncBatchNorm1d),
+    nn.BatchNorm2d: _Classes(BatchNorm2d, SyncBatchNorm2d),
+    nn.BatchNorm3d: _Classes(BatchNorm3d, SyncBatchNorm3d),
+    nn.SyncBatchNorm: _Classes(SyncBatchNorm, SyncBatchNorm),
 }
 _STOCK: dict[type[nn.Module], type[nn.Module]] = {
-    ours: stock for table in (_OURS, _SYNCHRONISED) for stock, ours in table.items()
+    ours: stock for table in (_CONVERTED, _BUILT) for stock, both in table.items() for ours in both
 }
 
 
@@ -63,7 +70,7 @@ def is_synchronised(module: nn.Module) -> bool:
 def _stock_class(module: nn.Module) -> type[nn.Module] | None:
     """The stock class that `module` has or stands in for; None if it is not one that we know."""
     cls = derived.base_class(module)
-    if cls in _OURS or _is_timm(cls):
+    if cls in _CONVERTED or _is_timm(cls):
         return cls
     if cls in _STOCK:
         return vars(module)["_original_class"] or _STOCK[cls]
@@ -95,7 +102,8 @@ def adopt(module: nn.Module, sync: bool = False, process_group: Any = None) -> b
     if _is_timm(stock):
         module.__class__ = _timm_class(stock, sync)
     else:
-        module.__class__ = (_SYNCHRONISED if sync else _OURS)[stock]
+        built = isinstance(module, Layer) and not isinstance(module, converted.Converted)
+        module.__class__ = (_BUILT if built else _CONVERTED)[stock][bool(sync)]
     return True
 
 

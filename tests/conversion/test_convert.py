@@ -5,7 +5,9 @@ import io
 import pickle
 import random
 
-import numpy as np
+import numpy as npimport inspect
+from unittest import mock
+
 import pytest
 import torch
 from helpers import (
@@ -18,6 +20,7 @@ from helpers import (
     state_of,
 )
 from models import Block, small_net
+from helpers import fused_activations
 from torch import nn
 
 import mkldnn_bn
@@ -72,7 +75,7 @@ def test_only_exact_types_are_converted():
     types = [type(layer) for layer in others]
     mkldnn_bn.convert(nn.Sequential(*others, nn.ReLU()))
     assert [type(layer) for layer in others] == types
-    assert type(mkldnn_bn.convert(nn.BatchNorm3d(3))) is mkldnn_bn.BatchNorm3d
+    assert isinstance(mkldnn_bn.convert(nn.BatchNorm3d(3)), mkldnn_bn.BatchNorm3d)
     with pytest.warns(UserWarning, match="will not share"):
         mkldnn_bn.convert(Custom(3), sync=True)
 
@@ -225,3 +228,18 @@ def test_explain_reports_each_layer_and_changes_nothing():
     assert {row.layout for row in channels_last} == {"channels_last"}
     assert not channels_last.suggestions
     assert "mkldnn_bn.convert" in str(mkldnn_bn.explain(small_net(), x.float()))
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_converted_layer_has_stocks_signature_and_a_built_one_keeps_its_own(sync):
+    model = mkldnn_bn.convert(nn.Sequential(nn.BatchNorm2d(3), mkldnn_bn.BatchNorm2d(3)), sync=sync)
+    names = [list(inspect.signature(layer.forward).parameters) for layer in mkldnn_bn.convert(model)]
+    assert names == [["input"], ["input", "residual", "mask"]]
+
+
+@pytest.mark.parametrize("target", ["torch.nn.BatchNorm2d.forward", "torch.nn.functional.batch_norm"])
+def test_patch_on_torchs_batch_norm_takes_effect(target):
+    ours, stock = both(small_net())
+    with mock.patch(target, lambda *args: args[target.endswith("forward")].flip(2)):
+        assert_close(ours(x := images()), stock(x), "model")
+    assert fused_activations(ours, x)[0] == "silu"

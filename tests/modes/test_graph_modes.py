@@ -233,7 +233,7 @@ def test_fx_treats_our_layers_as_leaves(training):
     ours, stock = both(small_net(), training)
     graph = torch.fx.symbolic_trace(ours)
     called = [graph.get_submodule(n.target) for n in graph.graph.nodes if n.op == "call_module"]
-    assert sum(type(module) is mkldnn_bn.BatchNorm2d for module in called) == 4
+    assert sum(isinstance(module, mkldnn_bn.BatchNorm2d) for module in called) == 4
     assert_close(graph(x := images()), stock(x), "model")
 
 
