@@ -53,6 +53,9 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     return input
 
 
+sequential_forward.__name__ = "forward"  # by which a pickle finds the bound method again
+
+
 class FusionContext(Ordering):
     """The pending values of one call of a rewritten method, and of the modules that it enters."""
 

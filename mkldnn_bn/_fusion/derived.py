@@ -5,37 +5,70 @@ from __future__ import annotations
 import copyreg
 from abc import ABCMeta
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, MethodType
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import nn
 
 _LAZY = "_mkldnn_bn_lazy"  # a rewritten method's other form, which shares its caller's context
 _BASE = "_mkldnn_bn_base"
+_DISPLACED = "_mkldnn_bn_displaced"
 
 
 class _Transparent(type):
-    """What is assigned to a derived class, as by a class method, lands on the user's own."""
+    """What is assigned to a derived class, as by a class method, lands on the user's own.
+
+    A mock undoes its patch by assigning back what it found in the derived class, or by deleting its
+    own where it found nothing. Either restores the method that the patch displaced.
+    """
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        base = vars(cls).get(_BASE)
-        # cloudpickle assigns every member again when it loads a class that the process has.
-        plain = name in vars(cls) and not isinstance(vars(cls)[name], InPlaceOf)
-        own = plain or name.startswith("_mkldnn_bn_") or isinstance(value, InPlaceOf)
-        if base is None or (own and name not in vars(cls)):
-            super().__setattr__(name, value)
-        elif not own:
+        base, found = vars(cls).get(_BASE), vars(cls).get(name)
+        if base is None or (name.startswith("_mkldnn_bn_") and name not in vars(cls)):
+            type.__setattr__(cls, name, value)
+        elif isinstance(value, InPlaceOf):
+            # cloudpickle assigns a copy of every member when it loads a class that the process has.
+            if value is found:
+                cls._restore(name)
+            elif found is None:
+                type.__setattr__(cls, name, value)
+        elif name not in vars(cls) or isinstance(found, InPlaceOf):
+            if isinstance(getattr(base, name, None), FunctionType) or found is not None:
+                vars(cls)[_DISPLACED].setdefault(name, []).append(vars(base).get(name))
             setattr(base, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        base = vars(cls).get(_BASE)
-        super().__delattr__(name) if base is None else delattr(base, name)
+        if (base := vars(cls).get(_BASE)) is None:
+            type.__delattr__(cls, name)
+        elif not cls._restore(name):
+            delattr(base, name)
+
+    def _restore(cls, name: str) -> bool:
+        if not (displaced := vars(cls)[_DISPLACED].get(name)):
+            return False
+        base, method = vars(cls)[_BASE], displaced.pop()
+        delattr(base, name) if method is None else setattr(base, name, method)
+        return True
 
 
 class _AbstractTransparent(_Transparent, ABCMeta):
     pass
+
+
+@cache
+def _metaclass(of_base: type) -> Any:
+    if of_base in (type, ABCMeta):
+        return _Transparent if of_base is type else _AbstractTransparent
+    return type(of_base.__name__, (_Transparent, of_base), {})
+
+
+class _Unannounced(nn.Module):
+    """Stands first among a derived class's parents, so that no registry of subclasses hears of it."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 class InPlaceOf:
@@ -98,9 +131,11 @@ def stand_in(
         return (rebuild, (base, *rebuild_args), *state)
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    metaclass = _AbstractTransparent if isinstance(base, ABCMeta) else _Transparent
     members = {**names, "__doc__": base.__doc__, **namespace, "__reduce_ex__": __reduce_ex__}
-    result: Any = metaclass(base.__name__, parents, members)
+    # The user's metaclass made the base already, and must not do its work a second time.
+    make: Any = ABCMeta.__new__ if isinstance(base, ABCMeta) else type.__new__
+    result: Any = make(_metaclass(type(base)), base.__name__, (_Unannounced, *parents), members)
+    result._mkldnn_bn_displaced = {}
     forward = namespace.get("forward")
     result._mkldnn_bn_forward = (result if isinstance(forward, InPlaceOf) else None, forward)
     result._mkldnn_bn_methods = tuple(n for n, m in namespace.items() if isinstance(m, InPlaceOf))
@@ -156,14 +191,7 @@ def is_derived(module: nn.Module) -> bool:
     return hasattr(type(module), _BASE)
 
 
-_SPECIAL = (
-    "__new__",
-    "__init_subclass__",
-    "__reduce__",
-    "__reduce_ex__",
-    "__deepcopy__",
-    "__copy__",
-)
+_COPYING = ("__reduce__", "__reduce_ex__", "__deepcopy__", "__copy__")
 
 
 def _needs_its_exact_class(member: object) -> bool:
@@ -176,13 +204,16 @@ def _needs_its_exact_class(member: object) -> bool:
     )
 
 
-def can_derive(base: type[nn.Module]) -> bool:
-    """False for classes that would notice a subclass, control copying, or are made on the fly."""
-    members = [vars(parent) for parent in base.__mro__ if parent not in (object, Generic)]
-    return not (
-        type(base) not in (type, ABCMeta)
-        or base in copyreg.dispatch_table
-        or base.__module__.startswith(("torch.nn.utils", "torch.distributed", "torch.jit"))
-        or any(name in namespace for namespace in members for name in _SPECIAL)
-        or any(_needs_its_exact_class(m) for namespace in members for m in namespace.values())
-    )
+def obstacle(base: type[nn.Module]) -> str | None:
+    """Why modules of this class cannot be given a subclass of it."""
+    if base.__module__.startswith(("torch.nn.utils", "torch.distributed", "torch.jit")):
+        return "torch makes its class as it runs"
+    if base in copyreg.dispatch_table:
+        return "copyreg has a way of its own to copy its class"
+    for parent in (each for each in base.__mro__ if each is not object):
+        for name, member in vars(parent).items():
+            if name in _COPYING:
+                return f"{parent.__name__}.{name} copies it in a way of its own"
+            if _needs_its_exact_class(member):
+                return f"{parent.__name__}.{name} calls super() with its own type"
+    return None

@@ -20,6 +20,8 @@ from helpers import (
     run_python,
     step_results,
 )
+from huggingface_hub import PyTorchModelHubMixin
+from models import Block
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -300,3 +302,17 @@ def test_bench_takes_a_torchvision_model_and_compare_a_transformers_one():
 def test_every_plain_3_x_3_convolution_runs_by_winograd(name, count, any_size):
     report = mkldnn_bn.explain(mkldnn_bn.convert(build(name)), torch.randn(2, 3, 64, 64))
     assert sum(row.engine == "winograd" for row in report.convolutions) == count
+
+
+class OnTheHub(Block, PyTorchModelHubMixin):
+    def __init__(self, width=4):
+        super().__init__(3, width)
+
+
+def test_model_with_the_hub_mixin_fuses_and_saves(tmp_path):
+    ours, stock = both(OnTheHub(width=5))
+    x = torch.randn(4, 3, 5, 5).double()
+    assert fused_activations(ours, x)[:2] == ["relu", "relu"]
+    assert_same_step(ours, stock, x)
+    ours.save_pretrained(tmp_path)
+    assert OnTheHub.from_pretrained(tmp_path).bn1.num_features == 5

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import pickle
 import sys
 import warnings
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -367,3 +369,59 @@ def test_missing_private_name_costs_a_feature_at_most(name, engine):
         print(*{{record.engine for record in records if not record.is_convolution}})
     """
     assert run_python(code).stdout.split() == [engine]
+
+
+@pytest.mark.parametrize("name", ["forward", "extra_repr"])
+@pytest.mark.parametrize("tool", ["mock", "monkeypatch"])
+def test_patch_on_a_converted_models_class_is_undone(name, tool):
+    class Model(Block):
+        def forward(self, x):
+            return self.relu(self.bn1(self.conv1(x)))
+
+        def extra_repr(self):
+            return "own"
+
+    (ours, stock), before = both(Model()), dict(vars(Model))
+    with ExitStack() as stack:
+        for value in ("first", "second"):
+            if tool == "mock":
+                stack.enter_context(mock.patch.object(type(ours), name, lambda *_, v=value: v))
+            else:
+                patches = stack.enter_context(pytest.MonkeyPatch.context())
+                patches.setattr(type(ours), name, lambda *_, v=value: v)
+            assert getattr(ours, name)(None) == value
+    assert vars(Model)[name] is before[name]
+    assert_same_step(ours, stock, images())
+    assert fused_activations(ours, images())[0] == "relu"
+
+
+def test_bound_forward_of_a_sequential_pickles():
+    ours, stock = both(small_net())
+    assert_close(pickle.loads(pickle.dumps(ours.forward))(x := images()), stock(x), "model")
+
+
+def test_class_that_watches_its_subclasses_fuses_and_sees_none():
+    seen = []
+
+    class Registry(type):
+        def __new__(cls, name, *rest):
+            seen.append(name)
+            return super().__new__(cls, name, *rest)
+
+    class Mixin(metaclass=Registry):
+        def __init_subclass__(cls):
+            seen.append(cls)
+
+        def __new__(cls, *args):
+            seen.append(args)
+            return super().__new__(cls)
+
+    class Model(Block, Mixin):
+        pass
+
+    model = randomised(Model(3, 4))
+    stock, before = copy.deepcopy(model), len(seen)
+    ours = copy.deepcopy(mkldnn_bn.convert(model))
+    assert len(seen) == before
+    assert fused_activations(ours, images())[:2] == ["relu", "relu"]
+    assert_same_step(ours, stock, images())

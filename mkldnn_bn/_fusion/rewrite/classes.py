@@ -70,12 +70,13 @@ def _uses_own_class(cls: type[nn.Module], source: Source) -> bool:
 
 def obstacle(cls: type[nn.Module]) -> str | None:
     """Why modules of this class cannot be given a fused one."""
-    if not derived.can_derive(cls):
-        return "its class would notice a subclass, or controls its own copying"
+    if why := derived.obstacle(cls):
+        return why
     if derived.is_patched(cls):
         return "its forward is patched"
-    if any(_uses_own_class(cls, source) for _, _, source in methods(cls)):
-        return "its methods use their own class"
+    for name, _, source in methods(cls):
+        if _uses_own_class(cls, source):
+            return f"{cls.__name__}.{name} uses its own class, or calls a class method"
     if cls.forward is not nn.Sequential.forward and not any(methods(cls)):
         return "its forward is decorated, or its source cannot be read from a file"
     return None
