@@ -63,6 +63,10 @@ class Norm:
         """Whether the class that it stands in for saves its input for this call's backward."""
         return _norm.eager.is_differentiated(operands)
 
+    def _reads_parts(self) -> bool:
+        """Whether it can take a float32 concatenation that is never built."""
+        return not self._communicates()
+
     def _followers(self) -> tuple[nn.Module, ...]:
         return ()
 

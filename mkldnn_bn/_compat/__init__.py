@@ -44,6 +44,8 @@ _function_mode_at = private("torch._C._get_function_stack_at")
 _disable_modes = private("torch.utils._python_dispatch._disable_current_modes")
 _disable_functorch = private("torch._C._DisableFuncTorch")
 _frames = private("torch._C._dynamo.eval_frame")
+_keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+_will_execute = private("torch._C._will_engine_execute_node")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
 # Without any of these we cannot tell when the kernels may run, so torch's own ops do the work.
@@ -150,6 +152,22 @@ def below_autograd() -> AbstractContextManager[None]:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python prelude, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running retains its graph."""
+    return not _keeps_graph or bool(_keeps_graph())
+
+
+def is_wanted(ctx: Any, place: int) -> bool:
+    """Whether this backward pass needs the gradient of a Function's tensor number `place`.
+
+    `needs_input_grad` says only that some pass might, and not what `autograd.grad` asked for.
+    """
+    try:
+        return not _will_execute or bool(_will_execute(ctx.next_functions[place][0]))
+    except RuntimeError:  # for a leaf that `autograd.grad` asked for, or outside the engine
+        return True
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -32,7 +32,6 @@ from .lazy import (
     take,
 )
 from .ordering import Ordering
-from .stock_norms import InstanceNorm
 from .surroundings import Surroundings
 
 __all__ = ["FusionContext", "force", "operator"]
@@ -206,8 +205,7 @@ class FusionContext(Ordering):
         elif type(value) is PendingNorm:
             value.goes_on(reasons.goes_to("another layer"))
         elif fused and type(value) is PendingConcatenation and value.value is None:
-            reads_parts = type(layer) is not InstanceNorm and not layer._communicates()
-            whole = value.concatenation if reads_parts else None
+            whole = value.concatenation if layer._reads_parts() else None
         input, private = take(value) if whole is None else (whole.stand_in(), True)
         if not isinstance(layer, Layer) and not layer._accepts(input):
             reasons.note(getattr(layer, "stock_layer", layer), reasons.UNUSUAL_INPUT)
@@ -295,7 +293,7 @@ class FusionContext(Ordering):
             mean = None if keepdim is None else self._squeeze(value, ops.GLOBAL_POOL, surroundings)
             if mean is not None:
                 flat = mean.flatten(1)
-                return LazyValue(flat.view(mean.shape) if keepdim else flat)
+                return LazyValue((flat.view(mean.shape) if keepdim else flat).clone())  # no view
         return self.barrier(force(value, reasons.USED_ELSEWHERE)).mean(*args, **kwargs)
 
     def _squeeze(

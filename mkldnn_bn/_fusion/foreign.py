@@ -111,6 +111,9 @@ class Frozen(Fusable):
     def _followers(self) -> tuple[nn.Module, ...]:
         return _drop_and_act(self)
 
+    def _reads_parts(self) -> bool:
+        return self.weight.dtype == torch.float32
+
     def _keeps_input(self, operands: Operands) -> bool:
         return False
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .. import _norm
+from .. import _compat, _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS, Options
 from .._native.geometry import memory_format_of
@@ -287,7 +287,7 @@ class PendingNorm(LazyValue):
 
     def was_read(self, result: object) -> None:
         """An op that may keep the output for its backward has made `result` from it."""
-        if self._rebuild is not None and not self.escaped:
+        if self._rebuild is not None and not self.escaped and _compat.version_of(self.value) == 0:
             recompute.forget(result, self.value, self._rebuild)
 
     def hand_over(self) -> function.Prologue:
@@ -390,7 +390,7 @@ class PendingStage(LazyValue):
         norm = input if type(input) is PendingNorm else None
         prologue = norm if norm is not None and norm.value is None else None
         measure = NO_MOMENTS if reader is None else reader._wanted_moments()
-        if prologue or reader or self.plan.gains_alone:
+        if prologue or ((reader or self.plan.gains_alone) and not self.plan.op.needs_prologue):
             source = take(input)[0] if prologue is None else prologue.hand_over()
             ending = function.Ending(reader, measure, self._slope if measure else None)
             self.value, self.moments = function.run(self.plan, self.module, source, ending)

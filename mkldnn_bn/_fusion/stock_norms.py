@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .. import _compat
 from .._core import checks
 from .._core.call import BATCH, INSTANCE, NO_MOMENTS, OF_SAMPLES, Operands, Options, Reduction
+from .._native.geometry import memory_format_of
 from .._norm import aten_group
 from ..layout import PLAIN_TYPES
 from ..modules import FusionSettings, Norm
@@ -56,6 +57,9 @@ class GroupNorm(StockNorm):
         layer = self.stock_layer
         groups = layer.num_groups
         usual = self._is_usual(input, *_compat.weight_and_bias(layer))
+        # Where an axis of length 1 leaves the layout in doubt, torch's group norm guesses otherwise.
+        if usual and 1 in input.shape:
+            usual = _compat.suggest_memory_format(input) == memory_format_of(input)
         return usual and type(groups) is int and groups > 0 and input.shape[1] % groups == 0
 
     def _call(self, input: Any) -> tuple[Operands, Options]:
@@ -86,10 +90,15 @@ class InstanceNorm(StockNorm):
     def _call(self, input: Any) -> tuple[Operands, Options]:
         layer, measures = self.stock_layer, self._measures()
         weight, bias, mean, var, _ = _compat.layer_tensors(layer)
+        if weight is not None and torch.is_grad_enabled():
+            weight = weight.clone()  # torch saves a copy, so later code may change the weight
         momentum = 0.0 if layer.momentum is None else layer.momentum
         reduction = INSTANCE if measures else BATCH
         options = Options(measures, momentum, layer.eps, layer=layer, reduction=reduction)
         return Operands(input, weight, bias, None, mean, var), options
+
+    def _reads_parts(self) -> bool:
+        return False
 
     def _statistics(self) -> object:
         return self.stock_layer.running_mean

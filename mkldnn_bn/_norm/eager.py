@@ -253,6 +253,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         plan, state, ranks, bias, slope, added = ctx.call
         input, residual, relu_bits, weight, mask = ctx.saved_tensors
         saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
+        if (
+            slope is not None or ranks
+        ):  # their sums go into the state, which other threads may share
+            state = plans.NormState(plan.native, state)
         gradients = ranks and _compat.profiled(
             BACKWARD, ranks.backward, state, saved, grad_output, needs
         )

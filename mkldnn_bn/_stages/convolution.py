@@ -41,6 +41,10 @@ class Convolution(StageOp):
         """The positions from the filter's first tap to its last."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
+    @property
+    def saves_a_copy(self) -> bool:
+        return any(self.uneven)
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         extra = [n for after in reversed(self.uneven) for n in (0, after)]
         geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)

@@ -64,11 +64,15 @@ def run(
     weight, bias = _compat.weight_and_bias(module) if plan.op.weight else (None, None)
     if weight is not None and weight.dtype != torch.float32:
         weight, bias = weight.float(), None if bias is None else bias.float()
+    elif weight is not None and plan.op.input.dtype != torch.float32 and torch.is_grad_enabled():
+        weight = weight.clone()  # autocast saves a copy, so later code may change the weight
     leaves: tuple[Tensor | None, ...]
     if type(source) is Prologue:
         output, moments, leaves, norm = _forward_with_norm(plan, source, weight, bias, ending)
         leaves, before = (*leaves, weight, bias, source.gate, *source.parts), source.options.layer
     else:
+        if plan.op.saves_a_copy and torch.is_grad_enabled():
+            source = source.clone()  # type: ignore[union-attr]
         output, moments, _ = forward(plan, source, weight, bias, ending)
         leaves, norm, before = (source, None, None, None, weight, bias, None), None, None  # type: ignore[assignment]
     if settings.current.records is not None:
@@ -121,7 +125,9 @@ class MkldnnBnSnapshot(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Any, grad_moments: Tensor | None) -> Gradients:
         if grad_moments is None:  # the readers gave the whole gradient
             return grad_output, None
-        plan, values = ctx.plan, vars(ctx).pop("values")
+        plan, values = ctx.plan, ctx.values
+        if not _compat.keeps_graph():  # otherwise another thread may be in the same graph
+            ctx.values = None
         saved = (values, None, values, ctx.moments, None)
         gradients = backward(plan, saved, (grad_output, grad_moments), None, (True, *[False] * 6))
         if settings.current.records is not None:
@@ -255,7 +261,11 @@ class MkldnnBnStage(torch.autograd.Function):
         # An output that was not measured may be changed in place, and backward does not read it.
         measured = None if moments is None else output
         trained = norm_weight if norm_weight is not None and norm_weight.requires_grad else None
-        ctx.save_for_backward(input, weight, measured, moments, gate, trained, *parts)
+        ctx.save_for_backward(input, weight, measured, gate, trained, *parts)
+        # Not with those, which a saved-tensor hook may round.
+        ctx.moments = None if moments is None else moments.detach()
+        ctx.weight_place = (input is not None) + (input_moments is not None)
+        ctx.weight_place += (norm_weight is not None) + (norm_bias is not None)
         ctx.set_materialize_grads(False)
         return output, moments
 
@@ -265,7 +275,11 @@ class MkldnnBnStage(torch.autograd.Function):
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
         plan, norm, needs = ctx.plan, ctx.norm, ctx.needs_input_grad[1:8]
-        input, weight, output, moments, gate, _, *parts = saved = ctx.saved_tensors
+        input, weight, output, gate, trained, *parts = ctx.saved_tensors
+        moments = ctx.moments
+        saved = (input, weight, output, moments, gate, trained, *parts)
+        if needs[4] and not _compat.is_wanted(ctx, ctx.weight_place):
+            needs = (*needs[:4], False, *needs[5:])
         if parts:
             needs = (any(ctx.needs_input_grad[8:]), *needs[1:])
         gradients: Any
@@ -305,6 +319,10 @@ def _differentiable(
         (mean, _), (by_mean, by_var) = (
             m[1:].view(shape).unbind(1) for m in (moments, grad_moments)
         )
+        # The saved mean, with the derivatives of the output's.
+        again = output.double().mean(tuple(range(2, output.dim())), keepdim=True)
+        again = again if len(mean) > 1 else again.mean(0, keepdim=True)
+        mean = mean + (again - again.detach())
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / moments[0]).float()
     if slope is not None:
         dy = torch.where(output <= 0, dy * slope if slope else 0, dy)

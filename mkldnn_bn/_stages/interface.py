@@ -32,6 +32,16 @@ class StageOp:
         """Whether the input is NCHW, and not channels-last, and whether the output is."""
         return self.input.layout == "contiguous", self.output.layout == "contiguous"
 
+    @property
+    def saves_a_copy(self) -> bool:
+        """Whether torch's op does not save its input itself, which later code may thus change."""
+        return False
+
+    @property
+    def needs_prologue(self) -> bool:
+        """Whether the input's gradient would lie unlike stock's, unless a norm's comes after it."""
+        return False
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         """The gradients of the input, weight and bias, in ops that can be differentiated."""
         raise NotImplementedError

@@ -33,6 +33,12 @@ class Pooling(StageOp):
     ceil_mode: bool
     counts_padding: bool
 
+    @property
+    def needs_prologue(self) -> bool:
+        """torch's global average is a mean, which also saves nothing."""
+        is_global = math.prod(self.output.shape[2:]) == 1
+        return not self.maximum and (is_global or (len(self.size) == 3 and not self.planar[0]))
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         is_signal, window = len(self.size) == 1, (self.size, self.stride, self.padding)
         if is_signal:  # for which torch has no ops of their own
