@@ -101,6 +101,14 @@ struct Backward : Operands {
 
   // Whether it needs the gradient of the activated input.
   [[nodiscard]] bool writes() const { return grad_input || sums || grad_gate; }
+  // The same call, for the gradients of the stage's own weight and bias alone.
+  [[nodiscard]] Backward only_parameters() const {
+    Backward call = *this;
+    call.grad_input = call.grad_gate = nullptr;
+    call.sums = nullptr;
+    call.grad_parts.clear();
+    return call;
+  }
 };
 
 class Stage {

@@ -100,3 +100,19 @@ def test_no_thread_gets_much_more_than_its_share(isa, batch, threads):
         work = shares(conv(channels, 3, stride), shape, layout, threads, backward)
         # A row of one vector of channels is the least that a thread can take.
         assert max(work) <= 1.25 * sum(work) / threads + 1, (channels, side, layout)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(5, 1, 1), (5, 2, 1), (4, 2, 1), (3, 1, 2)]
+)
+@pytest.mark.parametrize("corner", [0, -1])
+def test_nan_in_a_corner_reaches_only_the_taps_that_see_it(isa, size, stride, dilation, corner):
+    model = around(conv(8, size, stride, dilation=dilation), after=False).eval()
+    ours, stock, x = pair(model, (2, 8, 11, 13))
+    x[0, 0, corner, corner] = torch.nan
+    with recording() as records:
+        actual = step(ours, x)["2.weight"]
+    assert stages_in(records)
+    expected = step(stock, x.double())["2.weight"]
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert_close(actual.nan_to_num(), expected.nan_to_num(), "simd")

@@ -114,3 +114,20 @@ def test_no_thread_gets_much_more_than_its_share(isa, batch, threads):
     for (pool, shape), layout, backward in itertools.product(cases, LAYOUTS, [False, True]):
         work = shares(pool, (batch, *shape), layout, threads, backward)
         assert max(work) <= 1.25 * sum(work) / threads + 1, (shape, layout)
+
+
+def test_window_that_torch_refuses_leaves_an_equal_one_working():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm2d(8)
+
+        def forward(self, x):
+            return F.avg_pool2d(self.norm(x), self.window)
+
+    ours, stock, x = pair(Model(), (3, 8, 14, 14))
+    ours.window = (7.0, 7.0)
+    with pytest.raises(TypeError):
+        ours.eval()(x)
+    ours.window = stock.window = (7, 7)
+    check(ours.train(), stock, x, "pooling")

@@ -175,10 +175,7 @@ void Dense::backward(const fused::Backward& operands) const {
                                std::all_of(axes.begin(), axes.end(), std::mem_fn(&Axis::reads_all));
   const bool together = operands.writes() && passes.cycles[1] < 2 * passes.cycles[0];
 
-  fused::Backward first = operands, second = operands;
-  second.grad_input = second.grad_gate = nullptr;
-  second.sums = nullptr;
-  second.grad_parts.clear();
+  fused::Backward first = operands, second = operands.only_parameters();
   (together ? second : first).grad_weight = nullptr;
   (together && reads_each_once ? second : first).grad_bias = nullptr;
   bool finite = run_backward(passes.backward, first);

@@ -222,7 +222,26 @@ struct Filter {
     }
   }
 
-  static Kernels kernels() { return {convolve, input_gradient, filter_gradient}; }
+  static void exact_filter_gradient(const Convolution& c, Rows rows, double* totals,
+                                    Lookahead& /*ahead*/) {
+    const Index skipped = c.columns.padding / S;  // `reached` starts at this output
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (Index tap = 0; tap < c.rows.size * c.columns.size; ++tap) {
+        const float* gradient = reached(c, row, tap / c.columns.size);
+        const Index first = tap % c.columns.size * c.columns.dilation - skipped * S;
+        for (Index x = 0; gradient && x < c.outputs; ++x) {
+          const Index column = first + x * S;
+          if (column < c.columns.padding % S || column >= rows.width) continue;
+          const V product = at(row_of(c.input, row), column) * at(gradient, x - skipped);
+          Wide<float>::of(product).add_to(totals + tap * kLanes);
+        }
+      }
+    }
+  }
+
+  static Kernels kernels() {
+    return {convolve, input_gradient, filter_gradient, Filter<0, S>::exact_filter_gradient};
+  }
 };
 
 template <Index K>

@@ -33,7 +33,8 @@ struct Convolution {
   const float* constants;  // the output's in forward, and the input's in backward
   Axis rows;
   Axis columns;
-  Index limit;  // rows in the image that is read: the input in forward, the output in backward
+  Index outputs;  // columns
+  Index limit;    // rows in the image that is read: the input in forward, the output in backward
 };
 
 // The norm and activation before a convolution, in backward. There is none if `sums` is null.
@@ -50,6 +51,9 @@ struct Kernels {
   // With a prologue, it does the work of `fused::Kernels::through_activation` too.
   void (*input_gradient)(const Convolution&, Rows input, Place to, const Prologue&, Lookahead&);
   void (*filter_gradient)(const Convolution&, Rows input, double* sums, Lookahead&);
+  // The same, slowly. It multiplies no input by the zeros around the output, which would take a NaN
+  // to taps that never see it.
+  void (*exact_filter_gradient)(const Convolution&, Rows input, double* sums, Lookahead&);
 };
 
 struct Choice {

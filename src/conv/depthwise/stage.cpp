@@ -1,6 +1,8 @@
 #include "stage.h"
 
 #include <array>
+#include <atomic>
+#include <cmath>
 #include <stdexcept>
 
 #include "base/dispatch.h"
@@ -70,6 +72,8 @@ class Depthwise final : public fused::Stage {
   }
 
  private:
+  // Returns whether the weight's gradient is finite.
+  bool run_backward(const fused::Backward& call, bool exact) const;
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
   [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
     return {input, backward ? input : output, span(filter_.rows), simd::lanes(), per_sample};
@@ -104,7 +108,7 @@ void Depthwise::forward(const fused::Forward& call) const {
       const Origin origin{tile.image, tile.strip};
       const Convolution convolution{
           own.ring(0), own.ring(1), own.taps(tile.strip), io.output_constants(origin),
-          down,        along,       input.height};
+          down,        along,       output.width,         input.height};
       const Place y = io.place(call.epilogue ? fused::Tensor{} : io.output, origin, own.ring(1));
       double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
       look_ahead(ahead, io, next, read_by(next.tile.rows));
@@ -124,6 +128,10 @@ void Depthwise::forward(const fused::Forward& call) const {
 }
 
 void Depthwise::backward(const fused::Backward& call) const {
+  if (!run_backward(call, false)) run_backward(call.only_parameters(), true);
+}
+
+bool Depthwise::run_backward(const fused::Backward& call, bool exact) const {
   enum Buffer : std::uint8_t { kOutputGradient, kOutput, kActivated, kGradient, kInput, kSlopes };
   const Axis &down = filter_.rows, &along = filter_.columns;
   const Index taps = down.size * along.size;
@@ -171,6 +179,7 @@ void Depthwise::backward(const fused::Backward& call) const {
                                     constants,
                                     down,
                                     along,
+                                    output.width,
                                     output.height};
       const Place dx =
           io.place(call.gate ? fused::Tensor{} : io.grad_input, origin, own.ring(kGradient));
@@ -194,7 +203,8 @@ void Depthwise::backward(const fused::Backward& call) const {
           io.read_activated(origin, rows, activated);
         }
         if (call.grad_weight) {
-          kernels.filter_gradient(convolution, shifted, tap_sums.of(chunk, tile.strip), ahead);
+          (exact ? kernels.exact_filter_gradient : kernels.filter_gradient)(
+              convolution, shifted, tap_sums.of(chunk, tile.strip), ahead);
         }
         if (call.writes()) kernels.input_gradient(convolution, shifted, dx, prologue, ahead);
         if (call.gate && call.writes()) {
@@ -205,14 +215,17 @@ void Depthwise::backward(const fused::Backward& call) const {
       }
     });
   };
+  std::atomic<bool> finite = true;
   io.run(plan.floats(), work, [&](Worker worker, float* /*scratch*/) {
     if (!call.grad_weight) return;
     tap_sums.for_each_total(worker, 1, [&](Index /*segment*/, Index c, const double* totals) {
       for (Index tap = 0; tap < taps; ++tap) {
         write_as(call.grad_weight, c * taps + tap, static_cast<float>(totals[tap * lanes]));
+        if (!std::isfinite(totals[tap * lanes])) finite = false;
       }
     });
   });
+  return finite;
 }
 
 }  // namespace
