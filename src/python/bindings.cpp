@@ -166,6 +166,15 @@ void bind_arena(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace mkldnn_bn;
+  // As torch raises for a tensor, so that callers who retry with a smaller batch catch both.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
+  pybind11::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      if (error) std::rethrow_exception(error);
+    } catch (const std::bad_alloc&) {
+      PyErr_SetString(PyExc_RuntimeError, "mkldnn_bn: can't allocate memory for its scratch space");
+    }
+  });
   python::bind_tensors(module);
   python::bind_plans(module);
   python::bind_stages(module);
