@@ -64,6 +64,9 @@ bool Pipeline::can_stream(int team) const {
   const auto addresses = reinterpret_cast<std::uintptr_t>(args_.output) |
                          reinterpret_cast<std::uintptr_t>(args_.grad_residual);
   if (addresses % kCacheLine != 0 || padded_ != shape_.channels) return false;
+  // A vector of halves is a small part of a line. With two such streams in turn, some CPUs write
+  // each line in pieces, which takes several times as long.
+  if (args_.output && args_.grad_residual && size_of(shape_.dtype) == 2) return false;
   const bool aligned_runs = shape_.channel_blocks == 1 || run_bytes() % kCacheLine == 0;
   if (shape_.lanes > 1) return aligned_runs && tiling_.has_whole_vectors();
   // One-lane runs are cut where they become aligned, unless a mask fixes where vectors start.
