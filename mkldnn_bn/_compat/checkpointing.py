@@ -58,7 +58,8 @@ def check_is_no_repeat() -> None:
     if not torch.compiler.is_compiling() and _graph_task() != -1:
         raise RuntimeError(
             "renorm cannot repeat its forward inside backward, because the running statistics have "
-            "changed since. Use checkpoint(..., use_reentrant=False), outside torch.compile."
+            "changed since. Use checkpoint(..., use_reentrant=False), outside "
+            "torch.compile and outside any other checkpoint."
         )
 
 
@@ -69,6 +70,7 @@ def remembered(compute: Callable[[], T]) -> T:
         return compute()
     memory, is_first = current
     if is_first:
+        check_is_no_repeat()  # an outer checkpoint's later run makes this one anew
         memory.values.append(compute())
     position = vars(_top_hooks(True)[0]).setdefault("mkldnn_bn_position", itertools.count())
     return memory.values[next(position)]  # type: ignore[no-any-return]

@@ -32,7 +32,7 @@ def _copy(buffer: Tensor) -> Tensor:
 # It cannot see into this copy, and so keeps it, unless a checkpoint tells it not to.
 _library = torch.library.Library("mkldnn_bn", "FRAGMENT")
 _library.define("snapshot(Tensor buffer) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_library.impl("snapshot", _copy, "CPU")
+_library.impl("snapshot", _copy, "CompositeExplicitAutograd")
 torch.library.register_fake("mkldnn_bn::snapshot", torch.empty_like, lib=_library)
 _snapshot = torch.ops.mkldnn_bn.snapshot.default
 

@@ -279,3 +279,14 @@ def test_explain_and_compare_know_it(kind):
     report = mkldnn_bn.compare(layer, x, mask=mask, seconds=0)
     assert [(row.problem, row.note) for row in report] == [("", "")] * 4
     assert 0 < report.rows[2].output_difference < 1e-5
+
+
+def test_renorm_in_nested_checkpoints_is_refused():
+    layer = mkldnn_bn.BatchNorm2d(3, renorm=(3, 5))
+
+    def inner(x):
+        return checkpoint(lambda x: layer(x).sin(), x.cos(), use_reentrant=False).sin()
+
+    y = checkpoint(inner, torch.randn(4, 3, 5, 5, requires_grad=True), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="cannot repeat its forward"):
+        y.sum().backward()
