@@ -3,7 +3,11 @@
 import sys
 
 # `python -m mkldnn_bn run` comes through here, and must leave importing torch to the program.
-if sys.argv[:2] != ["-m", "run"] or not sys.orig_argv[-len(sys.argv)].endswith("mkldnn_bn"):
+if (
+    "torch" in sys.modules
+    or sys.argv[:2] != ["-m", "run"]
+    or not sys.orig_argv[-len(sys.argv)].endswith("mkldnn_bn")
+):
     from ._core.settings import engine, no_stats_update
     from ._fusion.ops import register_activation
     from ._native.arena import CacheInfo, cache_info, empty_cache, set_cache_limit

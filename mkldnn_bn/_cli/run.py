@@ -5,7 +5,8 @@ import builtins
 import os
 import runpy
 import sys
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
+from importlib.util import MAGIC_NUMBER
 from types import ModuleType
 
 from .startup import sitecustomize
@@ -66,7 +67,7 @@ def run(arguments: list[str]) -> None:
     if as_module:
         run_as_main(target)
         return
-    path = os.path.abspath(target)
+    path = os.path.join(os.getcwd(), target)  # not normalised: `link/..` is not where `link` lies
     has_start = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
     if os.path.isdir(path) or PathFinder.find_spec("__main__", [path]):  # a folder or an archive
         sys.path[:has_start] = [path]
@@ -75,4 +76,9 @@ def run(arguments: list[str]) -> None:
     sys.path[:has_start] = [os.path.dirname(os.path.realpath(path))] * has_start
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-    exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+    content = loader.get_data(path)  # once, since it may be a pipe
+    if path.endswith(".pyc") or content.startswith(MAGIC_NUMBER[:2]):
+        main.__loader__ = compiled = SourcelessFileLoader("__main__", path)
+        compiled.exec_module(main)
+    else:
+        exec(loader.source_to_code(content, path), vars(main))

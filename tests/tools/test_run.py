@@ -1,11 +1,13 @@
 """`python -m mkldnn_bn run` starts a program as `python` does."""
 
 import os
+import py_compile
 import textwrap
 
 import pytest
 from helpers import run_python, torchrun
 
+RUN = ["-m", "mkldnn_bn", "run"]
 PROGRAM = """
 import atexit, multiprocessing, sys
 FILE = __file__
@@ -152,3 +154,29 @@ def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engi
     report = run_script(tmp_path, code, *options, "--verbose").stderr
     assert report.count("ran 2 convolutions, and left 1 to torch") == 2
     assert report.count(f"ran 2 x {engine} forward") == 2
+
+
+@pytest.mark.parametrize("target", ["link/../train.py", "./train.pyc"])
+def test_unusual_path_runs_what_python_runs(tmp_path, target):
+    (tmp_path / "elsewhere/deep").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere/deep")
+    for name in ("train.py", "elsewhere/train.py"):
+        (tmp_path / name).write_text(f"import sys; print({name!r}, __file__, sys.path[0])")
+    py_compile.compile(tmp_path / "train.py", tmp_path / "train.pyc")
+    plain, ours = (run_python(None, *start, target, cwd=tmp_path) for start in ([], RUN))
+    assert ours.stdout == plain.stdout
+
+
+@pytest.mark.parametrize("reason", ["nested", "sitecustomize"])
+def test_package_is_whole_where_torch_or_run_came_first(tmp_path, reason):
+    (tmp_path / "inner.py").write_text(
+        "import mkldnn_bn; print(mkldnn_bn.process.is_enabled(), callable(mkldnn_bn.convert))"
+    )
+    (tmp_path / "outer.py").write_text(
+        f"import subprocess, sys; subprocess.run([sys.executable, *{RUN}, 'inner.py'])"
+    )
+    if reason == "sitecustomize":
+        (tmp_path / "sitecustomize.py").write_text("import torch")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    script = "outer.py" if reason == "nested" else "inner.py"
+    assert run_python(None, *RUN, script, cwd=tmp_path, PYTHONPATH=path).stdout == "True True\n"

@@ -39,7 +39,7 @@ class Watcher:
             self._importing += 1
             try:
                 loader.exec_module(module)
-                if self._importing == 1 and self in sys.meta_path:
+                if self._importing == 1 and "torch" in sys.modules and self in sys.meta_path:
                     __import__("mkldnn_bn._cli.enabling", fromlist=["start"]).start(self._options)
                     sys.meta_path.remove(self)
             finally:
