@@ -44,7 +44,7 @@ void bound(Headroom& headroom, std::uint64_t total, std::uint64_t used) {
 }
 
 struct Hierarchy {
-  const char* membership;  // what precedes the path in /proc/self/cgroup
+  const char* controller;  // its name in /proc/self/cgroup
   const char* mount;
   const char* limits[2][2];  // each a file, and a key in it
   const char* usage;
@@ -53,13 +53,13 @@ struct Hierarchy {
 };
 
 constexpr Hierarchy kHierarchies[] = {
-    {"\n0::",
+    {"",
      "/sys/fs/cgroup",
      {{"/memory.max", ""}, {"/memory.high", ""}},
      "/memory.current",
      {"active_file ", "inactive_file "},
      {"file_dirty ", "file_writeback "}},
-    {":memory:",
+    {"memory",
      "/sys/fs/cgroup/memory",
      {{"/memory.limit_in_bytes", ""}, {"/memory.stat", "hierarchical_memory_limit "}},
      "/memory.usage_in_bytes",
@@ -67,9 +67,21 @@ constexpr Hierarchy kHierarchies[] = {
      {"total_dirty ", "total_writeback "}},
 };
 
+// Each line has a number, the controllers that are mounted together, and the path.
+std::string own_cgroup(const std::string& root, const std::string& controller) {
+  const std::string path = root + "/proc/self/cgroup";
+  if (controller.empty()) return after(path, "\n0::").value_or("");
+  for (const char* before : {":", ","}) {
+    if (const auto rest = after(path, before + controller + ":")) return *rest;
+    if (const auto rest = after(path, before + controller + ","))
+      return rest->substr(rest->find(':') + 1);
+  }
+  return "";
+}
+
 // Every ancestor's limit holds. In a container, the top of the mount is the container's cgroup.
 void bound_by_cgroups(Headroom& headroom, const std::string& root, const Hierarchy& hierarchy) {
-  std::string path = after(root + "/proc/self/cgroup", hierarchy.membership).value_or("");
+  std::string path = own_cgroup(root, hierarchy.controller);
   const std::string mount = root + hierarchy.mount;
   while (true) {
     const std::string folder = mount + path;
@@ -108,8 +120,10 @@ Headroom read_headroom(std::uint64_t offered, const std::string& root) {
     bound(headroom, bytes("/proc/meminfo", "CommitLimit:", kUnbounded),
           bytes("/proc/meminfo", "Committed_AS:", 0) + reserved);
   }
-  if (rlimit space{}; getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
-    bound(headroom, space.rlim_cur, bytes("/proc/self/status", "VmSize:", 0));
+  for (const auto& [resource, key] : {std::pair{RLIMIT_AS, "VmSize:"}, {RLIMIT_DATA, "VmData:"}}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+      bound(headroom, limit.rlim_cur, bytes("/proc/self/status", key, 0));
+    }
   }
   return headroom;
 }

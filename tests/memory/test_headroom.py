@@ -1,6 +1,7 @@
 """How much memory the process may still take, read from files as the kernel writes them."""
 
 import pytest
+from helpers import run_python
 
 from mkldnn_bn._native.library import _C
 
@@ -46,6 +47,13 @@ STRICT = "proc/sys/vm/overcommit_memory"
             },
             (800, 500),
         ),
+        *(
+            (
+                {"proc/self/cgroup": f"4:{names}:/c", f"{V1}/c/memory.limit_in_bytes": 600},
+                (600, 600),
+            )
+            for names in ("cpuset,memory", "memory,pids", "cpu,memory,pids")
+        ),
         ({STRICT: 1}, (8192, 4096)),
         ({STRICT: 2}, (7168, 3072)),
         ({STRICT: 2, "proc/sys/vm/admin_reserve_kbytes": 1}, (7168, 2048)),
@@ -63,3 +71,13 @@ def test_headroom_is_the_least_that_the_machine_and_the_cgroups_allow(files, exp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert _C.headroom(str(tmp_path), files.get("offered", 0)) == expected
+
+
+def test_limit_on_data_counts(tmp_path):
+    code = f"""
+        import resource
+        from mkldnn_bn._native.library import _C
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 40, resource.RLIM_INFINITY))
+        print(_C.headroom({str(tmp_path)!r}, 0)[0])
+    """
+    assert int(run_python(code).stdout) == 1 << 40
