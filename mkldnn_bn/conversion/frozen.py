@@ -36,7 +36,7 @@ def register_frozen(cls: type[nn.Module]) -> None:
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"cls must be a subclass of torch.nn.Module, got {cls!r}.")
-    if cls.__module__.startswith(("torch.nn.", "mkldnn_bn.")) or not derived.can_derive(cls):
+    if cls.__module__.startswith(("torch.nn.", "mkldnn_bn.")) or derived.obstacle(cls):
         raise ValueError(
             f"cls must be your own class, and allow a subclass and plain copying, got {cls!r}."
         )
@@ -97,7 +97,7 @@ def adopt(module: nn.Module) -> bool:
         return True
     if not is_known(type(module)) or not looks_frozen(module) or "forward" in vars(module):
         return False
-    if not derived.can_derive(type(module)) or (promotes := _probe(module)) is None:
+    if derived.obstacle(type(module)) or (promotes := _probe(module)) is None:
         return False
     vars(module).update(Frozen.DEFAULTS, _promotes=promotes)
     base: Any = type(module)

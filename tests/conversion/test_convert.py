@@ -1,26 +1,26 @@
 """`convert` and `revert` keep everything about a model but its speed."""
 
 import copy
+import inspect
 import io
 import pickle
 import random
-
-import numpy as npimport inspect
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
     assert_same_step,
     assert_state_is,
     both,
+    fused_activations,
     images,
     randomised,
     run_python,
     state_of,
 )
 from models import Block, small_net
-from helpers import fused_activations
 from torch import nn
 
 import mkldnn_bn
@@ -233,11 +233,15 @@ def test_explain_reports_each_layer_and_changes_nothing():
 @pytest.mark.parametrize("sync", [False, True])
 def test_converted_layer_has_stocks_signature_and_a_built_one_keeps_its_own(sync):
     model = mkldnn_bn.convert(nn.Sequential(nn.BatchNorm2d(3), mkldnn_bn.BatchNorm2d(3)), sync=sync)
-    names = [list(inspect.signature(layer.forward).parameters) for layer in mkldnn_bn.convert(model)]
+    names = [
+        list(inspect.signature(layer.forward).parameters) for layer in mkldnn_bn.convert(model)
+    ]
     assert names == [["input"], ["input", "residual", "mask"]]
 
 
-@pytest.mark.parametrize("target", ["torch.nn.BatchNorm2d.forward", "torch.nn.functional.batch_norm"])
+@pytest.mark.parametrize(
+    "target", ["torch.nn.BatchNorm2d.forward", "torch.nn.functional.batch_norm"]
+)
 def test_patch_on_torchs_batch_norm_takes_effect(target):
     ours, stock = both(small_net())
     with mock.patch(target, lambda *args: args[target.endswith("forward")].flip(2)):

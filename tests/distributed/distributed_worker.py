@@ -17,6 +17,7 @@ from helpers import (
     assert_close,
     assert_state_is,
     both,
+    fused_activations,
     make_case,
     randomised,
     reference,

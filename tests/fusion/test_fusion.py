@@ -566,7 +566,7 @@ def test_super_private_names_and_closures_survive():
     assert_same_step(ours, stock, images())
 
 
-def test_classes_that_would_notice_a_subclass_stay_unfused():
+def test_classes_do_not_notice_their_subclass():
     registry = []
 
     class Registered(Block):
@@ -579,7 +579,7 @@ def test_classes_that_would_notice_a_subclass_stay_unfused():
 
     for cls in (Registered, ByType):
         ours, stock = both(cls())
-        assert type(ours) is cls
+        assert (type(ours) is cls) == (cls is ByType)
         assert_same_step(ours, stock, images())
     assert not registry
 

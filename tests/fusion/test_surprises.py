@@ -224,7 +224,7 @@ def test_variable_assigned_after_conversion():
     ours, stock = both(Model())
     late = torch.sin
     assert_same_step(ours, stock, images())
-    assert fused_activations(ours, images()) == ["relu"]
+    assert fused_activations(ours, images()) == ["relu", None]
 
 
 def test_annotation_that_cannot_be_evaluated(tmp_path):

@@ -95,8 +95,8 @@ def test_plain_mkldnn_tensors(shape, training):
 def test_convolution_output_keeps_its_layout(rank, fused, training):
     conv = getattr(nn, f"Conv{rank}d")(32, 20, 1)
     stock = getattr(nn, f"BatchNorm{rank}d")(20).train(training)
-    ours = mkldnn_bn.convert(copy.deepcopy(stock))
-    ours.activation = "relu" if fused else None
+    ours = getattr(mkldnn_bn, f"BatchNorm{rank}d")(20, activation="relu" if fused else None)
+    ours.train(training)
     x = conv(torch.randn(4, 32, *[5] * rank).to_mkldnn()).detach().requires_grad_()
     dense, residual = x.to_dense().detach().requires_grad_(), torch.randn(x.shape)
     with recording() as records:
