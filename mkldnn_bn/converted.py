@@ -28,7 +28,7 @@ class Converted(modules.Layer):
         if not originals.intact(_RELIED_ON) and isinstance(input, Tensor):
             options = (self._frozen, self._ghost_batch_size, self._renorm, self._activation)
             if not (any(options) or self.skip_nonfinite or self._communicates()):
-                return super(modules.Layer, self).forward(input)  # type: ignore[no-any-return]
+                return super(modules.Layer, self).forward(input)
         return self._normalize(input)  # type: ignore[no-any-return]
 
     def _has_own_forward(self) -> bool:

@@ -65,7 +65,7 @@ def _metaclass(of_base: type) -> Any:
 
 
 class _Unannounced(nn.Module):
-    """Stands first among a derived class's parents, so that no registry of subclasses hears of it."""
+    """The first parent of a derived class, so that no registry of subclasses hears of it."""
 
     def __init_subclass__(cls) -> None:
         pass
@@ -134,7 +134,8 @@ def stand_in(
     members = {**names, "__doc__": base.__doc__, **namespace, "__reduce_ex__": __reduce_ex__}
     # The user's metaclass made the base already, and must not do its work a second time.
     make: Any = ABCMeta.__new__ if isinstance(base, ABCMeta) else type.__new__
-    result: Any = make(_metaclass(type(base)), base.__name__, (_Unannounced, *parents), members)
+    of_base: Any = type(base)
+    result: Any = make(_metaclass(of_base), base.__name__, (_Unannounced, *parents), members)
     result._mkldnn_bn_displaced = {}
     forward = namespace.get("forward")
     result._mkldnn_bn_forward = (result if isinstance(forward, InPlaceOf) else None, forward)

@@ -57,7 +57,7 @@ class GroupNorm(StockNorm):
         layer = self.stock_layer
         groups = layer.num_groups
         usual = self._is_usual(input, *_compat.weight_and_bias(layer))
-        # Where an axis of length 1 leaves the layout in doubt, torch's group norm guesses otherwise.
+        # If an axis of length 1 leaves the layout in doubt, torch's group norm guesses otherwise.
         if usual and 1 in input.shape:
             usual = _compat.suggest_memory_format(input) == memory_format_of(input)
         return usual and type(groups) is int and groups > 0 and input.shape[1] % groups == 0

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    assert_close,
     assert_same_step,
     assert_state_is,
     both,
@@ -49,7 +50,8 @@ def test_convert_keeps_objects_hooks_and_mode():
     assert list(model.state_dict()) == list(state)
     assert dict(model.named_modules()) == modules
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert (type(model[1]), model[1].training) == (mkldnn_bn.BatchNorm2d, False)
+    assert isinstance(model[1], mkldnn_bn.BatchNorm2d)
+    assert not model[1].training
     assert isinstance(model[3], Block)
 
     model(images()).sum().backward()

@@ -4,6 +4,7 @@ import copy
 import random
 import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -184,7 +185,8 @@ def expected_of(stock, x, grad):
     """What stock shows, and whether it then refused a change in place."""
     seen = []
     try:
-        seen.extend(observe(stock, x, grad))
+        with mock.patch.object(F, "batch_norm", batch_norm):
+            seen.extend(observe(stock, x, grad))
     except RuntimeError as error:
         if not re.search("in-?place|single memory location", str(error)):
             raise
@@ -195,8 +197,7 @@ def expected_of(stock, x, grad):
 # The fused convolutions take only float32, and only float64 shows a small mistake.
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("batch", range(4))
-def test_converted_module_does_what_it_did(batch, dtype, tmp_path, monkeypatch, any_size):
-    monkeypatch.setattr(F, "batch_norm", batch_norm)
+def test_converted_module_does_what_it_did(batch, dtype, tmp_path, any_size):
     tolerance, seen = "model" if dtype == torch.float64 else "float32_model", Counter()
     for seed in range(batch * 30, batch * 30 + 30):
         (path := tmp_path / f"random_{seed}.py").write_text(Writer(seed).source())
