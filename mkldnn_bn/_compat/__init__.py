@@ -154,6 +154,10 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 def keeps_graph() -> bool:
     """Whether the backward pass that is running retains its graph."""
     return not _keeps_graph or bool(_keeps_graph())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +14,10 @@ from .activations import public_name
 from .call import Operands, Options, Reduction
 
 ENGINES = ("auto", "simd", "onednn")
+
+
+# The time of convolutions, by the shapes of their input and weight.
+Seconds = defaultdict[tuple[tuple[int, ...], tuple[int, ...]], float]
 
 
 class Record(NamedTuple):
@@ -47,6 +52,7 @@ class _Settings(threading.local):
         self.engine = "auto"
         self.update_statistics = True
         self.obstacles: dict[object, str] | None = None  # to fusion, by module
+        self.seconds: Seconds | None = None
         self.previous: list[Any] = []
 
 
@@ -102,9 +108,9 @@ def no_stats_update() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def recording() -> Iterator[list[Record]]:
+def recording(records: list[Record] | None = None) -> Iterator[list[Record]]:
     """Collects a record of each call that this thread makes."""
-    records: list[Record] = []
+    records = [] if records is None else records
     with _Override("records", records):
         yield records
 
@@ -118,6 +124,14 @@ def noting_obstacles() -> Iterator[dict[object, str]]:
     obstacles: dict[object, str] = {}
     with _Override("obstacles", obstacles):
         yield obstacles
+
+
+@contextmanager
+def timing_convolutions() -> Iterator[Seconds]:
+    """Of ours, while a profiler runs."""
+    seconds: Seconds = defaultdict(float)
+    with _Override("seconds", seconds):
+        yield seconds
 
 
 def kind_of(reduction: Reduction, masked: bool) -> str:

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import settings
 
 USED_ELSEWHERE = "its output is used more than once; only a single use can be fused"
-HOOKED = "a hook or a patch would see other values; remove it and convert again"
+HOOKED = "a hook or a patch would see other values; remove it"
 EXPOSED = "code that runs before the next step could modify its input; move that code before it"
 SYNCHRONISED = "it shares statistics, so it cannot wait for other code; move that code before it"
 UNFIT_SLOPE = "the PReLU after it has another dtype or number of channels"
@@ -39,7 +39,9 @@ def goes_to_callee(function: object) -> str:
     if not isinstance(function, torch.nn.Module):
         return goes_to(f"`{getattr(function, '__name__', type(function).__name__)}`")
     advice = "; if that is an activation of ours, see register_activation"
-    return goes_to(type(function).__name__) + advice * (next(function.children(), None) is None)
+    is_own = not type(function).__module__.startswith("torch.nn.")  # it refuses torch's classes
+    is_leaf = next(function.children(), None) is None
+    return goes_to(type(function).__name__) + advice * (is_own and is_leaf)
 
 
 def not_rewritten(name: str, why: str) -> str:

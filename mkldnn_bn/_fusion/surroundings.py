@@ -73,8 +73,7 @@ class Surroundings:
         self.fuses = self._decide(None, not watched and originals.intact(_MODULE))
         self.mode = _compat.mode() if self._decisions is None else checkpointing.mode()
         self.runs_stages = self.mode == "eager" and settings.current.engine != "onednn"
-        cast = self.runs_stages and torch.is_autocast_enabled("cpu")
-        self.autocast = torch.get_autocast_dtype("cpu") if cast else None
+        self.autocast = _compat.autocast_dtype() if self.runs_stages else None
         self.explains = not is_dynamo_compiling() and settings.current.obstacles is not None
         self.plain_attributes: dict[tuple[type, str], None] = {}  # looking one up runs no code
         self.roles: dict[type, Role] = {}

@@ -7,7 +7,8 @@ as the gradient of the moments, and that stage adds it as it reads the first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -135,6 +136,17 @@ class MkldnnBnSnapshot(torch.autograd.Function):
         return gradients[0], None
 
 
+def _call(plan: Plan, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
+    """Under a profiler, the call has a name, and `explain` learns its time."""
+    if not _compat.profiler._is_profiler_enabled:
+        return native(*arguments)
+    start = time.perf_counter()
+    result = _compat.profiled(f"mkldnn_bn::{plan.name}{direction}", native, *arguments)
+    if (seconds := settings.current.seconds) is not None and (weight := plan.op.weight):
+        seconds[plan.op.input.shape, weight.shape] += time.perf_counter() - start
+    return result
+
+
 def _located(parts: Sequence[Tensor], geometries: tuple[Geometry, ...]) -> list[Any]:
     """A concatenation, as the kernels take it."""
     return [(each.spec, conform(part, each)) for part, each in zip(parts, geometries, strict=True)]
@@ -153,17 +165,15 @@ def forward(
     ending: Ending = PLAIN,
     norm: Any = None,
 ) -> tuple[Tensor, Tensor | None, Any]:
-    name, op = f"mkldnn_bn::{plan.name}", plan.op
-    result = _compat.profiled(
-        name, plan.native.forward, input, weight, bias, ending.measure, norm, ending.slope
+    op = plan.op
+    result = _call(
+        plan, "", plan.native.forward, input, weight, bias, ending.measure, norm, ending.slope
     )
     if result is None:  # a tensor does not lie as planned
         bias = conform_vector(bias, op.output.shape[1], torch.float32)
         fitting = (*_fitting(input, weight, op), bias)
         norm = norm and (*norm[:4], _fitting_gate(norm[4], op))
-        result = _compat.profiled(
-            name, plan.native.forward, *fitting, ending.measure, norm, ending.slope
-        )
+        result = _call(plan, "", plan.native.forward, *fitting, ending.measure, norm, ending.slope)
     return result  # type: ignore[no-any-return]
 
 
@@ -177,9 +187,9 @@ def backward(
 ) -> Any:
     """`saved` has the input, weight, output, moments and gate, and `incoming` the gradients of the
     output and the moments. `needs` and the result go as the leaves of `MkldnnBnStage`."""
-    name, op = f"mkldnn_bn::{plan.name}_backward", plan.op
+    op = plan.op
     rest = (None, Closer.stage) if norm is None else (norm.state, norm.closer)
-    gradients = _compat.profiled(name, plan.native.backward, saved, incoming, *rest, needs, slope)
+    gradients = _call(plan, "_backward", plan.native.backward, saved, incoming, *rest, needs, slope)
     if gradients is not None:
         return gradients
     # A tensor does not lie as planned.
@@ -190,7 +200,7 @@ def backward(
         grad_moments = conform_vector(grad_moments, len(grad_moments), torch.float64)
     saved = (*_fitting(input, weight, op), output, moments, _fitting_gate(gate, op))
     incoming = (conform(grad_output, op.output), grad_moments)
-    return _compat.profiled(name, plan.native.backward, saved, incoming, *rest, needs, slope)
+    return _call(plan, "_backward", plan.native.backward, saved, incoming, *rest, needs, slope)
 
 
 def _fitting_gate(gate: Tensor | None, op: StageOp) -> Tensor | None:

@@ -13,6 +13,7 @@ from .._native.geometry import Geometry
 from .._native.stages import Kernels, NativePlan
 
 Sizes = tuple[int, ...]
+AS_FAST = "torch's own is at least as fast on this shape"
 UNUSUAL = "its input, weight or settings are unusual"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._native import stages
 from . import convolution, copying, dense, depthwise, pooling
-from .interface import UNUSUAL, Gain, Offer, Plan, Sizes
+from .interface import AS_FAST, UNUSUAL, Gain, Offer, Plan, Sizes
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
@@ -78,7 +78,7 @@ def decide(reader: ModuleType, *fields: object) -> Plan | str:
         if isinstance(offer, str):
             return offer
         if (gain := max(offer.gain, least_gain)) == Gain.NONE:
-            return "torch's own is at least as fast on this shape"
+            return AS_FAST
         native = stages.native_plan(offer.kernels, op.input, op.output, op.weight)
         like_output = torch.empty((), dtype=op.output.dtype, device="cpu").expand(op.output.shape)
     return Plan(offer.name, gain == Gain.ALONE, op, offer.kernels, native, like_output)

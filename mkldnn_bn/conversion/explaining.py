@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
-from .._fusion import derived, ops, reasons, stock_norms
-from .._stages import convolution
+from .._fusion import derived, reasons, stock_norms
+from ..layout import PLAIN_TYPES
 from ..modules import Fusable, Layer
-from . import frozen, fusion, hazards, layers, time_shares, trial
-from .report import ConvolutionRow, Report, Row
+from . import convolution_rows, frozen, fusion, hazards, layers, time_shares, trial
+from .convolution_rows import Call
+from .report import Report, Row
 
 _Obstacles = dict[nn.Module, str]
-_CONVOLUTIONS = tuple(convolution.RANKS)
 _NOT_CALLED = "it was not called"
 
 
@@ -38,7 +37,11 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
         1.0
     """
     inputs = (example_inputs, keyword_inputs)
-    return replace(survey(model, inputs), time_shares=time_shares.measure(model, inputs))
+    report = survey(model, inputs)
+    if (shares := time_shares.measure(model, inputs)) is None:
+        return report
+    convolution_rows.add_shares(report.convolutions, model, shares)
+    return replace(report, time_shares=shares.kinds, enabled_share=shares.enabled)
 
 
 def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
@@ -53,6 +56,7 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
     seen = {record.layer for record in records if not record.is_stage}
     if missed := [m for m in norms if hasattr(m, stock_norms.SETTINGS) and m not in seen]:
         records += [r for r in _observe(model, inputs, missed)[0] if r.layer in missed]
+    seen_by_hooks = _calls(model, inputs, norms)
     stages: list[Any] = [(r.engine, *r.layer) for r in records if r.is_stage]  # type: ignore[misc]
     # A copy stands for no module. A layer's last reader comes first, and so not a gate's pool.
     stages = [each for each in reversed(stages) if each[2] is not None]
@@ -61,12 +65,16 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
     callers = _caller_obstacles(model)
     rows, convolutions = [], []
     for name, module in model.named_modules():
-        if isinstance(module, _CONVOLUTIONS):
-            engine = next((each[0] for each in stages if each[2] is module), "torch")
-            reason = obstacles.get(module) or _convolution_reason(module, callers)
-            convolutions.append(ConvolutionRow(name, engine, reason * (engine == "torch")))
+        call = seen_by_hooks.get(module)
+        met = _watcher(call) or obstacles.get(module)
+        if isinstance(module, convolution_rows.CLASSES):
+            stage = next((each[0] for each in stages if each[2] is module), None)
+            why = met or convolution_rows.unfused_reason(module) or callers.get(module)
+            convolutions.append(
+                convolution_rows.row(name, stage, call, why or "no fused code called it")
+            )
         elif normalises(module):
-            row = _row(name, module, calls.get(module), obstacles.get(module), callers)
+            row = _row(name, module, calls.get(module), met, callers)
             row.stage_after = next((each[0] for each in stages if each[1] is module), None)
             row.stage_before = next((each[0] for each in stages if each[3] is module), None)
             row.gate = any(r.gated for r in readers if r.layer[0] is module)
@@ -74,6 +82,32 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
             row.kind = _kind(module, calls.get(module))
             rows.append(row)
     return Report(tuple(rows), tuple(_suggestions(model, rows)), tuple(convolutions))
+
+
+def _watcher(call: Call | None) -> str | None:
+    """What must see each op, and so keeps even fused code from fusing."""
+    if _compat.has_global_hooks() or _compat.ops_are_watched():
+        return reasons.WATCHED
+    if call is not None and call.cls not in PLAIN_TYPES:
+        return f"its input is a {call.cls.__name__}, which must see each op; pass a plain tensor"
+    return None
+
+
+def _calls(
+    model: nn.Module, inputs: tuple[Any, Any], norms: list[nn.Module]
+) -> dict[nn.Module, Call]:
+    """The first call of each norm and convolution, in a run that hooks keep from fusing."""
+    calls: dict[nn.Module, Call] = {}
+
+    def note(module: nn.Module, x: Tensor, inside: list[Record]) -> None:
+        is_convolution = isinstance(module, convolution_rows.CLASSES)
+        engine = next((r.engine for r in inside if r.is_convolution), "torch")
+        alone = convolution_rows.why_not_alone(module, x) if is_convolution else ""
+        calls.setdefault(module, Call(tuple(x.shape), type(x), engine, alone))
+
+    watched = [m for m in model.modules() if isinstance(m, convolution_rows.CLASSES)]
+    _run(model, inputs, [*watched, *norms], note, [])
+    return calls
 
 
 def _is_converted(layer: nn.Module) -> bool:
@@ -139,17 +173,6 @@ def _reason(layer: nn.Module, met: str | None, callers: _Obstacles) -> str:
     )
 
 
-def _convolution_reason(module: nn.Module, callers: _Obstacles) -> str:
-    """For one that no fused code considered."""
-    if is_parametrized(module):
-        return "it is parametrised"
-    if type(module) not in _CONVOLUTIONS:
-        return f"it is a {type(module).__name__}, a subclass of torch's convolution"
-    if _compat.has_hooks(module) or ops.describer(type(module)) is None:
-        return "it has a hook, or is patched"
-    return callers.get(module, "no fused code called it")
-
-
 def _remedy(module: nn.Module) -> str:
     if type(module) in stock_norms.ADAPTERS:
         return "call convert(model) on a model that contains it"
@@ -172,6 +195,25 @@ def _remedy(module: nn.Module) -> str:
 def _observe(
     model: nn.Module, inputs: tuple[Any, Any], watched: list[nn.Module]
 ) -> tuple[list[Record], dict[object, str]]:
+    records: list[Record] = []
+
+    def note(module: nn.Module, x: Tensor, inside: list[Record]) -> None:
+        engines = [r.engine for r in inside if r.layer is None and not r.is_convolution]
+        place = (engines[0] if engines else "torch", _layout(x), tuple(x.shape))
+        records.append(Record("forward", *place, None, False, module))
+
+    return records, _run(model, inputs, watched, note, records)
+
+
+def _run(
+    model: nn.Module,
+    inputs: tuple[Any, Any],
+    watched: list[nn.Module],
+    note: Callable[[nn.Module, Tensor, list[Record]], None],
+    records: list[Record],
+) -> dict[object, str]:
+    """One forward pass, which adds to `records`. `note` gets each watched module's input, and what
+    ran inside the module. Returns the obstacles that fused code met."""
     starts: list[int] = []
 
     def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -180,19 +222,16 @@ def _observe(
     def leave(
         module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        inside = [r for r in records[starts.pop() :] if r.layer is None and not r.is_convolution]
+        inside = records[starts.pop() :]
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
         if x is not None:
-            engine = inside[0].engine if inside else "torch"
-            records.append(
-                Record("forward", engine, _layout(x), tuple(x.shape), None, False, module)
-            )
+            note(module, x, inside)
 
     with ExitStack() as stack:
         stack.enter_context(trial.undone(model))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        records = stack.enter_context(settings.recording())
+        stack.enter_context(settings.recording(records))
         obstacles = stack.enter_context(settings.noting_obstacles())
         trial.isolate(model)
         for module in watched:
@@ -200,7 +239,7 @@ def _observe(
             stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
         args, kwargs = trial.copied(inputs)
         model(*args, **kwargs)
-    return records, obstacles
+    return obstacles
 
 
 def _layout(x: Tensor) -> str:
@@ -213,7 +252,7 @@ def _layout(x: Tensor) -> str:
 
 def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     if not process.is_enabled():
-        yield "Call mkldnn_bn.enable(), so that torch's ops too reuse their memory between steps."
+        yield "Call mkldnn_bn.enable(), for the convolutions that do not fuse, and to reuse memory."
     stock = [module for module in model.modules() if not _is_converted(module)]
     if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._core.table import format_table
-
-_MAX_LINES = 24  # a longer report groups the rows that are alike
+from . import report_text
 
 
 class _Fields(NamedTuple):
@@ -48,20 +45,27 @@ class Row(_Fields):
         return " + ".join(filter(None, steps)) or f"no: {self.reason}"
 
 
-class ConvolutionRow(NamedTuple):
+class _ConvolutionFields(NamedTuple):
     name: str
-    engine: str  # "winograd", "pointwise", "depthwise" or "torch"
+    engine: str  # "winograd", "direct", "pointwise", "depthwise" or "torch"
     reason: str  # why it is torch's; empty if it is not
+
+
+class ConvolutionRow(_ConvolutionFields):
+    route: str = "torch"  # or "fused", or "enable"
+    shape: tuple[int, ...] | None = None  # of its input; None if it was not called
+    share: float = 0.0  # of a step's time, forward and backward
 
 
 @dataclass(frozen=True)
 class Report:
-    """A row per norm layer and per convolution, and suggestions. `print` shows tables."""
+    """A row per norm layer and per convolution, and suggestions. `print` shows a summary."""
 
     rows: tuple[Row, ...]
     suggestions: tuple[str, ...]
     convolutions: tuple[ConvolutionRow, ...] = ()
     time_shares: dict[str, float] = field(default_factory=dict, compare=False)  # by kind of op
+    enabled_share: float = field(default=0.0, compare=False)  # ours, through `enable()`
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -76,48 +80,10 @@ class Report:
         fused = sum(size for size, row in sizes if row.activation or row.residual)
         return fused / max(sum(size for size, _ in sizes), 1)
 
-    def _groups(self) -> list[list[Row]]:
-        groups: dict[object, list[Row]] = {}
-        for index, row in enumerate(self.rows):
-            alike = (re.sub(r"\d+(?=\.)", "*", row.name), row.kind, *row[2:4], row.describe())
-            groups.setdefault(alike if len(self.rows) > _MAX_LINES else index, []).append(row)
-        return list(groups.values())
-
-    def _convolution_table(self) -> list[str]:
-        groups: dict[tuple[str, str], list[str]] = {}
-        for row in self.convolutions:
-            groups.setdefault(row[1:], []).append(row.name)
-        table = [("convolution", "engine", "why not ours")]
-        for (engine, reason), (first, *others) in groups.items():
-            table.append((first + f" and {len(others)} more" * bool(others), engine, reason))
-        return [format_table(table), ""] if groups else []
-
-    def _time_table(self) -> list[str]:
-        rows = [
-            (kind, f"{share:.0%}") for kind, share in self.time_shares.items() if share >= 0.005
-        ]
-        return [format_table([("kind of op", "share of a step's time"), *rows]), ""] if rows else []
+    @property
+    def our_share(self) -> float:
+        """The share of a step's time that runs on our kernels."""
+        return sum(share for kind, share in self.time_shares.items() if kind.startswith("our"))
 
     def __repr__(self) -> str:
-        table = [("layer", "kind", "shape", "layout", "engine", "fused")]
-        for first, *others in self._groups():
-            name = (first.name or "(model)") + f" and {len(others)} alike" * bool(others)
-            shape = "-" if first.shape is None else str(first.shape)
-            shape += ", ..." * any(other.shape != first.shape for other in others)
-            table.append(
-                (
-                    name,
-                    first.kind,
-                    shape,
-                    first.layout or "-",
-                    first.engine or "-",
-                    first.describe(),
-                )
-            )
-        count = sum(row.activation is not None for row in self.rows)
-        summary = (
-            f"{len(self.rows)} norm layers, {count} with a fused activation. "
-            f"{self.fused_share:.0%} of their values have a fused activation or add."
-        )
-        tables = [format_table(table), "", *self._convolution_table(), *self._time_table()]
-        return "\n".join([*tables, summary, *self.suggestions])
+        return report_text.describe(self)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .. import _compat
+from .._core import settings
 from . import hazards, trial
 
 _QUICK_SECONDS = 1.0  # a quicker step is repeated, since its first run is mostly set-up
+TORCHS_CONVOLUTIONS = "torch's convolutions"
+_FIRST_OPERANDS = {"aten::convolution": 0, "aten::convolution_backward": 1}
 _OTHER = "torch's other ops"
 # The first pattern that matches the name of a profiler's event gives its kind.
 _KINDS = {
@@ -23,7 +27,7 @@ _KINDS = {
     "mkldnn_bn::depthwise": "our depthwise convolutions",
     "mkldnn_bn::pooling": "our pools",
     "mkldnn_bn::": "our norm layers' own passes",
-    "aten::.*conv(olution|[123]d|_)": "torch's convolutions",
+    "aten::.*conv(olution|[123]d|_)": TORCHS_CONVOLUTIONS,
     "aten::(.*mm$|.*linear$|matmul|.*attention)": "torch's matrix products",
     "aten::.*(batch|group|layer|instance)_norm": "torch's norms",
     "aten::.*pool": "torch's pools",
@@ -32,25 +36,66 @@ _KINDS = {
 }
 
 
-def measure(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, float]:
-    """The largest comes first. A step has a backward pass if the caller's mode has gradients."""
+class Shares(NamedTuple):
+    """Of a step's time."""
+
+    kinds: dict[str, float]  # the largest first
+    enabled: float  # on our kernels, under one of torch's ops
+    # By whether they are ours, and by the shapes of their input and weight.
+    convolutions: dict[bool, dict[tuple[tuple[int, ...], tuple[int, ...]], float]]
+
+
+def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
+    """A step has a backward pass if the caller's mode has gradients."""
     if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
-        return {}
+        return None
     if torch.is_grad_enabled() and _may_crash(model, inputs):
-        return {}
+        return None
     try:
-        events, seconds = _profiled_step(model, inputs)
+        events, ours, seconds = _profiled_step(model, inputs)
         if seconds < _QUICK_SECONDS:
-            events, seconds = _profiled_step(model, inputs)
+            events, ours, seconds = _profiled_step(model, inputs)
     except Exception:  # forward has run, but the model's code may refuse gradients in any way
-        return {}
+        return None
     spent: defaultdict[str, float] = defaultdict(float)
+    torchs: settings.Seconds = defaultdict(float)
+    enabled = 0.0
     for event in events:
-        if kind := _kind(event):
-            spent[kind] += event.self_cpu_time_total / 1e6
+        if not (kind := _kind(event)):
+            continue
+        own = event.self_cpu_time_total / 1e6
+        spent[kind] += own
+        callers = list(_callers(event))
+        if kind.startswith("our") and callers[-1].name.startswith("aten::"):
+            enabled += own
+        elif kind == TORCHS_CONVOLUTIONS and (shapes := _shapes(callers)):
+            torchs[shapes] += own
     spent["Python and autograd"] = max(seconds - sum(spent.values()), 0)
     total = sum(spent.values())
-    return {kind: spent[kind] / total for kind in sorted(spent, key=lambda kind: -spent[kind])}
+    return Shares(
+        {kind: spent[kind] / total for kind in sorted(spent, key=lambda kind: -spent[kind])},
+        enabled / total,
+        {
+            each is ours: {key: time / total for key, time in each.items()}
+            for each in (ours, torchs)
+        },
+    )
+
+
+def _callers(event: Any) -> Iterator[Any]:
+    """The ops that it lies in, from itself outwards."""
+    while event is not None:
+        if event.name.startswith(("aten::", "mkldnn_bn::")):
+            yield event
+        event = event.cpu_parent
+
+
+def _shapes(callers: list[Any]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """Of a convolution's input and weight."""
+    for event in callers:
+        if (first := _FIRST_OPERANDS.get(event.name)) is not None:
+            return tuple(event.input_shapes[first]), tuple(event.input_shapes[first + 1])
+    return None
 
 
 def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
@@ -73,16 +118,21 @@ def _kind(event: Any) -> str | None:
     return kind
 
 
-def _profiled_step(model: nn.Module, inputs: tuple[Any, Any]) -> tuple[list[Any], float]:
+def _profiled_step(
+    model: nn.Module, inputs: tuple[Any, Any]
+) -> tuple[list[Any], settings.Seconds, float]:
     with trial.undone(model), torch.compiler.set_stance("force_eager"):
         trial.isolate(model)
         args, kwargs = trial.copied(inputs)
         leaves = [each for each in model.parameters() if each.requires_grad]
-        with torch.autograd.profiler.profile() as profile:
+        with (
+            torch.autograd.profiler.profile(record_shapes=True) as profile,
+            settings.timing_convolutions() as ours,
+        ):
             start = time.perf_counter()
             outputs = [x for x in trial.tensors_in(model(*args, **kwargs)) if x.requires_grad]
             if outputs and leaves:
                 gradients = [torch.ones_like(each) for each in outputs]
                 torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
             seconds = time.perf_counter() - start
-    return list(profile.function_events), seconds
+    return list(profile.function_events), ours, seconds

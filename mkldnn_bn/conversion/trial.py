@@ -95,7 +95,7 @@ def undone(model: nn.Module) -> Iterator[None]:
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
-    """A copy of a tensor, an array or a container of those. What was shared stays shared."""
+    """A copy of a tensor, array or generator, or a container of those. What was shared stays so."""
     if id(value) in copies or isinstance(value, nn.Parameter):
         return copies.get(id(value), value)
     if isinstance(value, Tensor):
@@ -105,6 +105,8 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         for key in value if isinstance(value, dict) else range(len(value)):
             if (item := _copied(value[key], copies)) is not value[key]:
                 result[key] = item
+    elif isinstance(value, torch.Generator):
+        copies[id(value)] = value.clone_state()
     elif type(value) is tuple:
         copies[id(value)] = tuple(_copied(item, copies) for item in value)
     elif isinstance(value, set) or type(value).__name__ == "ndarray":

@@ -1,6 +1,6 @@
 """`explain` changes nothing, and says only what is true of the model."""
 
-from collections import deque
+from collections import OrderedDict, deque
 
 import numpy
 import pytest
@@ -120,3 +120,94 @@ def test_time_shares_are_left_out_where_they_cannot_be_measured():
     assert mkldnn_bn.explain(model, x).time_shares == {}
     hazard = nn.Conv2d(3, 8, 1, 2)
     assert mkldnn_bn.explain(hazard, x.to(memory_format=torch.channels_last)).time_shares == {}
+
+
+def wide_net():
+    convolutions = (nn.Conv2d(32, 32, 3), nn.ConvTranspose2d(32, 32, 4, 2))
+    return nn.Sequential(
+        *(m for conv in convolutions for m in (conv, nn.BatchNorm2d(32), nn.ReLU()))
+    )
+
+
+WIDE = (8, 32, 32, 32)
+
+
+def test_every_convolution_has_a_row_with_its_time():
+    report = explained(wide_net(), WIDE)
+    assert [(row.name, row.route) for row in report.convolutions] == [
+        ("0", "fused"),
+        ("3", "fused"),
+    ]
+    ours = sum(share for kind, share in report.time_shares.items() if "convolutions" in kind)
+    assert all(row.share > 0 for row in report.convolutions)
+    assert sum(row.share for row in report.convolutions) >= ours * 0.99
+    assert str(report).startswith(f"{report.our_share:.0%} of the step's time runs on our kernels")
+
+
+def test_hooked_convolutions_are_torchs_until_enable_runs_them():
+    model = wide_net()
+    for conv in model[::3]:
+        conv.register_forward_hook(lambda *_: None)
+    before = explained(model, WIDE)
+    assert [row.route for row in before.convolutions] == ["torch"] * 2
+    assert all(row.reason.endswith("enable() would run it") for row in before.convolutions)
+    assert sum(row.share for row in before.convolutions) == pytest.approx(
+        before.time_shares["torch's convolutions"], abs=0.05
+    )
+    assert before.enabled_share == 0
+    with mkldnn_bn.enable():
+        after = explained(model, WIDE)
+    assert [(row.route, row.engine) for row in after.convolutions] == [("enable", "winograd")] * 2
+    assert 0 < after.enabled_share <= after.our_share
+    assert "through enable(): winograd" in str(after)
+
+
+def test_printed_report_fits_one_screen_for_any_model():
+    def unit(index):
+        odd = type(f"VeryLongNameOfAnActivation{index}" * 3, (nn.Tanh,), {})
+        conv = type(f"Convolution{index}", (nn.Conv2d,), {})
+        return nn.Sequential(
+            OrderedDict({"long_name" * 9: conv(3, 3, 1), "norm": nn.BatchNorm2d(3), "odd": odd()})
+        )
+
+    model = nn.Sequential(*map(unit, range(40)), nn.InstanceNorm2d(3))
+    for report in (mkldnn_bn.explain(model, torch.randn(4, 3, 6, 6)), explained(model)):
+        lines = str(report).splitlines()
+        assert len(lines) <= 40
+        assert max(map(len, lines)) <= 100
+        assert len(report) == len(report.convolutions) + 1 == 41
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_tensor_subclass_and_global_hook_are_named_as_the_reason():
+    model, x = mkldnn_bn.convert(Block()), torch.randn(4, 3, 6, 6)
+    assert "its input is a Tagged" in mkldnn_bn.explain(model, x.as_subclass(Tagged)).rows[0].reason
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert "global hook" in mkldnn_bn.explain(model, x).rows[0].reason
+    assert mkldnn_bn.explain(model, x).rows[0].activation == "relu"
+
+
+def test_removing_a_hook_is_enough():
+    model, x = mkldnn_bn.convert(Block()), torch.randn(4, 3, 6, 6)
+    with model.bn1.register_forward_hook(lambda *_: None):
+        assert mkldnn_bn.explain(model, x).rows[0].reason.endswith("; remove it")
+    assert mkldnn_bn.explain(model, x).rows[0].activation == "relu"
+
+
+def test_torchs_own_class_is_not_sent_to_register_activation():
+    assert "register" not in explained(nn.Sequential(nn.BatchNorm2d(3), nn.Tanh())).rows[0].reason
+
+
+def test_generator_in_an_attribute_is_not_advanced():
+    class Noisy(Block):
+        def forward(self, x):
+            return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+    model = Noisy()
+    model.generator = torch.Generator()
+    before = model.generator.get_state()
+    explained(model)
+    assert torch.equal(model.generator.get_state(), before)

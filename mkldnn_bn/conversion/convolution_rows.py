@@ -1,0 +1,82 @@
+"""What `explain` says of each convolution: who ran it, why, and how long it took."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from .. import _compat
+from .._fusion import ops
+from .._stages import convolution, planning
+from .._stages.aten import LEFT
+from .._stages.interface import AS_FAST, Plan
+from .report import ConvolutionRow
+from .time_shares import Shares
+
+CLASSES: tuple[type[nn.Module], ...] = tuple(convolution.RANKS)
+
+
+class Call(NamedTuple):
+    """A call of a module, as a hook saw it."""
+
+    shape: tuple[int, ...]
+    cls: type  # of the input
+    engine: str  # of the first kernel that ran inside it
+    alone: str  # of a convolution: why `enable()` would not run it
+
+
+def why_not_alone(module: Any, x: Tensor) -> str:
+    """Why `enable()` would not run this call on our kernels. Empty if it would."""
+    padding = [0] if isinstance(module.padding, str) else module.padding
+    geometry = (module.stride, padding, module.dilation, module.transposed, module.output_padding)
+    if (cast := _compat.autocast_dtype()) is not None:
+        return f"autocast runs it in {str(cast).removeprefix('torch.')}"
+    x = x if x.dim() == module.weight.dim() else x[None]
+    plan = planning.plan_convolution(x, module.weight, None, (*geometry, module.groups))
+    return plan if not isinstance(plan, Plan) else "" if plan.gains_alone else AS_FAST
+
+
+def row(name: str, stage: str | None, call: Call | None, why: str) -> ConvolutionRow:
+    """`stage` is the back end that ran it fused, and `why` says what kept it from that."""
+    if stage is not None or (call is not None and call.engine != LEFT):
+        found = ConvolutionRow(name, stage or call.engine, "")  # type: ignore[union-attr]
+        found.route = "fused" if stage else "enable"
+    elif call is None:
+        found = ConvolutionRow(name, LEFT, "it was not called")
+    else:
+        remedy = call.alone or "enable() would run it"
+        found = ConvolutionRow(name, LEFT, why if why == remedy else f"{why}; {remedy}")
+    found.shape = call.shape if call else None
+    return found
+
+
+def unfused_reason(module: nn.Module) -> str | None:
+    """What about the module itself keeps fused code from running it."""
+    if is_parametrized(module):
+        return "it is parametrised"
+    if type(module) not in CLASSES:
+        return f"{type(module).__name__} is a subclass"
+    if _compat.has_hooks(module) or ops.describer(type(module)) is None:
+        return "it has a hook, or is patched"
+    return None
+
+
+def add_shares(rows: Iterable[ConvolutionRow], model: nn.Module, shares: Shares) -> None:
+    """The profiler knows calls by their shapes, so like calls share their time evenly."""
+    keys = []
+    for each in rows:
+        times = shares.convolutions[each.engine != LEFT]
+        weight = tuple(model.get_submodule(each.name).weight.shape)  # type: ignore[arg-type]
+        if each.shape and (alike := [key for key in times if key[1] == weight]):
+            # A module may pad its input before the op sees it.
+            size = math.prod(each.shape)
+            key = min(alike, key=lambda key: abs(math.prod(key[0]) - size))
+            keys.append((each, (each.engine != LEFT, key)))
+    counts = Counter(key for _, key in keys)
+    for each, (ours, key) in keys:
+        each.share = shares.convolutions[ours][key] / counts[ours, key]
