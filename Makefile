@@ -11,6 +11,8 @@ KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/
 # These try our C++ alone, which does not depend on torch's version.
 NATIVE_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py memory/test_arena_bound.py memory/test_arena_properties.py)
+# The recorded convolutions and whole steps are for AVX2, which every server has.
+AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
 # Two processes share the cores, so a thread that waits must give up its own.
 PYTEST_ARGS ?= -n 2 --dist worksteal
 test test-oldest: export OMP_WAIT_POLICY = passive
@@ -66,7 +68,9 @@ bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
 	.venv-ecosystem/bin/python benchmarks/calls.py > benchmarks/results/calls.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
-	.venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
+	$(AVX2) $(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
+	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
+	$(AVX2) .venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
 	$(BIN)/python benchmarks/update_docs.py
 
 clean:

@@ -14,13 +14,15 @@ CASES = {
     "Winograd, 32x64x56x56, mean 1000": (3, (32, 64, 56, 56), 1000),
     "Winograd, 32x512x7x7": (3, (32, 512, 7, 7), 0),
     "Winograd, 2x32x16x24x24": (3, (2, 32, 16, 24, 24), 0),
+    "Winograd, 5 x 5, 16x64x28x28": (5, (16, 64, 28, 28), 0),
+    "Winograd, 15 taps, 32x128x250": (15, (32, 128, 250), 0),
     "pointwise, 32x256x28x28": (1, (32, 256, 28, 28), 0),
 }
 
 
 def chain(size: int, shape: tuple[int, ...]) -> nn.Module:
     """The activations are smooth, so that float32 and float64 cannot disagree about a kink."""
-    conv, norm = (nn.Conv2d, nn.BatchNorm2d) if len(shape) == 4 else (nn.Conv3d, nn.BatchNorm3d)
+    conv, norm = (getattr(nn, f"{name}{len(shape) - 2}d") for name in ("Conv", "BatchNorm"))
     middle = conv(shape[1], shape[1], size, padding=size // 2, bias=False)
     return nn.Sequential(norm(shape[1]), nn.SiLU(), middle, norm(shape[1]), nn.SiLU())
 

@@ -1,56 +1,49 @@
 """One contender of models.py. It takes a training step for each line of its input."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-import torchvision
-from unet import DESIGNS, UNet
+from families import FAMILIES
+from torch.utils import _pytree as pytree
 
 
-def task(name: str) -> tuple[Any, torch.Tensor, torch.Tensor]:
-    """The model, a batch of images, and their labels."""
-    if design := DESIGNS.get(name):
-        labels = torch.randint(2, (design.input[0], *design.input[2:]))
-        return UNet(design, classes=2), torch.randn(design.input), labels
-    model = torchvision.models.get_model(name)
-    return model, torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
-
-
-def main(name: str, layout: str, contender: str) -> None:
-    if contender.endswith("_nchw"):
-        layout, contender = "nchw", contender.removesuffix("_nchw")
-    if contender not in (
-        "default",
-        "tuned",
-        "tuned_compiled",
-    ):  # a baseline never loads the package
+def prepared(name: str, traits: set[str]) -> tuple[Any, Any]:
+    """The model and its batch. models.py lists the traits."""
+    torch.manual_seed(0)
+    model: Any = FAMILIES[name].build()
+    batch: Any = torch.randn(FAMILIES[name].input)
+    if "channels_last" in traits:
+        memory_format = torch.channels_last if batch.dim() == 4 else torch.channels_last_3d
+        model, batch = (each.to(memory_format=memory_format) for each in (model, batch))
+    if traits & {"enable", "convert"}:  # a baseline never loads the package
         import mkldnn_bn
 
-        if contender == "arena":  # to show its share of the gain
-            mkldnn_bn._native.arena.serve_torch(True, keep_idle=False)
-        else:
-            mkldnn_bn.enable()
-    torch.manual_seed(0)
-    model, images, labels = task(name)
-    channels_last = torch.channels_last if images.dim() == 4 else torch.channels_last_3d
-    memory_format = torch.contiguous_format if layout in ("nchw", "mkldnn") else channels_last
-    model, images = model.to(memory_format=memory_format), images.to(memory_format=memory_format)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    if contender in ("convert", "unfused", "save_memory"):
-        mkldnn_bn.convert(
-            model, fuse=contender != "unfused", save_memory=contender == "save_memory"
-        )
-    if contender == "tuned_compiled":
+        mkldnn_bn.enable()
+        if "convert" in traits:
+            mkldnn_bn.convert(model, save_memory="save_memory" in traits)
+    for module in model.modules() if "hooks" in traits else ():
+        module.register_forward_hook(lambda *_: None)
+    if "meta_tensor" in traits:
+        from monai.data.meta_tensor import MetaTensor
+
+        batch = MetaTensor(batch)
+    if "compiled" in traits:
         # With torch's own random numbers, dropout gives every contender the same first loss.
         model = torch.compile(model, options={"fallback_random": True})
+    return model, batch
 
+
+def main(name: str, contender: str) -> None:
+    os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
+    model, batch = prepared(name, set(contender.split("+")))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     for _ in sys.stdin:
         optimizer.zero_grad()
-        logits = model(images.to_mkldnn()).to_dense() if layout == "mkldnn" else model(images)
-        loss = torch.nn.functional.cross_entropy(logits, labels)
+        loss: Any = sum((each - 1).square().mean() for each in pytree.tree_leaves(model(batch)))
         loss.backward()
         optimizer.step()
         # Not getrusage, whose figure starts from the parent's.

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from mkldnn_bn._cli import info
+from families import FAMILIES
+
 from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench import present
 from mkldnn_bn.bench.cases import LAYOUTS
@@ -20,26 +21,12 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 MODELS = json.loads((RESULTS / "models.json").read_text())
-TITLES = {
-    "mobilenet_v2": "MobileNetV2",
-    "efficientnet_b0": "EfficientNet-B0",
-    "resnet50": "ResNet-50",
-    "densenet121": "DenseNet-121",
-    "resnet18": "ResNet-18",
-    "unet": "UNet",
-    "unet_group": "UNet, group norm",
-    "unet_3d": "3-D UNet, instance norm",
-    "vit_b_32": "ViT-B/32",
-    "tuned_nchw": "tuned stock in NCHW",
-    "tuned_compiled": "tuned stock, compiled",
+FURTHER = {
     "default": "default stock",
-    "tuned": "tuned stock",
-    "arena": "the arena alone",
-    "enable": "`enable()`",
-    "convert": "`enable()` + `convert`",
-    "unfused": "ours with `fuse=False`",
-    "save_memory": "with `save_memory`",
-    "convert_nchw": "ours in NCHW",
+    "convert+hooks": "converted, with a hook on every module",
+    "enable+meta_tensor": "`enable()`, on `MetaTensor`s",
+    "tuned+channels_last+compiled": "tuned stock, compiled",
+    "enable+channels_last+compiled": "`enable()`, compiled",
 }
 
 
@@ -47,63 +34,58 @@ def load(suite: str) -> list[Result]:
     return Run.load(RESULTS / f"{suite}.json").results
 
 
-def races(layout: str) -> dict[str, dict[str, Any]]:
+def races() -> dict[str, dict[str, Any]]:
     """Each model's contenders, with their speed-up and their peak memory over the baseline's."""
-    found = {TITLES[r["model"]]: r["contenders"] for r in MODELS["races"] if r["layout"] == layout}
+    found = {FAMILIES[race["model"]].title: race["contenders"] for race in MODELS["races"]}
     for contenders in found.values():
-        first = next(iter(contenders.values()))
-        baseline = min(first, contenders.get("tuned_nchw", first), key=lambda each: each["seconds"])
+        baseline = contenders["baseline"] = faster_layout(contenders, "tuned")
         for each in contenders.values():
-            each.update(
-                speed=baseline["seconds"] / each["seconds"],
-                memory=each["peak_mib"] / baseline["peak_mib"],
-                is_baseline=each is baseline,
-            )
+            each["speed"] = baseline["seconds"] / each["seconds"]
+            each["memory"] = each["peak_mib"] / baseline["peak_mib"]
     return found
 
 
-def step_cell(contender: dict[str, Any] | None) -> str:
-    if contender is None:
-        return "not run"
-    if contender["is_baseline"]:
-        return "{seconds:.2f} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**contender)
-    return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender)
+def faster_layout(contenders: dict[str, Any], name: str) -> dict[str, Any]:
+    both = (contenders[name], contenders.get(f"{name}+channels_last", contenders[name]))
+    return min(both, key=lambda each: each["seconds"])  # type: ignore[no-any-return]
 
 
-def steps(layout: str) -> str:
-    names = list(next(iter(races(layout).values())))
-    rows = [["speed-up (spread), peak memory", *(TITLES[name] for name in names)]]
-    for model, contenders in races(layout).items():
-        rows.append([model, *(step_cell(contenders.get(name)) for name in names)])
+def cell(contender: dict[str, Any] | None) -> str:
+    return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender) if contender else ""
+
+
+def steps() -> str:
+    heads = ["tuned stock", "`enable()`, NCHW", "converted, NCHW", "converted, channels-last"]
+    rows = [["speed-up (spread), peak memory", *heads]]
+    for model, each in races().items():
+        stock = "{seconds:.3g} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**each["baseline"])
+        names = ("enable", "convert", "convert+channels_last")
+        rows.append([model, stock, *(cell(each.get(name)) for name in names)])
     return format_table(rows)
+
+
+def further() -> str:
+    rows = [["model", "contender", "speed-up (spread), peak memory"]]
+    for model, each in races().items():
+        rows += [
+            [model, title, cell(each[name])] for name, title in FURTHER.items() if name in each
+        ]
+    return format_table(rows)
+
+
+def headlines() -> dict[str, tuple[float, float, float]]:
+    found = {}
+    for model, each in races().items():
+        converted = faster_layout(each, "convert")
+        found[model] = (each["enable"]["speed"], converted["speed"], converted["memory"])
+    del found[FAMILIES["tiny"].title]
+    return found
 
 
 def headline() -> str:
-    heads = ["over default stock", "over tuned stock", "over compiled stock"]
-    rows = [["Speed-up of a training step", *heads, "peak memory over tuned stock"]]
-    layouts = [races(layout) for layout in ("nchw", "channels_last", "compiled")]
-    for model, tuned in layouts[1].items():
-        figures = [
-            *(each[model]["convert"]["speed"] for each in layouts),
-            tuned["convert"]["memory"],
-        ]
-        rows.append([model, *(f"{figure:.2f}x" for figure in figures)])
+    rows = [["Speed-up of a training step", "unchanged script", "converted", "its peak memory"]]
+    rows += [[model, *(f"{x:.2f}x" for x in figures)] for model, figures in headlines().items()]
     return format_table(rows)
-
-
-def chart(path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    panels = {"nchw": "default", "channels_last": "tuned", "compiled": "compiled"}
-    for axes, layout in zip(figure.subplots(1, 3, sharex=True, sharey=True), panels, strict=True):
-        models = dict(reversed(races(layout).items()))
-        bars = axes.barh(list(models), [each["convert"]["speed"] for each in models.values()])
-        axes.bar_label(bars, fmt="%.2fx", size=9, padding=2)
-        axes.axvline(1, color="black", linewidth=1, linestyle="--")
-        axes.set(title=f"Speed-up over {panels[layout]} stock", xmargin=0.2)
-    figure.supxlabel(present.title(MODELS["environment"]), size=9)
-    figure.savefig(path, dpi=100)
 
 
 def by_layout(lines: dict[str, list[Result]]) -> str:
@@ -147,18 +129,20 @@ def opaque() -> str:
 
 
 def machine() -> str:
-    facts = Run.load(RESULTS / "default.json").environment
-    facts["torch"] += f" for layers, {MODELS['environment']['torch']} for whole steps"
-    del facts["allocator"]
-    return f"```text\n{info.describe(facts)}\n```"
+    runs = {
+        "whole steps": MODELS["environment"],
+        "layers": Run.load(RESULTS / "default.json").environment,
+    }
+    names = [name for name in runs["layers"] if name != "allocator"]
+    return format_table(
+        [["", *runs], *([name, *(run[name] for run in runs.values())] for name in names)]
+    )
 
 
 def block(name: str) -> str:
-    writers = {each.__name__: each for each in (headline, layers, opaque, machine)}
+    writers = {each.__name__: each for each in (headline, steps, further, layers, opaque, machine)}
     if name in writers:
         return writers[name]()
-    if name.startswith("steps_"):
-        return steps(name.removeprefix("steps_"))
     if (RESULTS / f"{name}.json").exists():
         return lowest(name)
     text = (RESULTS / f"{name}.md").read_text()
@@ -176,8 +160,6 @@ def main() -> None:
             stale.append(page.name)
     if stale:
         sys.exit(f"These pages differ from the recorded results: {', '.join(stale)}")
-    if "--check" not in sys.argv:
-        chart(ROOT / "docs/speedup.png")
 
 
 if __name__ == "__main__":

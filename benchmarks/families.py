@@ -1,0 +1,174 @@
+"""A model of each family that people train on CPUs, with the shape of its batch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from unet import DESIGNS, UNet
+
+
+class Family(NamedTuple):
+    title: str
+    build: Callable[[], nn.Module]
+    input: tuple[int, ...]
+
+
+def normed(conv: Any, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
+    norm = getattr(nn, f"BatchNorm{len(conv.kernel_size)}d")
+    return nn.Sequential(conv, norm(conv.out_channels), activation())
+
+
+def classifier(width: int, *body: nn.Module) -> nn.Module:
+    """For signals."""
+    return nn.Sequential(*body, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, 10))
+
+
+class Skip(nn.Module):
+    def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.body, self.shortcut = body, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.body(x) + self.shortcut(x))
+
+
+def projection(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    return normed(nn.Conv1d(inputs, outputs, 1, stride, bias=False), nn.Identity)
+
+
+class Inception(nn.Module):
+    """Three long filters on a bottleneck, beside a pool."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.narrow, self.beside = (nn.Conv1d(inputs, 32, 1, bias=False) for _ in range(2))
+        long = [nn.Conv1d(32, 32, size, padding="same", bias=False) for size in (39, 19, 9)]
+        self.long, self.pool = nn.ModuleList(long), nn.MaxPool1d(3, 1, 1)
+        self.norm = nn.BatchNorm1d(128)
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = self.narrow(x)
+        branches = [conv(narrow) for conv in self.long]
+        return torch.relu(self.norm(torch.cat([*branches, self.beside(self.pool(x))], 1)))
+
+
+def inception_time() -> nn.Module:
+    def group(inputs: int) -> nn.Module:
+        return Skip(nn.Sequential(*map(Inception, (inputs, 128, 128))), projection(inputs, 128))
+
+    return classifier(128, group(3), group(128))
+
+
+def ecg_resnet() -> nn.Module:
+    conv = partial(nn.Conv1d, kernel_size=15, padding=7, bias=False)
+
+    def block(inputs: int, width: int) -> nn.Module:
+        stride = width // inputs
+        first, second = conv(inputs, width, stride=stride), conv(width, width)
+        shortcut = projection(inputs, width, stride) if stride > 1 else nn.Identity()
+        return Skip(nn.Sequential(normed(first), normed(second, nn.Identity)), shortcut)
+
+    blocks = [block(*pair) for pair in pairwise((64, 64, 128, 128, 256, 256))]
+    return classifier(256, normed(conv(12, 64, stride=2)), *blocks)
+
+
+def fcn() -> nn.Module:
+    layers = zip(pairwise((3, 128, 256, 128)), (8, 5, 3), strict=True)
+    return classifier(128, *(normed(nn.Conv1d(*pair, k, padding="same")) for pair, k in layers))
+
+
+def quartznet() -> nn.Module:
+    def layers() -> Iterator[nn.Module]:
+        yield normed(nn.Conv1d(64, 256, 11, 2, 5, bias=False))
+        for size in (33, 33, 39, 39, 51, 51):
+            yield nn.Conv1d(256, 256, size, padding="same", groups=256, bias=False)
+            yield from (normed(nn.Conv1d(256, 256, 1, bias=False)), nn.Dropout(0.1))
+
+    return classifier(256, *layers())
+
+
+def dcgan() -> nn.Module:
+    """The generator, and then the discriminator."""
+    window: dict[str, Any] = {"kernel_size": 4, "stride": 2, "padding": 1, "bias": False}
+    widths = (64, 128, 256, 512)
+    return nn.Sequential(
+        normed(nn.ConvTranspose2d(100, 512, 4, bias=False)),
+        *(normed(nn.ConvTranspose2d(*pair, **window)) for pair in pairwise(widths[::-1])),
+        *(nn.ConvTranspose2d(64, 3, **window), nn.Tanh()),
+        *(nn.Conv2d(3, 64, **window), nn.LeakyReLU()),
+        *(normed(nn.Conv2d(*pair, **window), nn.LeakyReLU) for pair in pairwise(widths)),
+        nn.Conv2d(512, 1, 4, bias=False),
+    )
+
+
+def tabular() -> nn.Module:
+    layers = [
+        nn.Sequential(nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1))
+        for inputs, width in pairwise((100, 512, 256, 128))
+    ]
+    return nn.Sequential(*layers, nn.Linear(128, 10))
+
+
+def tiny() -> nn.Module:
+    """Its convolutions are so small that `enable()` passes them all back to torch."""
+    return nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(20)))
+
+
+def from_torchvision(name: str, **options: Any) -> nn.Module:
+    import torchvision
+
+    model: nn.Module = torchvision.models.get_model(name, **options)
+    return model
+
+
+def yolo() -> nn.Module:
+    from ultralytics.nn.tasks import DetectionModel
+
+    model: nn.Module = DetectionModel("yolo11n.yaml", verbose=False)
+    return model
+
+
+def from_monai(name: str, *arguments: Any, **options: Any) -> nn.Module:
+    from monai.networks import nets
+
+    model: nn.Module = getattr(nets, name)(*arguments, **options)
+    return model
+
+
+def _classifier(title: str, name: str) -> Family:
+    return Family(title, partial(from_torchvision, name), (16, 3, 224, 224))
+
+
+def _unet(title: str, name: str) -> Family:
+    return Family(title, partial(UNet, DESIGNS[name], classes=2), DESIGNS[name].input)
+
+
+_DEEPLAB = partial(from_torchvision, "deeplabv3_resnet50", weights_backbone=None)
+_MONAI_UNET = partial(from_monai, "UNet", 3, 1, 2, (16, 32, 64, 128), (2, 2, 2), num_res_units=2)
+_DYNUNET = partial(from_monai, "DynUNet", 3, 3, 2, [3] * 3, [1, 2, 2], [2, 2], [32, 64, 128])
+FAMILIES = {
+    "resnet18": _classifier("ResNet-18", "resnet18"),
+    "resnet50": _classifier("ResNet-50", "resnet50"),
+    "densenet121": _classifier("DenseNet-121", "densenet121"),
+    "regnet_y_800mf": _classifier("RegNetY-800MF", "regnet_y_800mf"),
+    "mobilenet_v2": _classifier("MobileNetV2", "mobilenet_v2"),
+    "efficientnet_b0": _classifier("EfficientNet-B0", "efficientnet_b0"),
+    "unet": _unet("UNet", "unet"),
+    "unet_group": _unet("UNet, group norm", "unet_group"),
+    "unet_3d": _unet("3-D UNet, instance norm", "unet_3d"),
+    "monai_unet": Family("MONAI's narrow 3-D UNet", _MONAI_UNET, (2, 1, 64, 64, 64)),
+    "dynunet": Family("MONAI's DynUNet", _DYNUNET, (2, 3, 32, 48, 48)),
+    "deeplab": Family("DeepLabV3", _DEEPLAB, (2, 3, 256, 256)),
+    "yolo11n": Family("YOLO11n", yolo, (8, 3, 416, 416)),
+    "dcgan": Family("DCGAN", dcgan, (32, 100, 1, 1)),
+    "inception_time": Family("InceptionTime (1-D)", inception_time, (64, 3, 512)),
+    "ecg_resnet": Family("ECG ResNet (1-D)", ecg_resnet, (32, 12, 1000)),
+    "fcn": Family("FCN (1-D)", fcn, (64, 3, 512)),
+    "quartznet": Family("QuartzNet (1-D)", quartznet, (32, 64, 600)),
+    "vit_b_32": _classifier("ViT-B/32", "vit_b_32"),
+    "tabular": Family("Tabular network", tabular, (1024, 100)),
+    "tiny": Family("20 tiny convolutions", tiny, (4, 4, 8, 8)),
+}
