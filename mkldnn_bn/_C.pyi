@@ -101,7 +101,7 @@ class NormState:
     backward_from_sums = backward
 
 class Stage:
-    def split(self, threads: int, backward: bool, /) -> list[Share]: ...
+    def split(self, threads: int, backward: bool, per_sample: bool, /) -> list[Share]: ...
 
 class DenseStage(Stage):
     def __init__(

@@ -119,7 +119,7 @@ class Stage {
 
   virtual void forward(const Forward& call) const = 0;
   virtual void backward(const Backward& call) const = 0;
-  [[nodiscard]] virtual Split split(int threads, bool backward) const = 0;
+  [[nodiscard]] virtual Split split(int threads, bool backward, bool per_sample) const = 0;
 
   const Image input;
   const Image output;

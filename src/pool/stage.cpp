@@ -61,8 +61,8 @@ class Pool final : public fused::Stage {
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
-  [[nodiscard]] Split split(int threads, bool backward) const override {
-    return bands(backward).split(threads);
+  [[nodiscard]] Split split(int threads, bool backward, bool per_sample) const override {
+    return bands(backward, per_sample).split(threads);
   }
 
  private:
@@ -82,7 +82,7 @@ class Pool final : public fused::Stage {
     }
   };
 
-  [[nodiscard]] fused::Bands bands(bool backward, bool per_sample = false) const {
+  [[nodiscard]] fused::Bands bands(bool backward, bool per_sample) const {
     return {input, backward ? input : output, overlap_ + 1, simd::lanes(), per_sample};
   }
 

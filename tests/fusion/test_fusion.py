@@ -11,6 +11,7 @@ import torch
 from helpers import (
     assert_close,
     assert_same_step,
+    assert_same_step_in_float32,
     both,
     fused_activations,
     images,
@@ -406,6 +407,13 @@ def test_forward_is_fused_as_expected_and_computes_the_same(name, training):
     assert not any("cannot be read" in row.reason for row in rows)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", CASES)
+def test_forward_computes_the_same_between_stages(name, training, any_size):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.SiLU(), CASES[name][0]())
+    assert "pointwise" in assert_same_step_in_float32(*both(model, training), images())
+
+
 @pytest.mark.parametrize(
     "name",
     ["written_out_adds", "zipped_lists", "sum_takes_the_strides_of_a_transposed_residual"],
@@ -505,7 +513,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_changes_before_or_after_conversion_take_effect(change, before):
+def test_changes_before_or_after_conversion_take_effect(change, before, any_size):
     stock = randomised(small_net())
     ours = copy.deepcopy(stock)
     if not before:
@@ -515,6 +523,7 @@ def test_changes_before_or_after_conversion_take_effect(change, before):
     if before:
         mkldnn_bn.convert(ours)
     assert_same_step(ours, stock, images())
+    assert "winograd" in assert_same_step_in_float32(ours, stock, images())
 
 
 def test_option_set_after_conversion_takes_effect():

@@ -10,6 +10,7 @@ from helpers import (
     DTYPES,
     assert_close,
     assert_same_step,
+    assert_same_step_in_float32,
     both,
     images,
     step_results,
@@ -90,6 +91,13 @@ def test_pattern_is_fused_and_computes_the_same(name, terms, training):
     assert described(ours, images()) == expected[terms]
     for memory_format in (torch.contiguous_format, torch.channels_last):
         assert_same_step(ours, stock, images().contiguous(memory_format=memory_format))
+
+
+@pytest.mark.parametrize("terms", SUMS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_pattern_between_stages(name, terms, any_size):
+    model = nn.Sequential(*(Sum(ACTIVATIONS[name](), *SUMS[terms]()) for _ in range(3)))
+    assert assert_same_step_in_float32(*both(model), images()) == {"pointwise"}
 
 
 def penalty(model):

@@ -1,4 +1,4 @@
-"""Writes modules at random, and compares each with its converted copy."""
+"""Writes modules with random control flow, and compares each with its converted copy."""
 
 import copy
 import random
@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, images, load_module, randomised
+from helpers import assert_close, assert_gradients_close, images, load_module, randomised
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -177,8 +177,7 @@ def observe(model, x, grad):
     yield from (output, input, *kept, *model.buffers())
     if output.requires_grad:
         leaves = [leaf, *model.parameters()]
-        gradients = torch.autograd.grad((output * x).sum(), leaves, materialize_grads=True)
-        yield torch.cat([torch.ones(1), *(gradient.flatten() for gradient in gradients)])
+        yield torch.autograd.grad((output * x).sum(), leaves, materialize_grads=True)
 
 
 def expected_of(stock, x, grad):
@@ -209,7 +208,8 @@ def test_converted_module_does_what_it_did(batch, dtype, tmp_path, any_size):
             seen["differentiated"] += grad and not refused
             with recording() as records:
                 for wanted, actual in zip(expected, observe(ours, x.to(dtype), grad), strict=False):
-                    assert_close(actual, wanted, tolerance, f"seed {seed}")
+                    compare = assert_gradients_close if type(wanted) is tuple else assert_close
+                    compare(actual, wanted, tolerance, f"seed {seed}")
             seen.update(
                 {r.engine for r in records} | {"activation" for r in records if r.activation}
             )

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from chains import (
     stages_in,
     step,
 )
+from family import Exact
 from helpers import assert_close, error
 from torch import nn
 from torch.nn import functional as F
@@ -251,9 +253,11 @@ def test_small_input_stays_with_torch(convolution, monkeypatch):
 
 
 def test_wrong_input_raises_what_stock_raises(convolution):
-    ours, _, x = pair(chain(convolution, 8, before=False), (3, 8, 9, 9))
+    ours, stock, x = pair(chain(convolution, 8, before=False), (3, 8, 9, 9))
     for bad in (x[:, :5], x[..., :0], x.double(), x.bfloat16(), x[0, 0]):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError) as expected:
+            stock.float()(bad)
+        with pytest.raises(expected.type, match=re.escape(str(expected.value))):
             ours(bad)
     assert ours[1].num_batches_tracked == 0
 
@@ -343,21 +347,25 @@ def test_gates_and_parts_differentiate_in_other_ways(stage, layout, make, call):
         assert_close(actual[name], expected, "simd", name)
 
 
+def check_options(stage, layout, training, **options):
+    """With layers that have these options on both sides, against their formula."""
+    model = chain(stage, 20)
+    for index in (0, 3):
+        model[index] = mkldnn_bn.BatchNorm2d(model[index].num_features, **options)
+    ours, exact, x = pair(model.train(training), (7, 20, 9, 11), layout)
+    exact[0], exact[3] = Exact(exact[0]), Exact(exact[3])
+    with recording() as records:
+        actual = step(ours, x)
+    assert stages_in(records) == [(stage, "forward"), (stage, "backward")]
+    for name, expected in step(exact, x.double()).items():
+        assert_close(actual[name], expected, "simd", name)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_ghost_batches_on_both_sides(stage, layout, size):
-    ours, stock, x = pair(chain(stage, 20), (7, 20, 9, 11), layout, ghost_batch_size=size)
-    mkldnn_bn.convert(stock, fuse=False, ghost_batch_size=size)
-    actual = step(ours, x)
-    for name, expected in step(stock, x.double()).items():
-        assert_close(actual[name], expected, "simd", name)
+    check_options(stage, layout, True, ghost_batch_size=size)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_renormalised_layers_on_both_sides(stage, layout, training):
-    model = chain(stage, 20)
-    for index in (0, 3):
-        model[index] = mkldnn_bn.BatchNorm2d(model[index].num_features, renorm=(3, 5))
-    ours, stock, x = pair(model.train(training), (7, 20, 9, 11), layout)
-    actual = step(ours, x)
-    for name, expected in step(stock, x.double()).items():
-        assert_close(actual[name], expected, "simd", name)
+    check_options(stage, layout, training, renorm=(3, 5))

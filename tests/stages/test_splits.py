@@ -29,26 +29,30 @@ CASES = [pytest.param(*case, torch.float32, id=name) for name, case in (BANDED |
 CASES.append(pytest.param(*BANDED["depthwise-late"], torch.bfloat16, id="depthwise-bfloat16"))
 
 
-def passes(make, shape, layout, threads, dtype):
+def passes(make, shape, layout, threads, dtype, per_sample):
     """Forward's and backward's split, each with the writer of every element of its result."""
     module = make()
     output = make().to("meta")(torch.empty(shape, device="meta"))
     for backward, result in enumerate((output.shape, shape)):
-        split = split_of(module, shape, layout, threads, bool(backward), dtype)
+        split = split_of(module, shape, layout, threads, bool(backward), dtype, per_sample)
         yield split, writers(split, math.prod(result))
 
 
 @pytest.mark.usefixtures("isa", "any_size")
 @pytest.mark.parametrize("threads", [8, 56, 128])
-@pytest.mark.parametrize("batch", [1, 8])
+# Group norm and gates keep the samples' sums apart, for which the work is cut in another way.
+@pytest.mark.parametrize(("batch", "per_sample"), [(1, False), (8, False), (5, True)])
 @pytest.mark.parametrize(("make", "sizes", "dtype"), CASES)
 class TestSplits:
-    def test_channels_last_shares_no_cache_line(self, make, sizes, dtype, batch, threads):
-        for split, writer in passes(make, (batch, *sizes), "channels_last", threads, dtype):
+    def test_channels_last_shares_no_cache_line(
+        self, make, sizes, dtype, batch, per_sample, threads
+    ):
+        shape = (batch, *sizes)
+        for split, writer in passes(make, shape, "channels_last", threads, dtype, per_sample):
             assert shared_lines(writer, dtype) == 0
             assert all(share.work for share in split)
 
-    def test_nchw_leaves_no_thread_idle(self, make, sizes, dtype, batch, threads):
+    def test_nchw_leaves_no_thread_idle(self, make, sizes, dtype, batch, per_sample, threads):
         """Its rows end inside cache lines, so threads that share an image also share those."""
-        for split, _ in passes(make, (batch, *sizes), "contiguous", threads, dtype):
+        for split, _ in passes(make, (batch, *sizes), "contiguous", threads, dtype, per_sample):
             assert all(share.work for share in split)

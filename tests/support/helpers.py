@@ -250,17 +250,42 @@ def step_results(model, x, call=None):
     x = x.detach().clone().requires_grad_()
     output = (model if call is None else call)(x)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    weights = torch.linspace(-1, 2, output.numel(), dtype=output.dtype).sin().view(output.shape)
+    weights = torch.linspace(-1, 2, output.numel()).sin().view(output.shape).to(output.dtype)
     gradients = torch.autograd.grad(output, [x, *parameters], weights, materialize_grads=True)
-    # Joined, because a bias before a batch norm has a gradient of pure rounding error.
     joined = torch.cat([gradient.flatten() for gradient in gradients])
     return [output, joined, *(buffer.clone() for buffer in model.buffers())]
 
 
-def assert_same_step(ours, theirs, x, tolerance="model", call=None):
-    pairs = zip(step_results(ours, x, call), step_results(theirs, x), strict=True)
-    for index, (actual, expected) in enumerate(pairs):
-        assert_close(actual, expected, tolerance, f"result {index}")
+def assert_gradients_close(actual, expected, tolerance, what=""):
+    """Each on its own scale, so that a large one cannot hide a mistake in a small one.
+
+    Some are what is left when large terms cancel, as a bias's is before a batch norm. Those have
+    the rounding of the large terms, for which a small part of the largest gradient stands in.
+    """
+    largest = max(each.abs().max() for each in expected)
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        cancels = wanted.abs().max() < 1e-9 * largest
+        floor = (largest * (1 if cancels else 1e-2)).view(1)
+        pair = (torch.cat([each.flatten(), floor]) for each in (got, wanted))
+        assert_close(*pair, tolerance, f"{what} gradient {index}")
+
+
+def assert_same_step(ours, theirs, x, tolerance="model", call=None, dtype=None):
+    """Our model gets `x` in `dtype`, if that is given."""
+    output, gradients, *buffers = step_results(ours, x.to(dtype or x.dtype), call)
+    expected, all_wanted, *wanted_buffers = step_results(theirs, x)
+    for index, pair in enumerate(zip([output, *buffers], [expected, *wanted_buffers], strict=True)):
+        assert_close(*pair, tolerance, f"result {index}")
+    sizes = [x.numel(), *(p.numel() for p in theirs.parameters() if p.requires_grad)]
+    assert_gradients_close(gradients.split(sizes), all_wanted.split(sizes), tolerance)
+
+
+def assert_same_step_in_float32(ours, theirs, x):
+    """Stages take no float64. Returns the back ends that ran."""
+    ours, theirs = ours.float(), theirs.float().double()
+    with recording() as records:
+        assert_same_step(ours, theirs, x.float().double(), "float32_block", dtype=torch.float32)
+    return {record.engine for record in records if record.is_stage}
 
 
 def check_stored_models(name):

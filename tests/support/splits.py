@@ -11,11 +11,11 @@ CACHE_LINE = 64
 NOBODY = 255
 
 
-def split_of(module, shape, layout, threads, backward, dtype=torch.float32):
+def split_of(module, shape, layout, threads, backward, dtype=torch.float32, per_sample=False):
     """The share of each thread in one call of the stage that runs `module`."""
     x = to_layout(torch.empty(shape, device="meta", dtype=dtype), layout)
     plan = planning.plan_for(module.to(dtype), x, x.stride(), None)
-    return plan.kernels.split(threads, backward)
+    return plan.kernels.split(threads, backward, per_sample)
 
 
 def shares(*arguments):

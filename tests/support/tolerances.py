@@ -24,6 +24,8 @@ TOLERANCES = {
     "stock": 2e-5,
     # Whole float64 models, where rounding differences grow from layer to layer. Worst: 3.0e-13.
     "model": 1e-10,
+    # Float32 blocks of a few layers against float64, with each gradient on its own scale.
+    "float32_block": 1e-4,
     # Float32 models of up to 40 layers against float64. Each layer's rounding is scaled up by the
     # next ones, in stock too, and a mistake in the order of ops shows as 1e-2 or more.
     # Worst: 4.8e-5.

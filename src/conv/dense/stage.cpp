@@ -101,7 +101,7 @@ class Dense final : public Stage {
   }
 
   void backward(const fused::Backward& operands) const override;
-  [[nodiscard]] Split split(int threads, bool backward) const override;
+  [[nodiscard]] Split split(int threads, bool backward, bool per_sample) const override;
   [[nodiscard]] bool transforms() const override { return chosen_.transforms(); }
   [[nodiscard]] std::array<double, 2> cycles() const override { return chosen_.cycles; }
 
@@ -188,11 +188,12 @@ void Dense::backward(const fused::Backward& operands) const {
 }
 
 // Its work is in products of one tile, one strip of the source and one of the target.
-Split Dense::split(int threads, bool backward) const {
+Split Dense::split(int threads, bool backward, bool per_sample) const {
+  if (by_samples && per_sample) return by_samples->split(threads, backward, true);
   const Pass& cut = backward ? chosen_.backward : chosen_.forward;
   const fused::Forward nothing;
   const fused::ForwardIo io(*this, nothing, 1);
-  const Grouping grouping = cut.grouping(false);
+  const Grouping grouping = cut.grouping(per_sample);
   const Schedule schedule({cut, grouping, io, nullptr}, threads, {true, backward});
   const int team = fused::busy_threads(schedule.floats, threads);
   Split shares(threads);

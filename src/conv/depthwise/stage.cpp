@@ -67,15 +67,15 @@ class Depthwise final : public fused::Stage {
 
   void forward(const fused::Forward& call) const override;
   void backward(const fused::Backward& call) const override;
-  [[nodiscard]] Split split(int threads, bool backward) const override {
-    return bands(backward).split(threads);
+  [[nodiscard]] Split split(int threads, bool backward, bool per_sample) const override {
+    return bands(backward, per_sample).split(threads);
   }
 
  private:
   // Returns whether the weight's gradient is finite.
   bool run_backward(const fused::Backward& call, bool exact) const;
   // Backward cuts the input's rows, so each activation is rebuilt once, and only dy is read twice.
-  [[nodiscard]] Bands bands(bool backward, bool per_sample = false) const {
+  [[nodiscard]] Bands bands(bool backward, bool per_sample) const {
     return {input, backward ? input : output, span(filter_.rows), simd::lanes(), per_sample};
   }
 
