@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from contextlib import nullcontext
+from itertools import chain
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def mistakes(model, shape, seed, seen):
     ):
         assert got.stride() == wanted.stride(), f"seed {seed}"
     # In NCHW, because torch's own norms have wrong gradients in channels-last.
-    theirs, expected = (sum(observe(m, t, use), []) for m, t in ((stock, x), (exact, x.double())))
+    theirs, expected = ([*chain(*observe(m, t, use))] for m, t in ((stock, x), (exact, x.double())))
     return [
         index
         for index, (a, b, c) in enumerate(zip(values + gradients, theirs, expected, strict=True))

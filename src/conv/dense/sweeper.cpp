@@ -142,7 +142,7 @@ Index Sweeper::read_source(Range patches) {
   for (Index index = 0; index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
     read_source(patch, index, call_.grouping.group_of(patches.begin + index));
-    if (locality_) keep_local(patch, index);
+    if (locality_) keep_local(*locality_, patch, index);
     source_.fill_offsets(tile_offsets_ + tiles, patch, index);
     if (skips_padding_) note_seeing(patch, tiles);
     tiles += patch.tile_count();
@@ -150,15 +150,15 @@ Index Sweeper::read_source(Range patches) {
   return tiles;
 }
 
-void Sweeper::keep_local(const Patch& patch, Index index) {
-  locality_->examine(patch, index);
-  if (locality_->needs_weights(index)) {
+void Sweeper::keep_local(Locality& locality, const Patch& patch, Index index) {
+  locality.examine(patch, index);
+  if (locality.needs_weights(index)) {
     prepare_weights(direct_, [&](Index strip, Index place) {
       weights_.to_points(call_.weight, strip, channels_, pass_.direct_links,
-                         locality_->weights(place), 0);
+                         locality.weights(place), 0);
     });
   }
-  locality_->sum(index, task_.strips.begin - task_.slice.begin, task_.strips.size(), ahead_);
+  locality.sum(index, task_.strips.begin - task_.slice.begin, task_.strips.size(), ahead_);
 }
 
 void Sweeper::note_seeing(const Patch& patch, Index first) {

@@ -49,7 +49,7 @@ class Sweeper {
   void look_ahead(Range patches, Index tiles);
   Index read_source(Range patches);
   void read_source(const Patch& patch, Index index, Index group);
-  void keep_local(const Patch& patch, Index index);
+  void keep_local(Locality& locality, const Patch& patch, Index index);
   void note_seeing(const Patch& patch, Index first);
   void read_target(Range strips, Range patches);
   void multiply(const Panel& panel);

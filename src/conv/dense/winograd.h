@@ -92,6 +92,7 @@ MKLDNN_BN_INLINE V combine(const V* x, Coefficient coefficient) {
   return sum;
 }
 
+// NOLINTBEGIN(readability-redundant-parentheses): clang sees some around each use of M
 template <const Coefficients& M>
 MKLDNN_BN_INLINE void combine_pairs(V* values) {
 #pragma GCC unroll 9
@@ -127,6 +128,7 @@ __attribute__((flatten)) void transform(const Lines& source, const Lines& target
     }
   }
 }
+// NOLINTEND(readability-redundant-parentheses)
 
 template <Index Tile, Index Taps>
 constexpr Transforms transforms_of() {

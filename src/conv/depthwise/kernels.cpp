@@ -118,7 +118,7 @@ struct Filter {
   // that the first tap joins to the input's first. Null if there is no such row.
   MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
     const Index moved = row + c.rows.padding - i * c.rows.dilation;
-    const Index halved = c.rows.stride - 1;  // the stride is 1 or 2
+    const Index halved = c.rows.stride == 2;  // or else it is 1
     if (moved < 0 || (moved & halved) != 0 || moved >> halved >= c.limit) return nullptr;
     return row_of(c.output, moved >> halved) +
            (c.columns.padding / S + (span(c.columns) - 1) / S) * kLanes;
