@@ -19,7 +19,7 @@ from .. import _compat
 from .._core.call import NO_MOMENTS, OF_BATCH
 from .._native.geometry import CHANNELS_LAST, Geometry
 from .._stages import function, planning
-from .._stages.interface import Plan, Sizes
+from .._stages.interface import Sizes, StagePlan
 from ..layout import is_dense_cpu
 from . import originals
 
@@ -31,7 +31,7 @@ _WIDEST_VECTOR = 16  # a vector of channels must not span two parts
 class Layout(NamedTuple):
     whole: Geometry
     parts: tuple[Geometry, ...]
-    copies: tuple[Plan, ...]
+    copies: tuple[StagePlan, ...]
 
 
 def layout_of(
@@ -78,7 +78,7 @@ class Snapshots:
     def __init__(self) -> None:
         self._of = WeakIdKeyDictionary()
 
-    def take(self, part: Tensor, copy: Plan, measure: int, epoch: object) -> _Snapshot:
+    def take(self, part: Tensor, copy: StagePlan, measure: int, epoch: object) -> _Snapshot:
         """`epoch` changes whenever unknown code has run, which may write through `.data`."""
         differentiated = torch.is_grad_enabled() and part.requires_grad
         state = (

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .._native.geometry import dense_geometry
 from .._stages import planning
-from .._stages.interface import Plan
+from .._stages.interface import StagePlan
 from ..layout import PLAIN_TYPES, BlockedTensor, is_dense_cpu
 from ..modules import Layer, Norm
 from . import concatenation, derived, ops, originals, reasons
@@ -261,7 +261,7 @@ class FusionContext(Ordering):
                 return LazyValue(mean)
         if type(module) in planning.READERS:
             plan = _plan(module, value, norm, surroundings)
-            if type(plan) is Plan:
+            if type(plan) is StagePlan:
                 self.flush_ordered(value)
                 if norm is not None and norm.value is None:  # the stage sees to it from now on
                     self._pending = [each for each in self._pending if each is not norm]
@@ -301,7 +301,7 @@ class FusionContext(Ordering):
     ) -> Tensor | None:
         if not (surroundings.runs_stages and norm.takes_gate()):
             return None
-        if type(plan := _plan_after(pool, norm, surroundings)) is not Plan:
+        if type(plan := _plan_after(pool, norm, surroundings)) is not StagePlan:
             return None
         self.flush_ordered(norm)
         return norm.pooled(plan, pool) if norm.value is None else None
@@ -349,7 +349,7 @@ def _is_pending(value: object) -> bool:
 
 def _plan(
     module: nn.Module, value: object, norm: PendingNorm | None, surroundings: Surroundings
-) -> Plan | str:
+) -> StagePlan | str:
     """Computes `value`, unless it can be the stage's prologue."""
     if not surroundings.runs_stages:
         return reasons.NO_STAGES
@@ -360,7 +360,9 @@ def _plan(
     return planning.plan_for(module, input, input.stride(), surroundings.autocast)
 
 
-def _plan_after(module: nn.Module, prologue: PendingNorm, surroundings: Surroundings) -> Plan | str:
+def _plan_after(
+    module: nn.Module, prologue: PendingNorm, surroundings: Surroundings
+) -> StagePlan | str:
     input = prologue.operands.input
     strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
     return planning.plan_for(module, input, strides, surroundings.autocast, prologue.is_planar)

@@ -14,7 +14,7 @@ from .._core.call import NO_MOMENTS, Options
 from .._native.geometry import memory_format_of
 from .._norm import eager, recompute
 from .._stages import function, planning
-from .._stages.interface import Plan
+from .._stages.interface import StagePlan
 from ..layout import PLAIN_TYPES, is_dense_cpu, is_eager_cpu
 from ..modules import Norm
 from . import reasons
@@ -106,7 +106,7 @@ class PendingNorm(LazyValue):
     slope: Tensor | None = None
     gate: Tensor | None = None
     concatenation: Concatenation | None = None  # the input, if that has not been built
-    _copy: Plan | None = None  # writes its output with a gate, where no other stage does
+    _copy: StagePlan | None = None  # writes its output with a gate, where no other stage does
     _awaits_gate = False  # its mean has been taken, as in squeeze-and-excite
     _preparable: bool | None = None
     _prepared: eager.PreparedNorm | None = None
@@ -236,7 +236,7 @@ class PendingNorm(LazyValue):
         self._private = self._awaits_gate = self.can_wait = False
         return True
 
-    def pooled(self, plan: Plan, module: nn.Module) -> Tensor:
+    def pooled(self, plan: StagePlan, module: nn.Module) -> Tensor:
         """Runs a pool on it, and stays pending."""
         self._awaits_gate = self.prepare()
         prologue = function.Prologue(self.operands, self._call())
@@ -366,7 +366,7 @@ class PendingStage(LazyValue):
     moments: Tensor | None = None  # of the output, if that layer wants them
     _slope: float | None = None  # of a ReLU or a leaky one that follows it
 
-    def __init__(self, module: nn.Module, plan: Plan, input: object) -> None:
+    def __init__(self, module: nn.Module, plan: StagePlan, input: object) -> None:
         """An `input` that is still pending must be able to serve as the prologue."""
         self.value, self.module, self.plan, self.input = None, module, plan, input
 

@@ -14,19 +14,19 @@ from torch import Tensor
 from .._core import settings
 from .._core.call import Gradients
 from . import function, planning
-from .interface import Plan
+from .interface import StagePlan
 
 LEFT = "torch"  # in a record, the engine of a convolution that we passed on
 
 
-def _plan(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Plan | None:
+def _plan(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> StagePlan | None:
     if input.dtype is not torch.float32:
         return None
     plan = planning.plan_convolution(input, weight, bias, geometry)
-    return plan if type(plan) is Plan and plan.gains_alone else None
+    return plan if type(plan) is StagePlan and plan.gains_alone else None
 
 
-def _record(direction: str, plan: Plan | None, input: Tensor) -> None:
+def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:
     if (records := settings.current.records) is not None:
         place = (plan.name, plan.op.input.layout) if plan else (LEFT, "dense")
         records.append(

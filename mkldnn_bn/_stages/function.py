@@ -23,7 +23,7 @@ from .._native.memory import conform, conform_vector
 from .._native.stages import Closer
 from .._norm import eager, higher_order, reference, shared
 from ..layout import is_eager_cpu
-from .interface import Plan, StageOp
+from .interface import StageOp, StagePlan
 
 
 class Prologue(NamedTuple):
@@ -59,7 +59,7 @@ PLAIN = Ending()
 
 
 def run(
-    plan: Plan, module: Any, source: Tensor | Prologue, ending: Ending = PLAIN
+    plan: StagePlan, module: Any, source: Tensor | Prologue, ending: Ending = PLAIN
 ) -> tuple[Tensor, Tensor | None]:
     """The output and, if they are wanted, its moments. Then only the reader may see either."""
     weight, bias = _compat.weight_and_bias(module) if plan.op.weight else (None, None)
@@ -86,7 +86,7 @@ def run(
     return output, moments
 
 
-def copy(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
+def copy(plan: StagePlan, input: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
     """Runs a plan that only changes the layout. Nothing is saved, and the moments are constants."""
     output, moments, _ = forward(plan, input, None, None, Ending(None, measure))
     return MkldnnBnCopy.apply(input, [output]), moments
@@ -102,7 +102,7 @@ class MkldnnBnCopy(torch.autograd.Function):
         return gradient, None
 
 
-def snapshot(plan: Plan, input: Tensor, measure: int) -> tuple[Tensor, Tensor]:
+def snapshot(plan: StagePlan, input: Tensor, measure: int) -> tuple[Tensor, Tensor]:
     """A copy and its moments, for any number of stages to read as a part of a concatenation."""
     output, moments, _ = forward(plan, input, None, None, Ending(None, measure))
     if settings.current.records is not None:
@@ -115,7 +115,9 @@ class MkldnnBnSnapshot(torch.autograd.Function):
     would free what this one saved. It therefore saves nothing, and a reader lends it the values."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, ran: tuple[Plan, Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, input: Tensor, ran: tuple[StagePlan, Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
         ctx.plan, output, moments = ran
         ctx.moments = moments.detach()
         ctx.set_materialize_grads(False)
@@ -136,7 +138,7 @@ class MkldnnBnSnapshot(torch.autograd.Function):
         return gradients[0], None
 
 
-def _call(plan: Plan, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
+def _call(plan: StagePlan, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
     """Under a profiler, the call has a name, and `explain` learns its time."""
     if not _compat.profiler._is_profiler_enabled:
         return native(*arguments)
@@ -158,7 +160,7 @@ def _fitting(input: Any, weight: Any, op: StageOp) -> tuple[Any, Any]:
 
 
 def forward(
-    plan: Plan,
+    plan: StagePlan,
     input: Any,
     weight: Any,
     bias: Tensor | None,
@@ -178,7 +180,7 @@ def forward(
 
 
 def backward(
-    plan: Plan,
+    plan: StagePlan,
     saved: tuple[Any, ...],
     incoming: tuple[Tensor, Tensor | None],
     norm: _Norm | None,
@@ -208,7 +210,7 @@ def _fitting_gate(gate: Tensor | None, op: StageOp) -> Tensor | None:
 
 
 def _forward_with_norm(
-    plan: Plan, prologue: Prologue, weight: Any, bias: Tensor | None, ending: Ending
+    plan: StagePlan, prologue: Prologue, weight: Any, bias: Tensor | None, ending: Ending
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...], _Norm]:
     operands, options, gate, parts, geometries = prologue
     located = _located(parts, geometries) if parts else None
@@ -237,7 +239,7 @@ def _forward_with_norm(
 
 
 def _record(
-    direction: str, plan: Plan, norm: _Norm | None, modules: tuple[object, ...], gate: object
+    direction: str, plan: StagePlan, norm: _Norm | None, modules: tuple[object, ...], gate: object
 ) -> None:
     """`modules` are the layer before, the stage's own and the layer after."""
     if norm is not None:
@@ -257,7 +259,7 @@ class MkldnnBnStage(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        ran: tuple[Plan, _Norm | None, float | None, Tensor, Tensor | None],
+        ran: tuple[StagePlan, _Norm | None, float | None, Tensor, Tensor | None],
         input: Tensor | None,
         input_moments: Tensor | None,
         norm_weight: Tensor | None,

@@ -66,7 +66,7 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagePlan:
     """The decision that a back end runs an op on inputs of one shape."""
 
     name: str

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._native import stages
 from . import convolution, copying, dense, depthwise, pooling
-from .interface import AS_FAST, UNUSUAL, Gain, Offer, Plan, Sizes
+from .interface import AS_FAST, UNUSUAL, Gain, Offer, Sizes, StagePlan
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
@@ -31,7 +31,7 @@ def plan_for(
     strides: Sizes,
     autocast: torch.dtype | None,
     as_planar: bool = False,
-) -> Plan | str:
+) -> StagePlan | str:
     """The plan for a dense CPU tensor like `input` with these strides, or why there is none.
 
     With `as_planar`, torch would have been given an NCHW tensor, however ours lies.
@@ -47,7 +47,7 @@ def plan_for(
 
 def plan_convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
-) -> Plan | str:
+) -> StagePlan | str:
     """The same for the arguments of `aten::convolution`. As torch does, this plan takes the input
     and the weight into the output's layout, and gives them gradients that lie so."""
     stride, padding, dilation, transposed, extra, groups = geometry
@@ -57,19 +57,19 @@ def plan_convolution(
     return decide(convolution, input.shape, input.stride(), False, input.dtype, None, *settings)
 
 
-def plan_copy(input: Tensor, as_planar: bool) -> Plan | None:
+def plan_copy(input: Tensor, as_planar: bool) -> StagePlan | None:
     plan = decide(copying, input.shape, input.stride(), as_planar, input.dtype, False)
-    return plan if isinstance(plan, Plan) else None
+    return plan if isinstance(plan, StagePlan) else None
 
 
-def plan_snapshot(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Plan | None:
+def plan_snapshot(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> StagePlan | None:
     """A copy of any size, since its gain lies with those who read it."""
     plan = decide(copying, shape, strides, False, dtype, True)
-    return plan if isinstance(plan, Plan) else None
+    return plan if isinstance(plan, StagePlan) else None
 
 
 @lru_cache(maxsize=4096, typed=True)
-def decide(reader: ModuleType, *fields: object) -> Plan | str:
+def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
     with _compat.outside_transforms():
         op = reader.describe(*fields)
         if isinstance(op, str):
@@ -81,4 +81,4 @@ def decide(reader: ModuleType, *fields: object) -> Plan | str:
             return AS_FAST
         native = stages.native_plan(offer.kernels, op.input, op.output, op.weight)
         like_output = torch.empty((), dtype=op.output.dtype, device="cpu").expand(op.output.shape)
-    return Plan(offer.name, gain == Gain.ALONE, op, offer.kernels, native, like_output)
+    return StagePlan(offer.name, gain == Gain.ALONE, op, offer.kernels, native, like_output)

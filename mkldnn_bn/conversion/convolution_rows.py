@@ -14,7 +14,7 @@ from .. import _compat
 from .._fusion import ops
 from .._stages import convolution, planning
 from .._stages.aten import LEFT
-from .._stages.interface import AS_FAST, Plan
+from .._stages.interface import AS_FAST, StagePlan
 from .report import ConvolutionRow
 from .time_shares import Shares
 
@@ -38,7 +38,7 @@ def why_not_alone(module: Any, x: Tensor) -> str:
         return f"autocast runs it in {str(cast).removeprefix('torch.')}"
     x = x if x.dim() == module.weight.dim() else x[None]
     plan = planning.plan_convolution(x, module.weight, None, (*geometry, module.groups))
-    return plan if not isinstance(plan, Plan) else "" if plan.gains_alone else AS_FAST
+    return plan if not isinstance(plan, StagePlan) else "" if plan.gains_alone else AS_FAST
 
 
 def row(name: str, stage: str | None, call: Call | None, why: str) -> ConvolutionRow:

@@ -31,7 +31,7 @@ Pipeline::Pipeline(const Shape& shape, Index width, const KernelArgs& args)
       // The spare vector lets the last, partial column load whole vectors of constants.
       constants_(kTables * (padded_ + kMaxWidth) * real_bytes_),
       sums_(new double[2 * padded_]),
-      stages_(1) {
+      phases_(1) {
   args_.table_stride = padded_ * copies_ + kMaxWidth;
   if (copies_ > 1) repeated_.resize(kTables * args_.table_stride * real_bytes_);
   args_.tables = copies_ > 1 ? repeated_.data() : constants_.data();
@@ -53,11 +53,11 @@ void Pipeline::repeat_constants(Range channels) {
   }
 }
 
-void Pipeline::then(ChannelStep step) { stages_.back().steps.push_back(std::move(step)); }
+void Pipeline::then(ChannelStep step) { phases_.back().steps.push_back(std::move(step)); }
 
 void Pipeline::then(Reduce reduce) {
   if (!partial_sums_) partial_sums_.reset(new double[2 * tiling_.chunks() * padded_]);
-  stages_.push_back({reduce, {}});
+  phases_.push_back({reduce, {}});
 }
 
 bool Pipeline::can_stream(int team) const {
@@ -82,7 +82,7 @@ bool Pipeline::joins_runs(int team) const {
 
 int Pipeline::team(int threads) const {
   if (tiling_.too_small_for(threads)) return 1;
-  if (bytes(shape_) < kMeetingBytes && stages_.size() > 1 && !tiling_.by_group(threads)) return 1;
+  if (bytes(shape_) < kMeetingBytes && phases_.size() > 1 && !tiling_.by_group(threads)) return 1;
   // torch starts no team for some single images, so a forked child may have come this far.
   if (shape_.batch == 1 && was_forked()) return 1;
   return threads_for(bytes(shape_), threads);
@@ -90,7 +90,7 @@ int Pipeline::team(int threads) const {
 
 void Pipeline::run(Map map, int threads) {
   threads = team(threads);
-  const bool lone_pass = stages_.size() == 1 && !args_.grad_output;
+  const bool lone_pass = phases_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway
   args_.stream = bytes(shape_) * shape_.in_turn > cached && !in_place && can_stream(threads);
@@ -100,7 +100,7 @@ void Pipeline::run(Map map, int threads) {
       const Range pools = worker.share(shape_.channels / shape_.pooled);
       run_part(map, tiling_.items_of(worker),
                {pools.begin * shape_.pooled, pools.end * shape_.pooled}, worker);
-    } else if (shape_.lanes == 1 && shape_.channel_blocks > 1 && stages_.size() == 1) {
+    } else if (shape_.lanes == 1 && shape_.channel_blocks > 1 && phases_.size() == 1) {
       // With nothing to sum, the tensor can be walked in the order that it lies in memory.
       run_joined(map, groups);
     } else {
@@ -141,22 +141,22 @@ void Pipeline::run_joined(Map map, Range groups) {
 void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
   channels.end = std::min(channels.end, shape_.channels);
   const Index lanes = shape_.lanes;
-  for (const Stage& stage : stages_) {
-    if (stage.reduce) {
+  for (const Phase& phase : phases_) {
+    if (phase.reduce) {
       worker.barrier();
       const bool whole = lanes == 1 && tiling_.chunks() == 1;
-      (this->*(whole ? &Pipeline::reduce_channels : &Pipeline::reduce_chunks))(stage.reduce, items);
+      (this->*(whole ? &Pipeline::reduce_channels : &Pipeline::reduce_chunks))(phase.reduce, items);
       worker.barrier();
       if (!whole) add_chunks(channels);
     }
-    for (const ChannelStep& step : stage.steps) step(channels);
+    for (const ChannelStep& step : phase.steps) step(channels);
     repeat_constants(channels);
   }
   if (!map) return;
   worker.barrier();
   // After a sum over more than a bundle, what was read last is what the cache still holds.
   const bool bundled = worker.team == 1 && channels.end - channels.begin > lanes;
-  tiling_.for_each_piece(items, stages_.size() > 1 && !bundled, [&](const Piece& piece) {
+  tiling_.for_each_piece(items, phases_.size() > 1 && !bundled, [&](const Piece& piece) {
     map(args_, piece.tile);
     if (piece.group + 1 < shape_.channel_blocks) return;
     clear_padding(shape_, args_.output, piece.positions);

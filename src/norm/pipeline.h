@@ -60,7 +60,7 @@ class Pipeline {
   }
 
  private:
-  struct Stage {
+  struct Phase {
     Reduce reduce = nullptr;
     std::vector<ChannelStep> steps;
   };
@@ -86,7 +86,7 @@ class Pipeline {
   std::vector<char> repeated_;  // the constants as rows hold the channels, if that differs
   std::unique_ptr<double[]> partial_sums_;  // [groups, chunks, 2, lanes]
   std::unique_ptr<double[]> sums_;          // [2, padded channels]
-  std::vector<Stage> stages_;
+  std::vector<Phase> phases_;
 };
 
 }  // namespace mkldnn_bn::simd

@@ -64,7 +64,7 @@ void bind_tensors(py::module_& module) {
   module.def("reorder", reorder);
 }
 
-template <Sums Kind>
+template <SumsUse Kind>
 py::object backward(NormState& state, py::handle saved, py::handle grad_output, py::handle needs,
                     py::handle make) {
   return state.backward(saved, grad_output, needs, Kind, make);
@@ -119,9 +119,9 @@ void bind_plans(py::module_& module) {
       .def("agrees", &NormState::agrees)
       .def("merge", &NormState::merge)
       .def("finish_gradient", &NormState::finish_gradient)
-      .def("backward", backward<Sums::own>)
-      .def("backward_to_sums", backward<Sums::to_share>)
-      .def("backward_from_sums", backward<Sums::shared>);
+      .def("backward", backward<SumsUse::own>)
+      .def("backward_to_sums", backward<SumsUse::to_share>)
+      .def("backward_from_sums", backward<SumsUse::shared>);
   module.attr("ACTIVATIONS") = names(Activation{});
   module.attr("TABLE_ROWS") =
       py::dict("statistics"_a = +NormState::kStatistics, "parameters"_a = +NormState::kParameters,

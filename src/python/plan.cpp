@@ -300,7 +300,7 @@ void NormState::merge(py::handle rows, Index parts, Index stride) {
 }
 
 py::object NormState::backward(py::handle saved, py::handle grad_output, py::handle needs,
-                               Sums sums, py::handle make) {
+                               SumsUse sums, py::handle make) {
   const Plan& plan = *plan_;
   const Problem& problem = plan.problem;
   Backward call;
@@ -314,10 +314,10 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual };
   const auto wanted = [&](Operand operand) { return is_true(needs[py::int_(+operand)]); };
   const auto new_data = [&](bool want) {
-    return want && sums != Sums::to_share ? plan.data.make(make) : NewTensor{};
+    return want && sums != SumsUse::to_share ? plan.data.make(make) : NewTensor{};
   };
   const auto new_vector = [&](bool want) {
-    return want && sums != Sums::shared ? plan.vector.make() : NewTensor{};
+    return want && sums != SumsUse::shared ? plan.vector.make() : NewTensor{};
   };
   const bool activated = problem.activation != Activation::none || problem.shape.masked;
   const NewTensor input = new_data(wanted(kInput));
@@ -331,9 +331,10 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   if (wanted(kResidual) && !activated) {
     residual.tensor = py::reinterpret_borrow<py::object>(grad_output);
   }
-  if (sums != Sums::own && segments(problem) > 1) throw py::value_error("segments share no sums");
-  call.sums = sums == Sums::own ? nullptr : row(kSums);
-  call.sums_given = sums == Sums::shared;
+  if (sums != SumsUse::own && segments(problem) > 1)
+    throw py::value_error("segments share no sums");
+  call.sums = sums == SumsUse::own ? nullptr : row(kSums);
+  call.sums_given = sums == SumsUse::shared;
   lend(call);
   {
     const py::gil_scoped_release without_gil;

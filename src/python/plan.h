@@ -11,7 +11,7 @@ namespace mkldnn_bn::python {
 class NormState;
 
 // What a backward does about the gradient sums.
-enum class Sums : std::uint8_t {
+enum class SumsUse : std::uint8_t {
   own,       // works them out and uses them
   to_share,  // leaves them in the state, and makes only the parameters' gradients
   shared,    // takes them from the state, and makes only the others
@@ -72,7 +72,7 @@ class NormState {
 
   // `saved` is the record of _core/call.py, and `needs` says which of the input, weight, bias and
   // residual want a gradient. Returns those, or None if a tensor does not lie as planned.
-  py::object backward(py::handle saved, py::handle grad_output, py::handle needs, Sums sums,
+  py::object backward(py::handle saved, py::handle grad_output, py::handle needs, SumsUse sums,
                       py::handle make);
 
   // Turns g, the gradient behind the activation, into the input's, in place, with the state's sums.

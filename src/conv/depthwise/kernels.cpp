@@ -126,9 +126,9 @@ struct Filter {
 
   // da[t] = sum(w[k] * dy)
   static void input_gradient(const Convolution& shared, Rows rows, Place output,
-                             const Prologue& shared_layer, Lookahead& ahead) {
+                             const InputNorm& shared_layer, Lookahead& ahead) {
     const Convolution c = shared;
-    const Prologue layer = shared_layer;
+    const InputNorm layer = shared_layer;
     const V gain = at(c.constants, kGain);
     const Index shift = c.columns.padding % S;
     CentredSums<float> found(at(c.constants, kCentre), at(c.constants, kUnit));

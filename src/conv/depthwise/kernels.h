@@ -38,7 +38,7 @@ struct Convolution {
 };
 
 // The norm and activation before a convolution, in backward. There is none if `sums` is null.
-struct Prologue {
+struct InputNorm {
   Place input;
   Ring slopes;
   double* sums;
@@ -49,7 +49,7 @@ struct Kernels {
   // Where it writes to the tensor itself, it does the work of `fused::Kernels::finish` too.
   void (*convolve)(const Convolution&, Rows output, Place to, double* sums, Lookahead&);
   // With a prologue, it does the work of `fused::Kernels::through_activation` too.
-  void (*input_gradient)(const Convolution&, Rows input, Place to, const Prologue&, Lookahead&);
+  void (*input_gradient)(const Convolution&, Rows input, Place to, const InputNorm&, Lookahead&);
   void (*filter_gradient)(const Convolution&, Rows input, double* sums, Lookahead&);
   // The same, slowly. It multiplies no input by the zeros around the output, which would take a NaN
   // to taps that never see it.

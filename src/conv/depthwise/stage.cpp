@@ -183,8 +183,8 @@ bool Depthwise::run_backward(const fused::Backward& call, bool exact) const {
                                     output.height};
       const Place dx =
           io.place(call.gate ? fused::Tensor{} : io.grad_input, origin, own.ring(kGradient));
-      const Prologue prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
-                              own_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
+      const InputNorm prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
+                               own_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
       look_ahead(ahead, io, next, reached_by(next.tile.rows));
       pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock * (call.grad_weight ? 2 : 1));
       Index loaded = reached_by(tile.rows).begin;
