@@ -10,11 +10,16 @@
 namespace mkldnn_bn::fused {
 namespace {
 
+// A variance is the difference of two sums. Where it is this much smaller than they are, even with
+// a norm's eps, float64 has too few bits left for it.
+constexpr double kMaxCancellation = 0x1p26;
+constexpr double kUsualEps = 1e-5;
+
 Kernels kernels_for(const Image& image, const Operands& call) {
   const PreparedNorm& prologue = call.prologue;
   const Activation activation = prologue.problem ? prologue.problem->activation : Activation::none;
   return simd::select_kernels(
-      Choice{image.dtype, image.planar, activation, call.epilogue.has_value()});
+      Choice{image.dtype, image.planar, activation, call.epilogue.has_value(), call.activated != nullptr});
 }
 
 Tensor in_parts(const Image& image, const Parts& parts) {
@@ -43,6 +48,7 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
       has_prologue(call.prologue.problem != nullptr),
       input(call.parts.empty() ? Tensor{stage.input, call.input}
                                : in_parts(stage.input, call.parts)),
+      activated(written(stage.input, call.activated)),
       stage_(stage),
       output_kernels_(kernels_for(stage.output, call)),
       prologue_(call.prologue),
@@ -81,8 +87,13 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
 }
 
 void Io::read_activated(Origin from, Rows rows, Ring to) const {
+  if (activated.data) return kernels.load(strip(activated, from), rows, to);
   if (!has_prologue) return kernels.load(strip(input, from), rows, to);
   kernels.activate(loaded(input, from, rows, to), to, rows, input_constants(from));
+}
+
+void Io::keep_activated(Ring from, Origin to, Rows rows) const {
+  kernels.store(from, rows, strip(activated, to));
 }
 
 const Kernels& Io::kernels_of(const Tensor& tensor) const {
@@ -185,10 +196,12 @@ void pace(Lookahead& ahead, Index steps) {
 }
 
 ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)
-    : Io(stage, call, groups), output(written(stage.output, call.output)), call_(call) {}
+    : Io(stage, call, groups), output(written(stage.output, call.output)), call_(call), residual_{stage.input, call.residual} {}
 
-void ForwardIo::read(Origin from, Rows rows, Ring to, Ring /*spare*/) const {
-  read_activated(from, rows, to);
+void ForwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
+  if (!residual_.data) return read_activated(from, rows, to);
+  kernels.activate_sum(loaded(input, from, rows, to), loaded(residual_, from, rows, spare), to, rows,
+                       input_constants(from));
 }
 
 void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare*/) const {
@@ -198,7 +211,7 @@ void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare
 }
 
 void ForwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
-  will_touch(ahead, input, at, rows, strips);
+  for (const Tensor& each : {input, residual_, activated}) will_touch(ahead, each, at, rows, strips);
 }
 
 void ForwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
@@ -229,8 +242,25 @@ void ForwardIo::store_totals(Worker worker) const {
     const double variance = totals[kernels.width] / count - mean * mean;
     double* to = call_.moments + 1 + segment * 2 * channels;
     to[c] = mean;
-    to[channels + c] = variance < 0 ? 0 : variance;
+    const bool cancels = mean * mean > kMaxCancellation * (variance + kUsualEps);
+    to[channels + c] = cancels ? exact_variance(segment, c, mean) : std::max(variance, 0.0);
   });
+}
+
+// A second pass over one channel, one value at a time.
+double ForwardIo::exact_variance(Index segment, Index channel, double mean) const {
+  const Image& image = stage_.output;
+  const Index plane = image.height * image.width, samples = image.batch / call_.output_segments;
+  double squares = 0;
+  for (Index sample = segment * samples; sample < (segment + 1) * samples; ++sample) {
+    const Box box = box_of(image, sample, {channel, channel + 1}, {0, 1}, {0, 1});
+    for (Index i = 0; i < plane; ++i) {
+      const Index place = box.offset + i * box.stride[2];
+      const double distance = mkldnn_bn::read(call_.output, image.dtype, place) - mean;
+      squares += distance * distance;
+    }
+  }
+  return squares / static_cast<double>(samples * plane);
 }
 
 BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
@@ -240,6 +270,8 @@ BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
       call_(call),
       grad_output_{stage.output, call.grad_output},
       output_{stage.output, call.grad_moments || call.epilogue ? call.output : nullptr},
+      grad_activated_{stage.input, call.grad_activated},
+      grad_residual_(written(stage.input, call.grad_residual)),
       gate_sums_(call.grad_gate ? groups : 1, stage.input.channels, kernels.width, 1) {}
 
 void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
@@ -255,6 +287,13 @@ void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
 }
 
 void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare) const {
+  if (activated.data) {
+    const Ring second{spare.data + rows.end * spare.pitch, spare.pitch};
+    const Place other = grad_activated_.data ? loaded(grad_activated_, to, rows, spare) : Place{};
+    const Place copy = place(grad_residual_, to, from);
+    kernels.through_sum(from, other, loaded(activated, to, rows, second), copy, rows);
+    if (grad_residual_.data && !copy.in_tensor) kernels.store(from, rows, strip(grad_residual_, to));
+  }
   const Place dx = place(grad_input, to, from);
   if (has_prologue) {
     kernels.through_activation(loaded(input, to, rows, spare), from, dx, rows, input_constants(to),
@@ -273,7 +312,10 @@ void BackwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index s
 
 void BackwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
   if (has_prologue || call_.grad_weight) will_touch(ahead, input, at, rows, strips);
-  will_touch(ahead, grad_input, at, rows, strips);
+  for (const Tensor& each : {grad_input, grad_residual_, grad_activated_}) {
+    will_touch(ahead, each, at, rows, strips);
+  }
+  will_touch(ahead, {activated.image, activated.data}, at, rows, strips);
 }
 
 void BackwardIo::add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const {

@@ -54,7 +54,8 @@ class Io {
   [[nodiscard]] virtual const Image& target() const = 0;
   [[nodiscard]] bool is_backward() const { return &source() == &stage_.output; }
   // Reads rows of the tensor that the op is applied to: the activated input in forward, and the
-  // output's whole gradient in backward. `spare` must have room for the same rows.
+  // output's whole gradient in backward. `spare` must have room for the same rows, and twice that
+  // if there is a residual.
   virtual void read(Origin from, Rows rows, Ring to, Ring spare) const = 0;
   // Takes rows of the op's result, and may overwrite them.
   virtual void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const = 0;
@@ -62,7 +63,10 @@ class Io {
   virtual void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
   virtual void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
 
+  // With a residual, forward must call `read` instead.
   void read_activated(Origin from, Rows rows, Ring to) const;
+  // Stores rows that forward's `read` gave, if there is a residual. Each position must come once.
+  void keep_activated(Ring from, Origin to, Rows rows) const;
   // The rows where they lie, if kernels can use them there, and otherwise `ring`.
   [[nodiscard]] Place place(const Tensor& tensor, Origin origin, Ring ring) const;
   // The same, having loaded the rows into `ring` if that is needed.
@@ -79,6 +83,7 @@ class Io {
   const int threads;
   const bool has_prologue;
   const Tensor input;
+  const Tensor activated;
 
  protected:
   virtual void set_constants(Worker worker) = 0;
@@ -130,7 +135,10 @@ class ForwardIo final : public Io {
   void set_constants(Worker worker) override;
   void store_totals(Worker worker) const override;
 
+  [[nodiscard]] double exact_variance(Index segment, Index channel, double mean) const;
+
   const Forward& call_;
+  const Tensor residual_;
 };
 
 class BackwardIo final : public Io {
@@ -156,6 +164,8 @@ class BackwardIo final : public Io {
   const Backward& call_;
   const Tensor grad_output_;
   const Tensor output_;
+  const Tensor grad_activated_;
+  const Tensor grad_residual_;
   const Sums gate_sums_;
 };
 

@@ -28,6 +28,37 @@ __attribute__((flatten)) void activate(Place input, Ring activated, Rows rows,
 }
 
 template <template <class> class Act>
+__attribute__((flatten)) void activate_sum(Place input, Place residual, Ring activated, Rows rows,
+                                           const float* constants) {
+  const Normalizer<V> normalize = normalizer(constants);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(input.rows, row);
+    const float* term = row_of(residual.rows, row);
+    float* value = row_of(activated, row);
+    for (Index x = 0; x < rows.width; ++x, from += input.step, term += residual.step) {
+      store(value + x * kLanes, Act<V>::value(normalize(load<V>(from)) + load<V>(term), V{}));
+    }
+  }
+}
+
+template <template <class> class Act>
+__attribute__((flatten)) void through_sum(Ring gradients, Place other, Place activated, Place copy,
+                                          Rows rows) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    float* gradient = row_of(gradients, row);
+    const float* value = row_of(activated.rows, row);
+    const float* more = other.rows.data ? row_of(other.rows, row) : nullptr;
+    float* to = row_of(copy.rows, row);
+    for (Index x = 0; x < rows.width; ++x) {
+      const V whole = more ? at(gradient, x) + load<V>(more + x * other.step) : at(gradient, x);
+      const V g = Act<V>::gradient(load<V>(value + x * activated.step), whole, V{});
+      store(gradient + x * kLanes, g);
+      if (copy.in_tensor) put(copy, to + x * copy.step, g);
+    }
+  }
+}
+
+template <template <class> class Act>
 __attribute__((flatten)) void rebuild(Place input, Ring activated, Ring slopes, Rows rows,
                                       const float* constants) {
   const Normalizer<V> normalize = normalizer(constants);
@@ -159,7 +190,10 @@ Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
 #define MKLDNN_BN_CHOOSE(name, Struct) choose_activation<Struct>,
   constexpr void (*kActivations[])(Kernels&) = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_CHOOSE)};
 #undef MKLDNN_BN_CHOOSE
-  kActivations[static_cast<int>(choice.activation)](kernels);
+  kActivations[static_cast<int>(choice.residual ? Activation::none : choice.activation)](kernels);
+  const bool relu = choice.activation == Activation::relu;
+  kernels.activate_sum = relu ? activate_sum<Relu> : activate_sum<Identity>;
+  kernels.through_sum = relu ? through_sum<Relu> : through_sum<Identity>;
   return kernels;
 }
 

@@ -93,6 +93,11 @@ struct Kernels {
   void (*activate)(Place x, Ring a, Rows, const float* constants);
   // The same without a gate, and the activation's derivative into `slopes`.
   void (*rebuild)(Place x, Ring a, Ring slopes, Rows, const float* constants);
+  // a = relu(normalised + residual), or the same without the ReLU
+  void (*activate_sum)(Place x, Place residual, Ring a, Rows, const float* constants);
+  // Adds to a's gradient that from its other readers, if `other` has rows, and takes it back through
+  // that ReLU. It also leaves the result in `copy`, if that lies in a tensor.
+  void (*through_sum)(Ring grad_a, Place other, Place a, Place copy, Rows);
   // Takes a's gradient back through the activation to g. It sums g and g * (x - centre) * unit,
   // and writes g * gain. Unless `gate_sums` is null, it sums the gate's gradient too.
   void (*through_activation)(Place x, Ring grad_a, Place to, Rows, const float* constants,
@@ -114,6 +119,7 @@ struct Choice {
   bool planar;
   Activation activation;
   bool epilogue = false;
+  bool residual = false;  // the activation then belongs to the two kernels for a sum
 };
 
 using KernelFactory = Kernels(const Choice&);

@@ -61,6 +61,9 @@ struct Operands {
   const void* weight = nullptr;
   PreparedNorm prologue;       // there is none unless it has a problem
   const void* gate = nullptr;  // float32 [batch, channels], which scales the prologue's result
+  // A prologue may add a residual before its activation, which is then ReLU or none. Forward stores
+  // the result here, since a shortcut reads it too, and backward reads it.
+  void* activated = nullptr;
   // The slope of a leaky ReLU that follows the op, which may be 0 but not less. Backward finds its
   // side of the kink from the output.
   std::optional<float> epilogue;
@@ -77,6 +80,7 @@ struct Operands {
 };
 
 struct Forward : Operands {
+  const void* residual = nullptr;
   const void* bias = nullptr;
   void* output = nullptr;
   double* moments = nullptr;
@@ -88,7 +92,9 @@ struct Backward : Operands {
   const double* grad_moments = nullptr;
   const double* moments = nullptr;
   const void* output = nullptr;  // for that, and for an epilogue
+  const void* grad_activated = nullptr;  // from its other readers
 
+  void* grad_residual = nullptr;
   void* grad_weight = nullptr;
   void* grad_bias = nullptr;
   void* grad_gate = nullptr;
@@ -100,11 +106,11 @@ struct Backward : Operands {
   double* sums = nullptr;  // [segments, 2, channels]: sum(g), sum(g * (x - mean))
 
   // Whether it needs the gradient of the activated input.
-  [[nodiscard]] bool writes() const { return grad_input || sums || grad_gate; }
+  [[nodiscard]] bool writes() const { return grad_input || sums || grad_gate || grad_residual; }
   // The same call, for the gradients of the stage's own weight and bias alone.
   [[nodiscard]] Backward only_parameters() const {
     Backward call = *this;
-    call.grad_input = call.grad_gate = nullptr;
+    call.grad_input = call.grad_gate = call.grad_residual = nullptr;
     call.sums = nullptr;
     call.grad_parts.clear();
     return call;
@@ -120,6 +126,8 @@ class Stage {
   virtual void forward(const Forward& call) const = 0;
   virtual void backward(const Backward& call) const = 0;
   [[nodiscard]] virtual Split split(int threads, bool backward, bool per_sample) const = 0;
+  // Whether its prologue can have a residual. Forward must then read every value of the input.
+  [[nodiscard]] virtual bool takes_residual() const { return false; }
 
   const Image input;
   const Image output;

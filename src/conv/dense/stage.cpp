@@ -82,6 +82,12 @@ bool run(fused::Io& io, const Call& call, bool makes_target) {
   return finite;
 }
 
+// Whether the tasks with the target's first strip, between them, read the whole source.
+bool reads_all(const Pass& pass) {
+  return pass.shape.channel_groups == 1 &&
+         std::all_of(pass.axes.begin(), pass.axes.end(), std::mem_fn(&Axis::reads_all));
+}
+
 class Dense final : public Stage {
  public:
   Dense(const Image& input, const Image& output, const Convolution& forward, WeightLayout weight,
@@ -102,6 +108,9 @@ class Dense final : public Stage {
 
   void backward(const fused::Backward& operands) const override;
   [[nodiscard]] Split split(int threads, bool backward, bool per_sample) const override;
+  [[nodiscard]] bool takes_residual() const override {
+    return reads_all(chosen_.forward) && reads_all(direct_.forward);
+  }
   [[nodiscard]] bool transforms() const override { return chosen_.transforms(); }
   [[nodiscard]] std::array<double, 2> cycles() const override { return chosen_.cycles; }
 
@@ -170,14 +179,11 @@ class Dense final : public Stage {
 void Dense::backward(const fused::Backward& operands) const {
   if (by_samples && operands.per_sample()) return by_samples->backward(operands);
   const Directions& passes = for_weight(operands.weight);
-  const Axes& axes = passes.backward.axes;
-  const bool reads_each_once = passes.backward.shape.channel_groups == 1 &&
-                               std::all_of(axes.begin(), axes.end(), std::mem_fn(&Axis::reads_all));
   const bool together = operands.writes() && passes.cycles[1] < 2 * passes.cycles[0];
 
   fused::Backward first = operands, second = operands.only_parameters();
   (together ? second : first).grad_weight = nullptr;
-  (together && reads_each_once ? second : first).grad_bias = nullptr;
+  (together && reads_all(passes.backward) ? second : first).grad_bias = nullptr;
   bool finite = run_backward(passes.backward, first);
   finite &= run_backward(passes.forward, second);
   if (finite) return;

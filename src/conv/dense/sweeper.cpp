@@ -60,6 +60,7 @@ void Sweeper::run(Worker worker, bool adds_bias) {
     const bool is_first =
         pass_.backward ? task.strips.begin == 0 : sweep_.parts == 1 || task.sources.begin == 0;
     adds_bias_ = adds_bias && is_first;
+    keeps_source_ = call_.io.activated.data && !call_.io.is_backward() && task.strips.begin == 0;
     start(task);
     if (!sweep_.makes.gradient) return walk(call_.grouping.of_groups(task.units), 0);
     for (Index chunk = task.units.begin; chunk < task.units.end; ++chunk) {
@@ -192,6 +193,7 @@ void Sweeper::read_source(const Patch& patch, Index index, Index group) {
       if (adds_bias_ && pass_.backward && plane < own(0)) {
         call_.bias_sums->add_to_bias(ring, {0, own(1), own(2)}, group, strip);
       }
+      if (keeps_source_ && plane < own(0)) tensors_.keep(ring, from, strip, own(1), own(2));
       if (locality_) locality_->measure(patch, plane, ring, place == 0);
       if (pass_.transforms()) source_.transform(patch, index, plane, place);
     }

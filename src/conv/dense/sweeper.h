@@ -90,6 +90,7 @@ class Sweeper {
   Range next_{};      // those in `next_patches_`
   Range channels_{};  // the task's, of each group of the source
   bool adds_bias_ = false;
+  bool keeps_source_ = false;  // for the shortcut that reads it too
   Range transformed_{};  // the strips whose weights are at their points
   Range direct_{};       // and those whose weights `locality_` has
   Lookahead ahead_;

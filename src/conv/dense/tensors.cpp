@@ -19,7 +19,7 @@ fused::Origin in_strip(fused::Origin origin, Index strip) {
 Tensors::Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch)
     : pass_(pass),
       io_(io),
-      spare_(scratch.take(
+      spare_(scratch.take((io.activated.data ? 2 : 1) *
           std::max(plane_size(pass.largest.source), plane_size(pass.largest.target)) * pass.lanes)),
       rectangles_(scratch.take<Rectangle>(
           std::max(most_rectangles(pass.largest.source), most_rectangles(pass.largest.target)))) {}
@@ -38,7 +38,7 @@ Plane Tensors::plane_of(Index image, const std::array<Line, 3>& lines, Index pla
 void Tensors::read(const Plane& plane, Index strip, Ring to) const {
   for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
     const fused::Origin origin = in_strip(r->origin, strip);
-    plane.is_input ? io_.read_activated(origin, r->rows, part(to, *r))
+    plane.is_input && io_.is_backward() ? io_.read_activated(origin, r->rows, part(to, *r))
                    : io_.read(origin, r->rows, part(to, *r), {spare_, r->rows.width * pass_.lanes});
   }
 }
@@ -47,6 +47,16 @@ void Tensors::write(Ring from, const Plane& plane, Index strip, Index group) con
   for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
     io_.write(part(from, *r), in_strip(r->origin, strip), r->rows, group,
               {spare_, r->rows.width * pass_.lanes});
+  }
+}
+
+void Tensors::keep(Ring from, const Plane& plane, Index strip, Index rows, Index columns) const {
+  for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
+    const fused::Rows kept{0, std::min(r->rows.end, rows - r->row),
+                           std::min(r->rows.width, columns - r->column)};
+    if (kept.end > 0 && kept.width > 0) {
+      io_.keep_activated(part(from, *r), in_strip(r->origin, strip), kept);
+    }
   }
 }
 

@@ -40,6 +40,8 @@ class Tensors {
   // It leaves the ring's padding as it is.
   void read(const Plane& plane, Index strip, Ring to) const;
   void write(Ring from, const Plane& plane, Index strip, Index group) const;
+  // Gives the Io the first rows and columns of a plane of the activated input, to store.
+  void keep(Ring from, const Plane& plane, Index strip, Index rows, Index columns) const;
   void look_ahead(Lookahead& ahead, const Patch& patch, Range sources, Range targets) const;
 
  private:

@@ -120,6 +120,7 @@ struct Filter {
     const Index moved = row + c.rows.padding - i * c.rows.dilation;
     const Index halved = c.rows.stride == 2;  // or else it is 1
     if (moved < 0 || (moved & halved) != 0 || moved >> halved >= c.limit) return nullptr;
+    if (!c.output.data) __builtin_unreachable();
     return row_of(c.output, moved >> halved) +
            (c.columns.padding / S + (span(c.columns) - 1) / S) * kLanes;
   }
