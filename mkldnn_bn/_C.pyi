@@ -4,6 +4,7 @@ from enum import Enum
 from torch import Tensor
 
 from ._core.call import Gradients, Needs, Operands, Options, Saved
+from ._native.stages import Ending, Leaves, Results
 
 ACTIVATIONS: list[str]
 ARENA_MIN_BYTES: int
@@ -101,6 +102,8 @@ class NormState:
     backward_from_sums = backward
 
 class Stage:
+    @property
+    def takes_residual(self) -> bool: ...
     def split(self, threads: int, backward: bool, per_sample: bool, /) -> list[Share]: ...
 
 class DenseStage(Stage):
@@ -165,27 +168,21 @@ class StagePlan:
         input_moments: tuple[TensorSpec, TensorSpec],
         moments: tuple[TensorSpec, TensorSpec],
         samples: int,
+        copy: Callable[[Tensor, Tensor], object],
     ) -> None: ...
     def forward(
-        self,
-        input: Tensor | list[tuple[TensorSpec, Tensor]],
-        weight: Tensor | None,
-        bias: Tensor | None,
-        measure: int,
-        norm: tuple[Plan, Operands, Options, NormState | None, Tensor | None] | None,
-        epilogue: float | None,
-        /,
-    ) -> tuple[Tensor, Tensor | None, NormState | None] | None: ...
+        self, leaves: Leaves, norm: object, ending: Ending, /
+    ) -> tuple[Tensor | None, ...]: ...
     def backward(
         self,
-        saved: Sequence[Tensor | list[tuple[TensorSpec, Tensor]] | None],
-        incoming: Sequence[Tensor | None],
-        state: NormState | None,
-        closer: Closer,
-        needs: Needs,
-        epilogue: float | None,
+        leaves: Leaves,
+        results: Results,
+        incoming: Results,
+        needs: Leaves,
+        norm: object,
+        slope: float | None,
         /,
-    ) -> Gradients | None: ...
+    ) -> tuple[object, ...]: ...
 
 def use_torch(
     tensor_class: type, get_num_threads: Callable[[], int], increment_version: object, /

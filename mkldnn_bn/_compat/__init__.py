@@ -35,6 +35,7 @@ increment_version = private("torch._C._increment_version") or torch.autograd.gra
 is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
 without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 without_handlers = private("torch._C.DisableTorchFunction")
+zero_tensor: Callable[..., Tensor] = private("torch._efficientzerotensor")
 _wait = private("torch._C.wait")
 _functorch = private("torch._C._functorch")
 _has_key = private("torch._C._dispatch_tls_is_dispatch_key_included")
@@ -54,6 +55,7 @@ LACKING = missing(
     functorch_active,
     dispatch_modes,
     is_legacy_batched,
+    zero_tensor,
     _has_key,
     _PRE_DISPATCH,
     _function_modes,

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _compat
 from .._core.call import NO_MOMENTS, OF_BATCH
 from .._native.geometry import CHANNELS_LAST, Geometry
-from .._stages import function, planning
+from .._stages import planning, snapshots
 from .._stages.interface import Sizes, StagePlan
 from ..layout import is_dense_cpu
 from . import originals
@@ -96,7 +96,7 @@ class Snapshots:
         elif measure == NO_MOMENTS:
             found = _Snapshot(part.clone(), None, state, epoch)
         else:
-            found = _Snapshot(*function.snapshot(copy, part, measure), state, epoch)
+            found = _Snapshot(*snapshots.take(copy, part, measure), state, epoch)
         self._of[part] = found
         return found
 

@@ -12,8 +12,9 @@ from .. import _compat, _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS, Options
 from .._native.geometry import memory_format_of
+from .._native.stages import Ending
 from .._norm import eager, recompute
-from .._stages import function, planning
+from .._stages import function, planning, snapshots
 from .._stages.interface import StagePlan
 from ..layout import PLAIN_TYPES, is_dense_cpu, is_eager_cpu
 from ..modules import Norm
@@ -296,7 +297,7 @@ class PendingNorm(LazyValue):
         if (whole := self.concatenation) is not None:
             tensors, self._input_moments = whole.read(self.layer._wanted_moments())
             parts = (tensors, whole.layout.parts)
-        prologue = function.Prologue(self.operands, self._call(), self.gate, *parts)
+        prologue = function.Prologue(self.operands, self._call(), self.gate, None, *parts)
         self._settle(_FUSED_AWAY)
         return prologue
 
@@ -342,7 +343,9 @@ class PendingNorm(LazyValue):
         """Into NCHW. torch keeps such a copy for backward, so later code may change the input."""
         input = self.operands.input
         if self._mode == "eager" and (plan := planning.plan_copy(input, True)):
-            input, self._input_moments = function.copy(plan, input, self.layer._wanted_moments())
+            input, self._input_moments = snapshots.transposed(
+                plan, input, self.layer._wanted_moments()
+            )
         self.operands = self.operands._replace(input=input.contiguous())
         self._private_input = True
 
@@ -392,8 +395,8 @@ class PendingStage(LazyValue):
         measure = NO_MOMENTS if reader is None else reader._wanted_moments()
         if prologue or ((reader or self.plan.gains_alone) and not self.plan.op.needs_prologue):
             source = take(input)[0] if prologue is None else prologue.hand_over()
-            ending = function.Ending(reader, measure, self._slope if measure else None)
-            self.value, self.moments = function.run(self.plan, self.module, source, ending)
+            ending = Ending(measure, self._slope if measure else None, reader)
+            self.value, self.moments, _ = function.run(self.plan, self.module, source, ending)
         else:
             reasons.note(self.module, reasons.ALONE)
             self.value = self.module(take(input)[0])

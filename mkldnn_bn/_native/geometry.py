@@ -112,6 +112,14 @@ def dense_geometry(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dty
     return Geometry.of(shape, dtype, 0, memory_format)
 
 
+@lru_cache(maxsize=1024)
+def hollow(geometry: Geometry) -> Tensor:
+    """A CPU tensor with its shape, strides and dtype, and no memory. It reads as zeros."""
+    with _compat.outside_transforms(), torch.inference_mode(False):
+        zeros = _compat.zero_tensor(geometry.size, dtype=geometry.dtype, device=CPU)
+        return zeros.as_strided(geometry.size, geometry.strides)
+
+
 def locate(tensor: Tensor) -> tuple[Geometry, int] | None:
     """The geometry and address of a `to_mkldnn()` tensor, if the kernels can read it in place."""
     memory = mkldnn_memory(tensor)

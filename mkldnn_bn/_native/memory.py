@@ -63,16 +63,12 @@ def conform(tensor: Tensor, geometry: Geometry) -> Tensor:
 
     if geometry.spec.fits(tensor):
         return tensor
-    checks.matches("A tensor of this call", tensor, geometry.size, geometry.dtype)
-    return _copy(tensor, geometry.spec.make())
+    return copy_into(tensor, geometry.spec.make())
 
 
 def conform_vector(tensor: Tensor | None, length: int, dtype: torch.dtype) -> Tensor | None:
     spec = vector_spec(length, dtype)
-    if tensor is None or spec.fits(tensor):
-        return tensor
-    checks.matches("A vector of this call", tensor, (length,), dtype)
-    return _copy(tensor, spec.make())
+    return tensor if tensor is None or spec.fits(tensor) else copy_into(tensor, spec.make())
 
 
 def relayout(tensor: Tensor, source: Geometry, target: Geometry) -> Tensor:
@@ -88,7 +84,10 @@ def relayout(tensor: Tensor, source: Geometry, target: Geometry) -> Tensor:
     return _C.reorder(tensor, source.native, source.spec, target.native, target.spec)
 
 
-def _copy(tensor: Tensor, destination: Tensor) -> Tensor:
+def copy_into(tensor: Tensor, destination: Tensor) -> Tensor:
+    checks.matches("A tensor of this call", tensor, destination.shape, destination.dtype)
+    if tensor.is_mkldnn:
+        return destination.copy_(tensor.detach().to_dense())
     if _compat.is_zero_tensor(tensor):
         return destination.zero_()
     # torch's own copy would read past the end of a storage that was shrunk.

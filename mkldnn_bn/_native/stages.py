@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
+from .._core.call import NO_MOMENTS
 from .geometry import Geometry, spec, vector_spec
 from .library import _C
+from .memory import copy_into
 
 Kernels = _C.Stage
 NativePlan = _C.StagePlan
@@ -15,6 +18,39 @@ Closer = _C.Closer
 pool_kernels = _C.pool_stage
 depthwise_kernels = _C.depthwise_stage
 DenseKernels = _C.DenseStage
+
+
+class Leaves(NamedTuple):
+    """The tensors that a stage's results depend on. Backward has the same record of their
+    gradients, and one of whether each is needed."""
+
+    input: Any = None
+    moments: Any = None  # the input's
+    norm_weight: Any = None
+    norm_bias: Any = None
+    weight: Any = None
+    bias: Any = None
+    gate: Any = None
+    residual: Any = None
+
+
+class Results(NamedTuple):
+    """What a stage makes, or the gradients of that."""
+
+    output: Any
+    moments: Any = None  # the output's
+    activated: Any = None  # what a prologue with a residual made of the input
+
+
+class Ending(NamedTuple):
+    """What a stage does to its output as it writes it, for the layer that reads it."""
+
+    measure: int = NO_MOMENTS
+    slope: float | None = None  # of a ReLU or a leaky one before that layer, which must measure
+    reader: object = None
+
+
+PLAIN = Ending()
 
 
 def with_strides(geometry: Geometry, strides: tuple[int, ...]) -> Geometry:
@@ -43,4 +79,5 @@ def native_plan(
         input_moments=moments(input),
         moments=moments(output),
         samples=input.shape[0],
+        copy=copy_into,
     )

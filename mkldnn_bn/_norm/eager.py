@@ -78,12 +78,12 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     if getattr(input, "layout", None) is not torch.strided or input.is_nested:
         return None
     plan = _checked.get(_key(input, options, current.engine))
-    if plan is None or not current.update_statistics or _compat.profiler._is_profiler_enabled:
-        return None
-    if operands.mask is not None:
+    if plan is None or not current.update_statistics or operands.mask is not None:
         return None
     differentiated = is_differentiated(operands)
-    result = plan.native.forward(operands, options, differentiated, None, None)
+    result = _compat.profiled(
+        FORWARD, plan.native.forward, operands, options, differentiated, None, None
+    )
     if result is None:
         return None
     if current.records is not None:
@@ -91,18 +91,6 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     if not differentiated:
         return result[0]
     return joined(operands, (plan, result, None))
-
-
-def plan_to_prepare_again(operands: Operands, options: Options) -> Plan | None:
-    """The plan for the first half of an unchecked call, if that is like an earlier one."""
-    input, weight = operands.input, operands.weight
-    if options.prepared is not None or options.group is not None:
-        return None
-    if not settings.current.update_statistics or _compat.profiler._is_profiler_enabled:
-        return None
-    plan = _checked.get(_key(input, options, "simd"))
-    unsavable = plan and (input.is_inference() or (weight is not None and weight.is_inference()))
-    return None if unsavable and is_differentiated(operands) else plan
 
 
 def _remember(input: Tensor, options: Options, plan: Plan) -> None:
@@ -119,10 +107,17 @@ def _measure(options: Options, ranks: Any) -> plans.Measure:
 
 def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
     """Prepares an unchecked call like an earlier one. None, having changed nothing, if not."""
-    plan = plan_to_prepare_again(operands, options)
-    if plan is None or (state := plan.native.prepare(operands, options, None)) is None:
+    input, weight = operands.input, operands.weight
+    plan = _checked.get(_key(input, options, "simd"))
+    if plan is None or options.group is not None or not settings.current.update_statistics:
         return None
-    return PreparedNorm(operands, options, plan, state, None, *_grad_mode())
+    unsavable = input.is_inference() or (weight is not None and weight.is_inference())
+    if unsavable and is_differentiated(operands):
+        return None
+    state = _compat.profiled(FORWARD, plan.native.prepare, operands, options, None)
+    return (
+        None if state is None else PreparedNorm(operands, options, plan, state, None, *_grad_mode())
+    )
 
 
 def prepare(operands: Operands, options: Options, share: Share = None) -> PreparedNorm:
@@ -253,9 +248,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         plan, state, ranks, bias, slope, added = ctx.call
         input, residual, relu_bits, weight, mask = ctx.saved_tensors
         saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
-        if (
-            slope is not None or ranks
-        ):  # their sums go into the state, which other threads may share
+        if slope is not None or ranks:  # these write to the state, which threads may share
             state = plans.NormState(plan.native, state)
         gradients = ranks and _compat.profiled(
             BACKWARD, ranks.backward, state, saved, grad_output, needs
@@ -266,8 +259,9 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
                 forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
                 return (*higher_order.backward(forward, grad_output, needs), None)
-            if not _compat.profiler._is_profiler_enabled and (input is None or not input.is_mkldnn):
-                gradients = state.backward(saved, grad_output, needs, None)
+            if input is None or not input.is_mkldnn:
+                arguments: Any = (saved, grad_output, needs, None)
+                gradients = _compat.profiled(BACKWARD, state.backward, *arguments)
         if gradients is None:
             arguments = (plan, state.backward, saved, grad_output, needs)
             gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)

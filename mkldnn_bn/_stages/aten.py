@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .._core import settings
 from .._core.call import Gradients
-from . import function, planning
+from .._native.stages import PLAIN, Leaves, Results
+from . import planning
 from .interface import StagePlan
 
 LEFT = "torch"  # in a record, the engine of a convolution that we passed on
@@ -37,7 +38,10 @@ def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
     plan = _plan(input, weight, bias, *geometry)
     _record("forward", plan, input)
-    return None if plan is None else function.forward(plan, input, weight, bias)[0]
+    if plan is None:
+        return None
+    output: Tensor = plan.forward(Leaves(input, weight=weight, bias=bias), None, PLAIN).output
+    return output
 
 
 def backward(
@@ -52,7 +56,6 @@ def backward(
     _record("backward", plan, input)
     if plan is None:
         return None
-    saved = (input, weight, None, None, None)
-    wanted = (needs[0], False, False, False, *needs[1:], False)
-    gradients = function.backward(plan, saved, (grad_output, None), None, wanted)
-    return gradients[0], gradients[4], gradients[5]
+    wanted = Leaves(needs[0], weight=needs[1], bias=needs[2])
+    found = plan.backward(Leaves(input, weight=weight), Results(None), Results(grad_output), wanted)
+    return found.input, found.weight, found.bias

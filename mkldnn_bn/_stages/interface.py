@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import _compat
+from .._core import settings
 from .._core.call import Gradients, Needs
+from .._native import plans
 from .._native.geometry import Geometry
-from .._native.stages import Kernels, NativePlan
+from .._native.stages import Closer, Ending, Kernels, Leaves, NativePlan, Results
 
 Sizes = tuple[int, ...]
 AS_FAST = "torch's own is at least as fast on this shape"
@@ -65,13 +70,69 @@ class Offer(NamedTuple):
     gain: Gain
 
 
+class AppliedNorm(NamedTuple):
+    """What the kernels, and backward, need of a prologue's norm."""
+
+    plan: plans.Plan
+    state: plans.NormState
+    closer: Closer  # who adds what reaches its input through the batch's statistics
+    bias: Tensor | None = None  # for higher derivatives
+    geometries: tuple[Geometry, ...] = ()  # of the parts, if its input is a concatenation
+
+
 @dataclass(frozen=True)
 class StagePlan:
-    """The decision that a back end runs an op on inputs of one shape."""
+    """The decision that a back end runs an op on inputs of one shape, and the way to its kernels.
+
+    A tensor that does not lie as planned is copied.
+    """
 
     name: str
     gains_alone: bool
+    takes_residual: bool
     op: StageOp
     kernels: Kernels
     native: NativePlan
-    like_output: Tensor  # has the output's shape and dtype, and one value
+    like_output: Tensor  # has the output's shape, strides and dtype
+
+    def forward(self, leaves: Leaves, norm: AppliedNorm | None, ending: Ending) -> Results:
+        return Results._make(self._call("", self.native.forward, leaves, norm, ending))
+
+    def backward(
+        self,
+        leaves: Leaves,
+        results: Results,
+        incoming: Results,
+        needs: Leaves,
+        norm: AppliedNorm | None = None,
+        slope: float | None = None,
+    ) -> Leaves:
+        arguments = (leaves, results, incoming, needs, norm, slope)
+        return Leaves._make(self._call("_backward", self.native.backward, *arguments))
+
+    def _call(self, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
+        """Under a profiler, the call has a name, and `explain` learns its time."""
+        if not _compat.profiler._is_profiler_enabled:
+            return native(*arguments)
+        start = time.perf_counter()
+        result = _compat.profiled(f"mkldnn_bn::{self.name}{direction}", native, *arguments)
+        if (seconds := settings.current.seconds) is not None and (weight := self.op.weight):
+            seconds[self.op.input.shape, weight.shape] += time.perf_counter() - start
+        return result
+
+    def record(
+        self,
+        direction: str,
+        leaves: Leaves,
+        norm: AppliedNorm | None = None,
+        modules: tuple[object, ...] = (None, None, None),
+    ) -> None:
+        """`modules` are the layer before, the stage's own and the layer after."""
+        records, added = settings.current.records, leaves.residual is not None
+        assert records is not None
+        if norm is not None:
+            norm.plan.record(direction, norm.state, added, modules[0])
+        place = (direction, self.name, self.op.input.layout, self.op.input.shape)
+        kind = "convolution" if self.op.weight else "pool"
+        gated, parts = leaves.gate is not None, len(norm.geometries) if norm else 0
+        records.append(settings.Record(*place, None, added, modules, kind, gated, parts))

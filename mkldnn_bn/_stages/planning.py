@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._native import stages
+from .._native.geometry import hollow
 from . import convolution, copying, dense, depthwise, pooling
 from .interface import AS_FAST, UNUSUAL, Gain, Offer, Sizes, StagePlan
 
@@ -80,5 +81,5 @@ def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
         if (gain := max(offer.gain, least_gain)) == Gain.NONE:
             return AS_FAST
         native = stages.native_plan(offer.kernels, op.input, op.output, op.weight)
-        like_output = torch.empty((), dtype=op.output.dtype, device="cpu").expand(op.output.shape)
-    return StagePlan(offer.name, gain == Gain.ALONE, op, offer.kernels, native, like_output)
+    traits = (gain == Gain.ALONE, offer.kernels.takes_residual)
+    return StagePlan(offer.name, *traits, op, offer.kernels, native, hollow(op.output))

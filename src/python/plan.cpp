@@ -6,12 +6,8 @@
 #include "norm/engine.h"
 #include "norm/segments.h"
 
-#define MKLDNN_BN_FIELD(record, name) py::getattr(record, MKLDNN_BN_STRING(name))
-
 namespace mkldnn_bn::python {
 namespace {
-
-bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
 bool requires_grad(const py::object& tensor) {
   return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));

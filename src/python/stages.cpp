@@ -27,6 +27,10 @@ enum class Closer : std::uint8_t {
   ranks,     // the caller, once the ranks have shared the sums
 };
 
+// As in _core/call.py.
+using Measure = int;
+constexpr Measure kNoMoments = 0, kOfSamples = 2;
+
 // The gradient of the moments that a state adopted, from its norm's sums.
 void store_moments_gradient(const PreparedNorm& norm, const NormState& state, const double* sums,
                             double* to) {
@@ -53,8 +57,12 @@ void store_moments_gradient(const PreparedNorm& norm, const NormState& state, co
 // The parts of a concatenation, each with how it must lie.
 using PartList = std::vector<std::pair<const TensorSpec*, py::object>>;
 
-constexpr std::size_t kGradients = 7;
+// In the order of `Leaves`, in _native/stages.py.
+struct Gradients {
+  NewTensor input, moments, norm_weight, norm_bias, weight, bias, gate, residual;
+};
 
+// Its arguments are the records of _native/stages.py.
 struct StagePlan {
   std::shared_ptr<const fused::Stage> stage;
   TensorSpec input;
@@ -66,6 +74,7 @@ struct StagePlan {
   std::array<TensorSpec, 2> input_moments;
   std::array<TensorSpec, 2> moments;
   Index samples;
+  py::object copy;  // for a Fitter
 
   void check() const {
     const auto fit = [&](const std::array<TensorSpec, 2>& specs, const fused::Image& image) {
@@ -80,12 +89,8 @@ struct StagePlan {
     }
   }
 
-  [[nodiscard]] bool lacks_weight(const fused::Operands& call) const {
-    return stage->weights > 0 && !call.weight;
-  }
-
-  // `x` is a tensor, or a PartList, which is returned.
-  PartList find_input(Finder& find, py::handle x, fused::Operands& call) const {
+  // The input is a tensor, or a PartList, which is returned.
+  PartList find_input(Fitter& find, py::handle x, fused::Operands& call) const {
     if (!py::isinstance<py::list>(x)) {
       call.input = find(input, x);
       return {};
@@ -116,97 +121,115 @@ struct StagePlan {
     state.lend(call.prologue.operands);
   }
 
-  // `measure` is 0, 1 for the batch's moments, or 2 for each sample's. `norm`, unless None, is the
-  // prologue: (plan, operands, options, state, gate). Without a state, this call prepares one.
-  // Returns (output, moments, state), or None, having changed nothing, if a tensor does not lie as
-  // planned.
-  [[nodiscard]] py::object forward(py::handle x, py::handle w, py::handle b, Index measure,
-                                   const std::optional<py::tuple>& norm,
-                                   std::optional<float> epilogue) const {
+  // What both directions take. `norm` is None, or has the state of the prologue.
+  PartList find_operands(Fitter& find, py::handle leaves, py::handle norm, py::handle slope,
+                         fused::Operands& call) const {
+    PartList parts = find_input(find, MKLDNN_BN_FIELD(leaves, input), call);
+    call.weight = find(weight, MKLDNN_BN_FIELD(leaves, weight));
+    if (!call.input || (stage->weights > 0 && !call.weight)) {
+      throw py::value_error("a stage needs its input and its weight");
+    }
+    call.epilogue = slope.cast<std::optional<float>>();
+    call.threads = torch_threads();
+    if (norm.is_none()) return parts;
+    call.gate = find(gate, MKLDNN_BN_FIELD(leaves, gate));
+    lend(MKLDNN_BN_FIELD(norm, state).cast<NormState&>(), call);
+    return parts;
+  }
+
+  void check_residual(const fused::Operands& call) const {
+    const Problem* norm = call.prologue.problem;
+    if (!norm || !stage->takes_residual() || call.gate ||
+        (norm->activation != Activation::none && norm->activation != Activation::relu)) {
+      throw py::value_error("this stage and its prologue take no residual");
+    }
+  }
+
+  // Returns the fields of `Results`.
+  [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, py::handle ending) const {
     fused::Forward call;
-    call.epilogue = epilogue;
-    Finder find;
-    find_input(find, x, call);
-    if (norm) call.gate = find(gate, (*norm)[4]);
-    call.weight = find(weight, w);
-    call.bias = find(bias, b);
-    if (!find.found || !call.input || lacks_weight(call)) return py::none();
+    Fitter find(copy);
+    find_operands(find, leaves, norm, MKLDNN_BN_FIELD(ending, slope), call);
+    call.bias = find(bias, MKLDNN_BN_FIELD(leaves, bias));
+    call.residual = find(input, MKLDNN_BN_FIELD(leaves, residual));
+    if (call.residual) check_residual(call);
+    const auto measure = MKLDNN_BN_FIELD(ending, measure).cast<Measure>();
+    const bool per_sample = measure == kOfSamples;
     const NewTensor result = output.make();
-    const NewTensor row = measure ? moments[measure > 1].make() : NewTensor{};
-    call.output_segments = measure > 1 ? samples : 1;
+    const NewTensor row = measure == kNoMoments ? NewTensor{} : moments[per_sample].make();
+    const NewTensor activated = call.residual ? input.make() : NewTensor{};
+    call.output_segments = per_sample ? samples : 1;
     call.output = result.data;
     call.moments = static_cast<double*>(row.data);
-    call.threads = torch_threads();
-    py::object state = py::none();
-    if (norm) {
-      const auto plan = (*norm)[0].cast<std::shared_ptr<Plan>>();
-      state = (*norm)[3].is_none() ? plan->prepare((*norm)[1], (*norm)[2], py::none())
-                                   : py::cast(NormState(plan, (*norm)[3].cast<NormState&>()));
-      if (state.is_none()) return state;
-      lend(state.cast<NormState&>(), call);
-    }
+    call.activated = activated.data;
     {
       const py::gil_scoped_release without_gil;
       stage->forward(call);
     }
-    return py::make_tuple(result.tensor, row.tensor, state);
+    return py::make_tuple(result.tensor, row.tensor, activated.tensor);
   }
 
-  // `saved` is (input, weight, output, moments, gate), and `incoming` the gradients of the output
-  // and the moments. Returns those that `needs` asks for: of the input, its moments, the norm's
-  // weight and bias, the stage's, and the gate. That of a concatenation is a list. With
-  // Closer::ranks, the norm's sums stand in for the moments' gradient.
-  [[nodiscard]] py::object backward(const std::array<py::object, 5>& saved,
-                                    const std::array<py::object, 2>& incoming, NormState* state,
-                                    Closer closer, const std::array<bool, kGradients>& needs,
-                                    std::optional<float> epilogue) const {
-    fused::Backward call;
-    call.epilogue = epilogue;
-    Finder find;
-    const PartList parts = find_input(find, saved[0], call);
-    if (state) call.gate = find(gate, saved[4]);
-    call.weight = find(weight, saved[1]);
-    call.grad_output = find(output, incoming[0]);
-    if (!incoming[1].is_none() || epilogue) {
-      call.output = output.find(saved[2]).value_or(nullptr);
-      if (!call.output) return py::none();
+  void find_results(Fitter& find, py::handle results, py::handle incoming,
+                    fused::Backward& call) const {
+    call.grad_output = find(output, MKLDNN_BN_FIELD(incoming, output));
+    call.output = find(output, MKLDNN_BN_FIELD(results, output));
+    call.activated = find(input, MKLDNN_BN_FIELD(results, activated));
+    if (call.activated) {
+      check_residual(call);
+      call.grad_activated = find(input, MKLDNN_BN_FIELD(incoming, activated));
     }
-    if (!incoming[1].is_none()) {
-      const bool per_sample = !moments[0].find(incoming[1]);
+    if (const py::object gradient = MKLDNN_BN_FIELD(incoming, moments); !gradient.is_none()) {
+      const bool per_sample = static_cast<Index>(py::len(gradient)) * 8 > moments[0].nbytes();
+      const TensorSpec& row = moments[per_sample];
       call.output_segments = per_sample ? samples : 1;
-      call.moments = static_cast<double*>(moments[per_sample].find(saved[3]).value_or(nullptr));
-      call.grad_moments = static_cast<double*>(moments[per_sample].require(incoming[1]));
-      if (!call.moments) return py::none();
+      call.moments = static_cast<double*>(row.require(MKLDNN_BN_FIELD(results, moments)));
+      call.grad_moments = static_cast<double*>(find(row, gradient));
     }
-    if (!find.found || !call.input || lacks_weight(call) || !call.grad_output) return py::none();
+    if (!call.grad_output || ((call.grad_moments || call.epilogue) && !call.output)) {
+      throw py::value_error("backward needs the output's gradient, and a measured output");
+    }
+  }
 
-    const TensorSpec* vector = state ? &state->plan().vector : nullptr;
-    const TensorSpec* row = state ? &input_moments[segments(state->plan().problem) > 1] : nullptr;
-    const std::array<const TensorSpec*, kGradients> specs{
-        parts.empty() ? &input : nullptr, row, vector, vector, &weight, &bias,
-        call.gate ? &gate : nullptr};
-    std::array<NewTensor, kGradients> made;
-    for (std::size_t i = 0; i < specs.size(); ++i) {
-      if (needs[i] && specs[i]) made[i] = specs[i]->make();
+  // Returns the gradients that `needs` asks for, as the fields of `Leaves`. That of a concatenation
+  // is a list. With Closer::ranks, the norm's sums stand in for the moments' gradient.
+  [[nodiscard]] py::tuple backward(py::handle leaves, py::handle results, py::handle incoming,
+                                   py::handle needs, py::handle norm, py::handle slope) const {
+    fused::Backward call;
+    Fitter find(copy);
+    const PartList parts = find_operands(find, leaves, norm, slope, call);
+    find_results(find, results, incoming, call);
+    const auto make = [](const py::object& needed, const TensorSpec& spec) {
+      return is_true(needed) ? spec.make() : NewTensor{};
+    };
+    Gradients made;
+    if (is_true(MKLDNN_BN_FIELD(needs, input))) {
+      made.input = parts.empty() ? input.make() : make_parts(parts, call);
     }
-    if (needs[0] && !parts.empty()) made[0] = make_parts(parts, call);
-    call.grad_input = made[0].data;
-    call.grad_gate = made[6].data;
-    call.grad_weight = made[4].data;
-    call.grad_bias = made[5].data;
-    call.threads = torch_threads();
-    if (state) lend(*state, call);
-    {
+    made.weight = make(MKLDNN_BN_FIELD(needs, weight), weight);
+    made.bias = make(MKLDNN_BN_FIELD(needs, bias), bias);
+    if (call.gate) made.gate = make(MKLDNN_BN_FIELD(needs, gate), gate);
+    if (call.activated) made.residual = make(MKLDNN_BN_FIELD(needs, residual), input);
+    call.grad_input = made.input.data;
+    call.grad_weight = made.weight.data;
+    call.grad_bias = made.bias.data;
+    call.grad_gate = made.gate.data;
+    call.grad_residual = made.residual.data;
+    if (norm.is_none()) {
       const py::gil_scoped_release without_gil;
-      if (state) {
-        run_with_norm(call, *state, closer, made);
-      } else {
-        stage->backward(call);
-      }
+      stage->backward(call);
+    } else {
+      auto& state = MKLDNN_BN_FIELD(norm, state).cast<NormState&>();
+      const auto closer = MKLDNN_BN_FIELD(norm, closer).cast<Closer>();
+      const TensorSpec& row = input_moments[call.input_segments() > 1];
+      made.moments = make(MKLDNN_BN_FIELD(needs, moments), row);
+      made.norm_weight = make(MKLDNN_BN_FIELD(needs, norm_weight), state.plan().vector);
+      made.norm_bias = make(MKLDNN_BN_FIELD(needs, norm_bias), state.plan().vector);
+      const py::gil_scoped_release without_gil;
+      run_with_norm(call, state, closer, made);
     }
-    py::tuple results(made.size());
-    for (std::size_t i = 0; i < made.size(); ++i) results[i] = made[i].tensor;
-    return std::move(results);
+    return py::make_tuple(made.input.tensor, made.moments.tensor, made.norm_weight.tensor,
+                          made.norm_bias.tensor, made.weight.tensor, made.bias.tensor,
+                          made.gate.tensor, made.residual.tensor);
   }
 
   static NewTensor make_parts(const PartList& parts, fused::Backward& call) {
@@ -224,7 +247,7 @@ struct StagePlan {
   }
 
   void run_with_norm(fused::Backward& call, NormState& state, Closer closer,
-                     const std::array<NewTensor, kGradients>& made) const {
+                     const Gradients& made) const {
     const Problem& problem = state.plan().problem;
     const bool constant = problem.source == Source::running;
     const bool finishes = call.grad_input && !constant && closer == Closer::stage;
@@ -232,14 +255,15 @@ struct StagePlan {
       throw std::invalid_argument("a concatenation's gradient is finished by its parts");
     }
     std::vector<double> sums(2 * segments(problem) * state.channels());
-    const bool needs_sums =
-        (made[0].data && !constant) || made[1].data || made[2].data || made[3].data;
+    const bool needs_sums = (made.input.data && !constant) || made.moments.data ||
+                            made.norm_weight.data || made.norm_bias.data;
     call.sums = needs_sums ? sums.data() : nullptr;
     call.scaled = constant || closer == Closer::producer;
     stage->backward(call);
 
-    segmented::store_parameter_gradients(call.prologue, sums.data(), made[2].data, made[3].data);
-    if (auto* row = static_cast<double*>(made[1].data); row && closer == Closer::ranks) {
+    segmented::store_parameter_gradients(call.prologue, sums.data(), made.norm_weight.data,
+                                         made.norm_bias.data);
+    if (auto* row = static_cast<double*>(made.moments.data); row && closer == Closer::ranks) {
       row[0] = 0;
       std::copy(sums.begin(), sums.end(), row + 1);
     } else if (row) {
@@ -278,7 +302,9 @@ void bind_stages(py::module_& module) {
   using Planar = std::array<bool, 2>;  // the input, and the output
   using Spec = const TensorSpec&;
   using Specs = const std::pair<TensorSpec, TensorSpec>&;
-  py::class_<Stage, Shared>(module, "Stage").def("split", &Stage::split);
+  py::class_<Stage, Shared>(module, "Stage")
+      .def("split", &Stage::split)
+      .def_property_readonly("takes_residual", &Stage::takes_residual);
   module.def(
       "depthwise_stage",
       [](Sizes input, Sizes output, Planar planar, const std::string& dtype, Sizes size,
@@ -333,7 +359,7 @@ void bind_stages(py::module_& module) {
       .value("ranks", Closer::ranks);
   py::class_<StagePlan>(module, "StagePlan")
       .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias, Spec gate,
-                       Specs input_moments, Specs moments, Index samples) {
+                       Specs input_moments, Specs moments, Index samples, py::object copy) {
              StagePlan plan{std::move(stage),
                             input,
                             output,
@@ -342,12 +368,13 @@ void bind_stages(py::module_& module) {
                             gate,
                             {input_moments.first, input_moments.second},
                             {moments.first, moments.second},
-                            samples};
+                            samples,
+                            std::move(copy)};
              plan.check();
              return plan;
            }),
            "stage"_a.none(false), py::kw_only(), "input"_a, "output"_a, "weight"_a, "bias"_a,
-           "gate"_a, "input_moments"_a, "moments"_a, "samples"_a)
+           "gate"_a, "input_moments"_a, "moments"_a, "samples"_a, "copy"_a)
       .def("forward", &StagePlan::forward)
       .def("backward", &StagePlan::backward);
 }

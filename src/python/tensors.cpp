@@ -94,4 +94,11 @@ NewTensor TensorSpec::make(py::handle other) const {
   return {std::move(tensor), *data};
 }
 
+void* Fitter::operator()(const TensorSpec& spec, py::handle tensor) {
+  if (const std::optional<void*> data = spec.find(tensor)) return *data;
+  const NewTensor copy = spec.make();
+  copy_(tensor, copies_.emplace_back(copy.tensor));
+  return copy.data;
+}
+
 }  // namespace mkldnn_bn::python

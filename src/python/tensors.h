@@ -16,6 +16,8 @@
     static PyObject* const text = PyUnicode_InternFromString(#name); \
     return pybind11::handle(text);                                   \
   }()
+// A field of one of the package's named tuples.
+#define MKLDNN_BN_FIELD(record, name) py::getattr(record, MKLDNN_BN_STRING(name))
 
 namespace mkldnn_bn::python {
 
@@ -35,6 +37,8 @@ const Torch& torch();
 int torch_threads();
 
 py::object call_method(py::handle object, py::handle name);
+
+inline bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
 struct NewTensor {
   py::object tensor = py::none();
@@ -78,6 +82,19 @@ struct Finder {
     found = data.has_value();
     return data.value_or(nullptr);
   }
+};
+
+// Finds tensors, and has Python copy those that are not as planned. The copies last as long as it.
+class Fitter {
+ public:
+  // `copy(tensor, destination)` raises if the tensor has another shape or dtype.
+  explicit Fitter(py::handle copy) : copy_(copy) {}
+
+  void* operator()(const TensorSpec& spec, py::handle tensor);
+
+ private:
+  py::handle copy_;
+  std::vector<py::object> copies_;
 };
 
 }  // namespace mkldnn_bn::python

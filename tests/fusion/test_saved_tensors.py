@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import function
+from mkldnn_bn._stages.interface import StagePlan
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
@@ -86,8 +86,8 @@ def test_hooks_that_pack_to_float16_cost_what_they_cost_in_stock():
 
 def test_gradient_of_the_input_alone_skips_the_weights(monkeypatch):
     ours, _, x = pair(chain("winograd", 16), (2, 16, 9, 9))
-    asked, backward = [], function.backward
-    monkeypatch.setattr(function, "backward", lambda *a: asked.append(a[4][4]) or backward(*a))
+    asked, backward = [], StagePlan.backward
+    monkeypatch.setattr(StagePlan, "backward", lambda *a: asked.append(a[4].weight) or backward(*a))
     loss = ours(x.requires_grad_()).sin().sum()
     for leaves in (x, ours[2].weight):
         torch.autograd.grad(loss, leaves, retain_graph=True)

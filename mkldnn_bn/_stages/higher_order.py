@@ -1,0 +1,85 @@
+"""A stage's backward in torch's ops, which can be differentiated again, or batched."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.activations import NONE
+from .._core.call import Saved
+from .._native import plans
+from .._native.stages import Closer, Leaves, Results
+from .._norm import higher_order, reference, shared
+from .interface import AppliedNorm, StageOp
+
+
+def backward(
+    op: StageOp,
+    leaves: Leaves,
+    results: Results,
+    incoming: Results,
+    needs: Leaves,
+    norm: AppliedNorm | None,
+    slope: float | None,
+) -> Leaves:
+    """It gives the input its whole gradient, and the moments none. The input of `leaves` may be a
+    list of parts, and its gradient is then one too."""
+    dy = _before_the_ending(results, incoming, slope)
+    parts = leaves.input if type(leaves.input) is list else None
+    input = activated = torch.cat(parts, 1) if parts else leaves.input
+    if norm is not None:
+        if norm.closer == Closer.ranks:
+            shared.Ranks.check_first_order(incoming.output)
+        forward = higher_order.Forward(
+            norm.plan, norm.state, Saved(input), leaves.norm_weight, norm.bias
+        )
+        activated = results.activated
+        if activated is None:
+            activated = reference.forward(*higher_order.call_of(forward, input))[0]
+    gate = leaves.gate
+    gate = None if gate is None else gate.reshape(*input.shape[:2], *[1] * len(op.size))
+    scaled = activated.float() if gate is None else activated.float() * gate
+    of_norm = (needs.input, needs.norm_weight, needs.norm_bias, False)
+    wanted = (
+        any(of_norm) or needs.moments or needs.gate or needs.residual,
+        needs.weight,
+        needs.bias,
+    )
+    gradients = op.torch_backward(dy, scaled, leaves.weight, wanted)
+    dx, dw, db = (each if need else None for each, need in zip(gradients, wanted, strict=True))
+    found = Leaves(dx, weight=dw, bias=db)
+    if norm is None or dx is None:
+        return found
+    if gate is not None:
+        by_gate = (
+            (dx * activated).sum_to_size(gate.shape).reshape(-1).float() if needs.gate else None
+        )
+        dx, found = dx * gate, found._replace(gate=by_gate)
+    if results.activated is not None:
+        dx = dx if incoming.activated is None else dx + incoming.activated
+        dx = dx if norm.plan.signature.activation == NONE else torch.where(activated <= 0, 0, dx)
+        forward = forward._replace(plan=plans.with_activation(norm.plan, NONE))
+        found = found._replace(residual=dx if needs.residual else None)
+    shares: Any
+    shares, by_weight, by_bias = higher_order.backward(forward, dx, of_norm)[:3]
+    if parts and shares is not None:
+        shares = shares.split([each.shape[1] for each in parts], 1)
+    return found._replace(input=shares, norm_weight=by_weight, norm_bias=by_bias)
+
+
+def _before_the_ending(results: Results, incoming: Results, slope: float | None) -> Tensor:
+    """The gradient of the op's own output, with what reaches that through the moments."""
+    output, dy = results.output, incoming.output.float()
+    if incoming.moments is not None:
+        shape = (-1, 2, dy.shape[1], *[1] * (dy.dim() - 2))
+        (mean, _), (by_mean, by_var) = (
+            each.moments[1:].view(shape).unbind(1) for each in (results, incoming)
+        )
+        # The saved mean, with the derivatives of the output's.
+        again = output.double().mean(tuple(range(2, output.dim())), keepdim=True)
+        again = again if len(mean) > 1 else again.mean(0, keepdim=True)
+        mean = mean + (again - again.detach())
+        dy = dy + ((by_mean + 2 * by_var * (output - mean)) / results.moments[0]).float()
+    return dy if slope is None else torch.where(output <= 0, dy * slope if slope else 0, dy)  # type: ignore[no-any-return]
