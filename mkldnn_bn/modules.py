@@ -63,16 +63,8 @@ class Norm:
         """Whether the class that it stands in for saves its input for this call's backward."""
         return _norm.eager.is_differentiated(operands)
 
-    def _reads_parts(self) -> bool:
-        """Whether it can take a float32 concatenation that is never built."""
-        return not self._communicates()
-
     def _followers(self) -> tuple[nn.Module, ...]:
         return ()
-
-    def _statistics(self) -> object:
-        """What a call may change, and so two layers that share it must keep their order."""
-        return None
 
     def _wanted_moments(self) -> int:
         """Those of its input that a call would use."""
@@ -263,9 +255,6 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         elif training and size is not None and (mask is not None or input.shape[0] >= 2 * size):
             options = options._replace(reduction=Reduction(size))
         return freezing.fixed(operands) if self._frozen else operands, options
-
-    def _statistics(self) -> object:
-        return _compat.layer_tensors(self)[2]
 
     def _wanted_moments(self) -> int:
         whole = self.training and not self._frozen and self._ghost_batch_size is None

@@ -190,6 +190,12 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:
     if not profiler._is_profiler_enabled:
         return function(*args)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from .. import _compat
 from .private import private
@@ -26,6 +27,7 @@ class _Memory:
     decisions: dict[int, bool] = field(default_factory=dict)
     modes: set[str] = field(default_factory=set)  # of the first run
     values: list[Any] = field(default_factory=list)
+    layouts: list[Any] = field(default_factory=list)
 
 
 _memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
@@ -72,8 +74,30 @@ def remembered(compute: Callable[[], T]) -> T:
     if is_first:
         check_is_no_repeat()  # an outer checkpoint's later run makes this one anew
         memory.values.append(compute())
-    position = vars(_top_hooks(True)[0]).setdefault("mkldnn_bn_position", itertools.count())
-    return memory.values[next(position)]  # type: ignore[no-any-return]
+    return memory.values[_next_position("values")]  # type: ignore[no-any-return]
+
+
+def relaid(tensor: Any) -> Any:
+    """In a checkpoint's later run, `tensor` with the strides that it had in the first.
+
+    Saved-tensor hooks may give the checkpoint its inputs back in another layout, in which other ops
+    would fuse, and other tensors be saved.
+    """
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or (current := _current()) is None:
+        return tensor
+    (memory, is_first), position = current, _next_position("layouts")
+    if is_first:
+        memory.layouts.append((tensor.shape, tensor.stride()))
+    shape, strides = memory.layouts[position] if position < len(memory.layouts) else (None, ())
+    if shape != tensor.shape or strides == tensor.stride() or 0 in strides:
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def _next_position(name: str) -> int:
+    """Counts within one run, which has hooks of its own."""
+    return next(vars(_top_hooks(True)[0]).setdefault(f"mkldnn_bn_{name}", itertools.count()))  # type: ignore[no-any-return]
 
 
 def mode() -> str:

@@ -34,12 +34,15 @@ class Layout(NamedTuple):
     copies: tuple[StagePlan, ...]
 
 
+def is_cat(callee: object) -> bool:
+    return any(callee is each for _, _, each in _ORIGINALS) and originals.intact(_ORIGINALS)
+
+
 def layout_of(
-    callee: object, parts: Sequence[Any], args: tuple[object, ...], kwargs: dict[str, object]
+    parts: Sequence[Any], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Layout | None:
-    """None unless `callee(parts, *args, **kwargs)` is a concatenation that stages can read."""
-    known = any(callee is each for _, _, each in _ORIGINALS) and originals.intact(_ORIGINALS)
-    if not known or len(args) + len(kwargs) != 1:
+    """None unless `cat(parts, *args, **kwargs)` is a concatenation that stages can read."""
+    if len(args) + len(kwargs) != 1:
         return None
     dim = args[0] if args else kwargs.get("dim")
     if type(dim) is not int or not parts or not all(map(is_dense_cpu, parts)):

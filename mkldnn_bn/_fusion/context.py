@@ -1,8 +1,8 @@
-"""Fusion at run time: a layer's output is not computed until the code shows what it is for.
+"""What rewritten code calls. It records the ops that we know, and runs any other as written.
 
-Rewritten code does everything through a `FusionContext`, which looks at the model as it is now.
-It runs just what the original code ran wherever it finds something that it does not know: a hook,
-a replaced activation, a function of the user's.
+It looks at the model as it is now, so it runs just what the original code ran wherever it finds a
+hook, a replaced activation or a function of the user's. Each method releases the values that it is
+given, and returns a new reference.
 """
 
 from __future__ import annotations
@@ -15,30 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._native.geometry import dense_geometry
+from .._core import checks
 from .._stages import planning
-from .._stages.interface import StagePlan
-from ..layout import PLAIN_TYPES, BlockedTensor, is_dense_cpu
+from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Layer, Norm
-from . import concatenation, derived, ops, originals, reasons
-from .lazy import (
-    LAZY_TYPES,
-    LazyValue,
-    Loan,
-    PendingConcatenation,
-    PendingNorm,
-    PendingStage,
-    force,
-    take,
-)
+from . import concatenation, derived, executor, nodes, ops, originals, reasons, recording
+from .nodes import Node
 from .ordering import Ordering
+from .planner import ANYTHING
 from .surroundings import Surroundings
+from .tape import Lazy, force, peek, pending
 
-__all__ = ["FusionContext", "force", "operator"]
+__all__ = ["FusionContext", "force", "operator", "peek"]
 
 Function = Callable[..., Any]
+Arguments = tuple[object, ...]
+Keywords = dict[str, object]
 _TENSORS = (*PLAIN_TYPES, BlockedTensor)
-_VALUES = (*LAZY_TYPES, *_TENSORS)
+_VALUES = (Lazy, *_TENSORS)
 _PRODUCT = reasons.goes_to("a product")
 
 
@@ -46,7 +40,7 @@ def sequential_forward(self, input):  # type: ignore[no-untyped-def]
     # Without annotations, as TorchScript wants Sequential's own forward.
     if not torch.jit.is_scripting():
         context = FusionContext()
-        return context.close(context.chain(self, input))
+        return context.finish(context.chain(self, input))
     for module in self:
         input = module(input)
     return input
@@ -56,28 +50,27 @@ sequential_forward.__name__ = "forward"  # by which a pickle finds the bound met
 
 
 class FusionContext(Ordering):
-    """The pending values of one call of a rewritten method, and of the modules that it enters."""
+    """For one call of a rewritten method, and of the modules that it enters."""
 
     _snapshots: concatenation.Snapshots | None = None
-
-    # The consumers. Each is handed the only reference to a lazy value.
 
     def call(self, function: Any, value: object, /, *args: object, **kwargs: object) -> object:
         """`function(value, ...)`"""
         surroundings = self._surroundings or self._look_around()
-        if not surroundings.fuses or type(value) not in _VALUES:
-            if surroundings.fuses and surroundings.runs_stages and type(value) in (list, tuple):
-                return self._call_on_list(function, value, args, kwargs, surroundings)
+        is_list = type(value) in (list, tuple) and surroundings.runs_stages
+        if not surroundings.fuses or not (type(value) in _VALUES or is_list):
             return self._run(function, value, args, kwargs, reasons.WATCHED)
         if type(function) not in surroundings.roles and not isinstance(function, nn.Module):
             if isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
-                return lazy(function.__self__, value, *args, **kwargs, _mkldnn_bn_context=self)
+                return self._enter(lazy, function.__self__, value, args, kwargs)
+            if is_list:
+                return self._concatenate(function, value, args, kwargs, surroundings)
             op = ops.of_function(function, args, kwargs)
         elif (role := surroundings.role(function)).rewritten is not None:
-            return role.rewritten(function, value, *args, **kwargs, _mkldnn_bn_context=self)
+            return self._enter(role.rewritten, function, value, args, kwargs)
         elif role.is_hooked:
             return self._run(function, value, args, kwargs, reasons.HOOKED)
-        elif args or kwargs:
+        elif args or kwargs or is_list:
             op = None
         elif role.produces:
             return self._produce(function, value, surroundings)
@@ -90,7 +83,7 @@ class FusionContext(Ordering):
         else:
             op = role.describe(function) if role.describe else None
 
-        if op is None or (op.ranks and self.peek(value).dim() not in op.ranks):
+        if op is None or (op.ranks and peek(value).dim() not in op.ranks):
             return self._run(function, value, args, kwargs)
         if op.kind == ops.DROP:
             return self._run(function, value, args, kwargs, reasons.DROPPED)
@@ -100,29 +93,16 @@ class FusionContext(Ordering):
             return value
         return self._activate(function, op, value, args, kwargs)
 
-    def _call_on_list(
-        self,
-        function: Any,
-        values: Any,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        surroundings: Surroundings,
+    def _enter(
+        self, method: Function, owner: object, value: object, args: Arguments, kwargs: Keywords
     ) -> object:
-        """Rewritten code shares this context, and so the snapshots of a concatenation's parts."""
-        if isinstance(function, nn.Module):
-            if rewritten := surroundings.role(function).rewritten:
-                return rewritten(function, values, *args, **kwargs, _mkldnn_bn_context=self)
-        elif isinstance(function, MethodType) and (lazy := derived.lazy_form(function.__func__)):
-            return lazy(function.__self__, values, *args, **kwargs, _mkldnn_bn_context=self)
-        elif layout := concatenation.layout_of(function, values, args, kwargs):
-            self.flush_ordered()
-            self._snapshots = self._snapshots or concatenation.Snapshots()
-            whole = concatenation.Concatenation(
-                tuple(values), layout, self._snapshots, surroundings
-            )
-            self._pending += [pending := PendingConcatenation(whole)]
-            return pending
-        return self._run(function, values, args, kwargs)
+        """A rewritten method. Whatever its variables still refer to is released as it returns."""
+        tape = self.tape
+        tape.release(value)
+        held = list(tape.held)
+        result = method(owner, tape.share(value), *args, **kwargs, _mkldnn_bn_context=self)
+        tape.held = held
+        return tape.share(result)
 
     def callee(self, owner: object, name: str) -> object:
         """`owner.name`, for `call`. Dynamo cannot tell the type of a built-in method."""
@@ -130,239 +110,189 @@ class FusionContext(Ordering):
         hidden = torch.compiler.is_compiling() and isinstance(owner, (Tensor, list, dict, set))
         return (lambda *args, **kwargs: function(*args, **kwargs)) if hidden else function
 
-    def method(self, value: object, name: str) -> object:
-        """`value.name()`, where that is an activation."""
-        function = getattr(Tensor, name)
-        if _is_pending(value) and ops.of_function(function, (), {}) is not None:
-            return self.call(function, value)
-        return self._run_method(value, name, ())
-
-    def statement(
-        self, function: Function | str, value: object, /, *args: object, **kwargs: object
-    ) -> None:
-        """`function(value, ...)` for its effect on `value`, which is used again."""
-        pending = isinstance(value, PendingNorm) and value.value is None
-        if isinstance(function, str) and not pending:
-            self._run_method(value, function, args)
-            return
-        callee: Any = getattr(Tensor, function) if isinstance(function, str) else function
-        surroundings, op = self._surroundings or self._look_around(), None
-        if pending and not isinstance(callee, nn.Module):
-            op = ops.of_function(callee, args, kwargs)
-        elif pending and (describe := surroundings.role(callee).describe) and not (args or kwargs):
-            op = describe(callee)
-        if op is not None and op.in_place:
-            self.call(callee, value, *args, **kwargs)
-        elif pending and callee is Tensor.add_ and len(args) == 1 and not kwargs:
-            self.add(callee, value, args[0])
-        else:
-            self._run(callee, value, args, kwargs, reasons.USED_ELSEWHERE)
-
-    def add(self, function: Function | str, left: object, right: object) -> object:
-        """`function(left, right)`, for a function, or the name of a method, that may be a sum."""
-        if isinstance(function, str) and type(self.peek(left)) is not Tensor:
-            return self._run_method(left, function, (force(right),))
-        add: Function = getattr(Tensor, function) if isinstance(function, str) else function
-        known = originals.is_among(add, ops.ADDS)
-        surroundings = self._surroundings or self._look_around()
-        if not (known and surroundings.fuses and originals.intact(ops.ADD_OPERATORS)):
-            return self._run(add, left, (force(right, reasons.HOOKED),), {}, reasons.HOOKED)
-        changes_other = ops.ADDS[add] and not (isinstance(left, LazyValue) and not left.escaped)
-        reason = reasons.ADDED_IN_PLACE if changes_other else reasons.goes_to("a second sum")
-        for value, other in ((left, right), (right, left)):
-            if not isinstance(value, PendingNorm) or value.value is not None:
-                continue
-            if type(other) is int and other == 0 and add in (operator.add, operator.iadd):
-                return value
-            if changes_other or not value.takes_term():
-                continue
-            self.flush_ordered(value, other)
-            is_branch = isinstance(other, PendingNorm) and other.takes_term()
-            if misfit := value.misfit(other if is_branch else take(other)[0], value is left):
-                reason = misfit
-                break
-            if value.takes_term():  # unless computing the other term computed this one
-                value.add(other)
-                return value
-        left, right = force(left, reason), force(right, reason)
-        if changes_other:
-            self.barrier()
-        return self.compute(add, left, right)
-
     def chain(self, modules: Iterable[nn.Module], value: object) -> object:
         for module in modules:
             value = self.call(module, value)
         return value
 
+    # The ops that we know.
+
     def layer(self, layer: Norm, value: object) -> object:
         """`layer.forward(value)`"""
-        surroundings = self._surroundings or self._look_around()
-        fused, moments = surroundings.fuses and layer._fusion is not None, None
-        whole = None
-        if fused and type(value) is PendingStage and value.value is None:
-            value.compute(reader=layer)
-            moments = value.moments
-        elif type(value) is PendingNorm:
-            value.goes_on(reasons.goes_to("another layer"))
-        elif fused and type(value) is PendingConcatenation and value.value is None:
-            whole = value.concatenation if layer._reads_parts() else None
-        input, private = take(value) if whole is None else (whole.stand_in(), True)
-        if not isinstance(layer, Layer) and not layer._accepts(input):
+        surroundings, tape = self._surroundings or self._look_around(), self.tape
+        value = surroundings.as_it_first_lay(value)
+        source = tape.node_of(value)
+        if source.norm is not None:
+            tape.compute(value, reasons.goes_to("another layer"))
+        if not isinstance(layer, Layer) and not layer._accepts(source.like):
             reasons.note(getattr(layer, "stock_layer", layer), reasons.UNUSUAL_INPUT)
             return self._run(layer, value, (), {})  # type: ignore[arg-type]
-        if whole is not None:  # the layer sees to it from now on
-            self._pending = [each for each in self._pending if each is not value]
-        self.flush_ordered(input)
-        if self._pending:
-            self.flush_ordered(layer._statistics())
-            for each in self._pending if layer._communicates() else ():
-                each.compute()
-        if not surroundings.fuses or type(input) not in _TENSORS:
-            value = layer._normalize(self.barrier(input))
-        elif fused:
-            value = PendingNorm(layer, input, private, moments, surroundings.mode)
-            self._pending += [value]
-            if whole is not None:
-                value.read_in_parts(whole)
+        if surroundings.fuses and layer._fusion is not None and type(source.like) in _TENSORS:
+            value = tape.record(self._norm(layer, value, source, surroundings), value)
         else:
-            value = LazyValue(layer._normalize(input))
+            tape.before(ANYTHING)
+            value = layer._normalize(self.barrier(force(value)))
         followers = layer._followers()
         return self.chain(followers, value) if followers else value
 
-    def _activate(
-        self,
-        function: Function,
-        op: ops.OpInfo,
-        value: object,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-    ) -> object:
-        if type(value) is PendingNorm and value.value is None:
-            self.flush_ordered(value, value.term)
-            if value.activate(op):
-                return value
-            value.goes_on(reasons.UNFIT_SLOPE)
-        elif type(value) is PendingStage and value.activate(op):
-            return value
-        input, private = take(value)
-        if op.in_place and not private:
-            return self._run(function, value, args, kwargs)
-        self.flush_ordered(input)
-        return LazyValue(function(input, *args, **kwargs))
+    def _norm(self, layer: Norm, value: object, source: Node, surroundings: Surroundings) -> Node:
+        tape, input = self.tape, source.like
+        call = recording.norm_call(layer, input, surroundings)
+        operands = call.operands
+        vector = operands.running_mean if operands.weight is None else operands.weight
+        if isinstance(vector, Tensor) and vector.shape != input.shape[1:2]:
+            checks.call(operands, call.options)  # so that the traceback shows this line
+        if operands.input is not input:  # the layer has cast it
+            call = recording.norm_call(layer, tape.compute(value).tensor, surroundings)
+            source = nodes.given(call.operands.input)
+        elif call.is_planar and not (input.is_contiguous() or tape.is_private(value)):
+            # torch saves a copy in NCHW, so later code may change the input.
+            copy, moments = executor.planar_copy(tape.compute(value).tensor, call)
+            call, source = call._replace(operands=operands._replace(input=copy)), nodes.given(copy)
+            source.moments = moments
+        node = recording.norm(call, source)
+        tape.keep_order_of(operands.running_mean)
+        if not node.facts.splits:
+            tape.will_update(operands.running_mean, operands.running_var)
+        if surroundings.explains:
+            node.line = reasons.line()
+        return node
 
     def _produce(self, module: nn.Module, value: object, surroundings: Surroundings) -> object:
         """An op that only makes a new tensor, such as a convolution or a pool."""
-        norm = value if type(value) is PendingNorm else None
-        if surroundings.explains and norm is not None:
-            norm.goes_on(reasons.goes_to(type(module).__name__))
-        if type(value) is Loan and type(module) is nn.AdaptiveAvgPool2d:
-            mean = self._squeeze(value.norm, module, surroundings)
-            if mean is not None:
-                return LazyValue(mean)
+        tape, value = self.tape, surroundings.as_it_first_lay(value)
         if type(module) in planning.READERS:
-            plan = _plan(module, value, norm, surroundings)
-            if type(plan) is StagePlan:
-                self.flush_ordered(value)
-                if norm is not None and norm.value is None:  # the stage sees to it from now on
-                    self._pending = [each for each in self._pending if each is not norm]
-                self._pending += [stage := PendingStage(module, plan, value)]
-                return stage
+            stage: Node | str = reasons.NO_STAGES
+            if surroundings.runs_stages:
+                stage = recording.stage(tape.node_of(value), module, module, surroundings.autocast)
+            if type(stage) is Node:
+                return tape.record(stage, value)
             if surroundings.explains:
-                reasons.note(module, str(plan))
-        input = take(value)[0]
-        self.flush_ordered(input)
-        output = module(input)
-        if norm is not None:
-            norm.was_read(output)
-        return LazyValue(output) if type(output) is Tensor else output
+                reasons.note(module, str(stage))
+        reason = reasons.goes_to(type(module).__name__) if surroundings.explains else ""
+        source = tape.compute(value, reason)
+        output = module(source.tensor)
+        if source.rebuild is not None and tape.is_private(value):
+            executor.was_read(source, output)
+        return self._result(output, value)
 
-    # Squeeze-and-excite, `x * gate(mean(x))`. These are given a variable that is multiplied later.
+    def _result(self, output: object, operand: object) -> object:
+        """Of an op that has run at once. No other code has seen it."""
+        self.tape.release(operand)
+        return self.tape.hold(nodes.given(output)) if type(output) in _TENSORS else output
 
-    def lend(self, function: Any, value: object, /, *args: object, **kwargs: object) -> object:
-        """`function(value, ...)`"""
-        if type(value) is not PendingNorm or not value.takes_gate():
-            return self.call(function, force(value, reasons.USED_ELSEWHERE), *args, **kwargs)
-        result = self.call(function, Loan(value), *args, **kwargs)
-        return force(result) if type(result) is Loan else result
+    def _activate(
+        self, function: Function, op: ops.OpInfo, value: Any, args: Arguments, kwargs: Keywords
+    ) -> object:
+        tape, node = self.tape, ""
+        if (source := pending(value)) is not None:
+            written = (lambda x: function(x, *args, **kwargs)) if args or kwargs else function
+            if type(node := recording.activation(source, op, written)) is Node:  # type: ignore[assignment]
+                return tape.record(node, value)
+        source = tape.compute(value, node)
+        if not op.in_place:
+            return self._result(function(source.tensor, *args, **kwargs), value)
+        if source.escaped or tape.reads(source):
+            return self._run(function, value, args, kwargs)
+        function(source.tensor, *args, **kwargs)
+        return value
 
-    def mean(self, value: object, /, *args: object, **kwargs: object) -> object:
-        """`value.mean(...)`"""
-        surroundings = self._surroundings or self._look_around()
-        if type(value) is PendingNorm and surroundings.fuses and surroundings.runs_stages:
-            keepdim = ops.keepdim_of_spatial_mean(args, kwargs)
-            mean = None if keepdim is None else self._squeeze(value, ops.GLOBAL_POOL, surroundings)
-            if mean is not None:
-                flat = mean.flatten(1)
-                return LazyValue((flat.view(mean.shape) if keepdim else flat).clone())  # no view
-        return self.barrier(force(value, reasons.USED_ELSEWHERE)).mean(*args, **kwargs)
+    def method(self, value: object, name: str) -> object:
+        """`value.name()`, where that is an activation."""
+        function = getattr(Tensor, name)
+        if pending(value) is not None and ops.of_function(function, (), {}) is not None:
+            return self.call(function, value)
+        return self._run_method(value, name, (), {})
 
-    def _squeeze(
-        self, norm: PendingNorm, pool: nn.Module, surroundings: Surroundings
-    ) -> Tensor | None:
-        if not (surroundings.runs_stages and norm.takes_gate()):
-            return None
-        if type(plan := _plan_after(pool, norm, surroundings)) is not StagePlan:
-            return None
-        self.flush_ordered(norm)
-        return norm.pooled(plan, pool) if norm.value is None else None
+    def add(self, function: Function | str, left: object, right: object) -> object:
+        """`function(left, right)`, for a function, or the name of a method, that may be a sum."""
+        if isinstance(function, str) and type(peek(left)) is not Tensor:
+            return self._run_method(left, function, (force(right),), {})
+        add: Function = getattr(Tensor, function) if isinstance(function, str) else function
+        known = originals.is_among(add, ops.ADDS)
+        surroundings, tape = self._surroundings or self._look_around(), self.tape
+        if not (known and surroundings.fuses and originals.intact(ops.ADD_OPERATORS)):
+            return self._run(add, left, (force(right, reasons.HOOKED),), {}, reasons.HOOKED)
+        in_place, node = ops.ADDS[add], reasons.ADDED_IN_PLACE
+        if add is operator.add or add is operator.iadd:  # `sum` starts with 0
+            for value, other in ((left, right), (right, left)):
+                if type(other) is int and other == 0 and tape.is_private(value) and pending(value):
+                    return value
+        if (pending(left) or pending(right)) and (not in_place or tape.may_overwrite(left)):
+            left, right = surroundings.as_it_first_lay(left), surroundings.as_it_first_lay(right)
+            terms = (tape.node_of(left), tape.node_of(right))
+            if type(node := recording.add(*terms, add, in_place)) is Node:  # type: ignore[assignment]
+                return tape.record(node, left, right)
+        left, right = force(left, node), force(right, node)
+        if in_place and type(left) in _TENSORS:
+            self.barrier()
+        return self.compute(add, left, right)
 
     def multiply(self, left: object, right: object) -> object:
-        """`left * right`"""
-        surroundings = self._surroundings or self._look_around()
-        if surroundings.fuses and surroundings.runs_stages and originals.intact(ops.MULTIPLY):
-            for value, gate in ((left, right), (right, left)):
-                if type(value) is PendingNorm and value.value is None:
-                    factor = force(gate, _PRODUCT)
-                    self.flush_ordered(value, factor)
-                    if value.scale(factor):
-                        return value
+        """`left * right`, which may be the gate of a squeeze-and-excite block."""
+        for value, factor in ((left, right), (right, left)):
+            if (source := pending(value)) is None or source.norm is None:
+                continue
+            surroundings, tape = self._surroundings or self._look_around(), self.tape
+            if surroundings.fuses and surroundings.runs_stages and originals.intact(ops.MULTIPLY):
+                force(factor, _PRODUCT)
+                node = recording.gate(tape.node_of(left), tape.node_of(right), operator.mul)
+                if node is not None:
+                    return tape.record(node, left, right)
         return self.compute(operator.mul, force(left, _PRODUCT), force(right, _PRODUCT))
+
+    def mean(self, value: object, /, *args: object, **kwargs: object) -> object:
+        """`value.mean(...)`, which may be a global pool."""
+        surroundings, tape = self._surroundings or self._look_around(), self.tape
+        source, keepdim = pending(value), None
+        if source is not None and surroundings.fuses and surroundings.runs_stages:
+            keepdim = ops.keepdim_of_spatial_mean(args, kwargs)
+        if source is not None and keepdim is not None and recording.is_plain_chain(source):
+            stage = recording.stage(source, ops.GLOBAL_POOL, _spatial_mean, surroundings.autocast)
+            if type(stage) is Node:
+                mean = tape.compute(pooled := tape.record(stage, value)).tensor
+                flat = mean.flatten(1)
+                return self._result((flat.view(mean.shape) if keepdim else flat).clone(), pooled)
+        return self._run_method(value, "mean", args, kwargs)
+
+    def _concatenate(
+        self, callee: Any, parts: Any, args: Arguments, kwargs: Keywords, surroundings: Surroundings
+    ) -> object:
+        if concatenation.is_cat(callee):
+            parts = [surroundings.as_it_first_lay(part) for part in parts]
+            if layout := concatenation.layout_of(parts, args, kwargs):
+                self._snapshots = self._snapshots or concatenation.Snapshots()
+                whole = concatenation.Concatenation(
+                    tuple(parts), layout, self._snapshots, surroundings
+                )
+                return self.tape.record(recording.cat(whole))
+        return self._run(callee, parts, args, kwargs)
 
     # Unknown code.
 
     def _run(
-        self,
-        function: Function,
-        value: object,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        reason: str = "",
+        self, function: Function, value: object, args: Arguments, kwargs: Keywords, reason: str = ""
     ) -> object:
-        if not reason and type(value) is PendingNorm:
-            reason = reasons.goes_to_callee(function)
+        tensor = self._hand_over(
+            value, reason or (pending(value) and reasons.goes_to_callee(function))
+        )
         if self._snapshots is not None and _is_append(function):  # which leaves them valid
-            return function(force(value, reason), *args, **kwargs)
-        return function(self.barrier(force(value, reason)), *args, **kwargs)
+            return function(tensor, *args, **kwargs)
+        return function(self.barrier(tensor), *args, **kwargs)
 
-    def _run_method(self, value: object, name: str, args: tuple[object, ...]) -> object:
-        return getattr(self.barrier(force(value, reasons.goes_to(f"`.{name}`"))), name)(*args)
+    def _run_method(self, value: object, name: str, args: Arguments, kwargs: Keywords) -> object:
+        tensor = self._hand_over(value, reasons.goes_to(f"`.{name}`"))
+        return getattr(self.barrier(tensor), name)(*args, **kwargs)
+
+    def _hand_over(self, value: object, reason: Any) -> Any:
+        is_shared = pending(value) is not None and not self.tape.is_private(value)
+        return force(value, reasons.USED_ELSEWHERE if is_shared else reason)
+
+
+def _spatial_mean(image: Tensor) -> Tensor:
+    return image.mean((2, 3), keepdim=True)
 
 
 def _is_append(function: Any) -> bool:
     builtin = type(function) is BuiltinMethodType
     return builtin and type(function.__self__) is list and function.__name__ == "append"
-
-
-def _is_pending(value: object) -> bool:
-    return isinstance(value, LazyValue) and value.value is None
-
-
-def _plan(
-    module: nn.Module, value: object, norm: PendingNorm | None, surroundings: Surroundings
-) -> StagePlan | str:
-    """Computes `value`, unless it can be the stage's prologue."""
-    if not surroundings.runs_stages:
-        return reasons.NO_STAGES
-    if norm is not None and norm.can_be_prologue():
-        return _plan_after(module, norm, surroundings)
-    if not is_dense_cpu(input := take(value)[0]):
-        return reasons.NOT_DENSE
-    return planning.plan_for(module, input, input.stride(), surroundings.autocast)
-
-
-def _plan_after(
-    module: nn.Module, prologue: PendingNorm, surroundings: Surroundings
-) -> StagePlan | str:
-    input = prologue.operands.input
-    strides = dense_geometry(input.shape, input.stride(), input.dtype).strides
-    return planning.plan_for(module, input, strides, surroundings.autocast, prologue.is_planar)

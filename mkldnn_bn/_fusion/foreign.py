@@ -19,7 +19,7 @@ DEFAULT_EPS = 1e-5  # of a frozen class that has no attribute for it
 
 def _forward(layer: Fusable, input: Any) -> Tensor:
     fusion = context.FusionContext()
-    return fusion.close(fusion.layer(layer, input))  # type: ignore[no-any-return]
+    return fusion.finish(fusion.layer(layer, input))  # type: ignore[no-any-return]
 
 
 def _drop_and_act(layer: nn.Module) -> tuple[nn.Module, ...]:
@@ -111,11 +111,5 @@ class Frozen(Fusable):
     def _followers(self) -> tuple[nn.Module, ...]:
         return _drop_and_act(self)
 
-    def _reads_parts(self) -> bool:
-        return self.weight.dtype == torch.float32
-
     def _keeps_input(self, operands: Operands) -> bool:
         return False
-
-    def _statistics(self) -> object:
-        return self.running_mean

@@ -1,4 +1,4 @@
-"""What becomes of pending values when other code is about to run."""
+"""Tells the tape what kind of code runs next, so that nothing can notice that ops have waited."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..layout import PLAIN_TYPES
 from . import reasons
-from .lazy import LazyValue, force
+from .planner import ANYTHING, LOOKS, WRITES
 from .surroundings import Surroundings
+from .tape import Lazy, Tape, force, grad_modes
 
 T = TypeVar("T")
 _CONTAINERS = (tuple, list, dict, range, torch.Size, nn.ModuleList, nn.ModuleDict)
@@ -24,49 +25,31 @@ _INERT = (bool, int, float, str, slice, type(None), torch.dtype, torch.device, *
 
 class Ordering:
     def __init__(self) -> None:
-        self._pending: list[LazyValue] = []
+        self.tape = Tape()
         self._surroundings: Surroundings | None = None  # None after code that could change them
 
     def _look_around(self) -> Surroundings:
+        if (modes := grad_modes()) != self.tape.modes:
+            self.tape.before(ANYTHING)
+            self.tape.modes = modes
         self._surroundings = Surroundings()
         return self._surroundings
 
-    def flush_ordered(self, operand: object = None, other: object = None) -> None:
-        """An op that we know runs next, on these operands. They alone are left as they are."""
-        waiting: list[LazyValue] = []
-        for value in self._pending:
-            if (
-                value.value is None
-                and not value.can_wait
-                and value is not operand
-                and value is not other
-            ):
-                value.before_op(operand, other)
-            waiting += [value] * (value.value is None)
-        self._pending = waiting
-
-    def flush_for_side_effects(self, *, writes: bool) -> None:
-        for value in self._pending:
-            if value.value is None:
-                value.before_side_effects(writes=writes)
-        self._pending = [value for value in self._pending if value.value is None]
-
     def barrier(self, value: Any = None) -> Any:
         """Unknown code runs next."""
-        if self._pending:
-            self.flush_for_side_effects(writes=True)
+        self.tape.before(WRITES)
         self._surroundings = None
         return value
 
     def read(self, value: T) -> T:
         """An operator or a test is applied to `value` next."""
-        if self._pending and type(value) not in _INERT and not _is_inert_module(value):
-            self.flush_for_side_effects(writes=type(value) not in PLAIN_TYPES)
+        if self.tape.nodes and type(value) not in _INERT and not _is_inert_module(value):
+            self.tape.before(LOOKS if type(value) in PLAIN_TYPES else WRITES)
         return value
 
     def owner(self, value: T, name: str) -> T:
         """The attribute `name` of `value` is looked up next."""
-        if self._pending and type(value) not in _INERT:
+        if self.tape.nodes and type(value) not in _INERT:
             known = (self._surroundings or self._look_around()).plain_attributes
             if (type(value), name) in known or _has_plain_attribute(value, name):
                 known[type(value), name] = None
@@ -90,19 +73,17 @@ class Ordering:
             yield value
             self.barrier()
 
-    def close(self, value: object = None) -> Any:
-        """Nothing may stay pending: the method ends, or code that we do not follow begins."""
-        if isinstance(value, LazyValue):
-            value.goes_on(reasons.RETURNED)
-        for each in self._pending:
-            each.compute()
-        self._pending, self._surroundings = [], None
+    def close(self, value: Any = None) -> Any:
+        """Nothing may stay on the tape, because code that we do not follow runs next."""
+        if self.tape.nodes:
+            self.tape.run(ANYTHING, value.node if type(value) is Lazy else None, reasons.RETURNED)
+        self._surroundings = None
         return force(value)
 
-    @staticmethod
-    def peek(value: object) -> Any:
-        """Something with the shape, dtype and device of `value`."""
-        return value.peek() if isinstance(value, LazyValue) else value
+    def finish(self, value: Any = None) -> Any:
+        """The outermost method returns `value`, so nothing else will be used again."""
+        self.tape.held = []
+        return self.close(value)
 
 
 def _is_inert_module(value: object) -> bool:

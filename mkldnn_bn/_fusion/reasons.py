@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+from pathlib import Path
+from types import FrameType
+
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._core import settings
+
+CONTEXT = "_mkldnn_bn_context"  # the variable that every rewritten method has
 
 USED_ELSEWHERE = "its output is used more than once; only a single use can be fused"
 HOOKED = "a hook or a patch would see other values; remove it"
@@ -48,7 +54,17 @@ def not_rewritten(name: str, why: str) -> str:
     return f"{name} cannot be rewritten: {why}"
 
 
-def note(module: object, reason: str) -> None:
+def line() -> str:
+    """The place in the user's code that rewritten code has got to."""
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None and CONTEXT not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    return "" if frame is None else f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def note(module: object, reason: str, line: str = "") -> None:
     """Keeps the first obstacle that a module meets while `explain` runs the model."""
     if reason and not is_dynamo_compiling() and settings.current.obstacles is not None:
+        is_about_code = line and reason not in (RETURNED, HOOKED, WATCHED)
+        reason = f"{reason} ({line})" if is_about_code else reason
         settings.current.obstacles.setdefault(module, reason)

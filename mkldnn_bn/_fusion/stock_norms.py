@@ -97,12 +97,6 @@ class InstanceNorm(StockNorm):
         options = Options(measures, momentum, layer.eps, layer=layer, reduction=reduction)
         return Operands(input, weight, bias, None, mean, var), options
 
-    def _reads_parts(self) -> bool:
-        return False
-
-    def _statistics(self) -> object:
-        return self.stock_layer.running_mean
-
     def _wanted_moments(self) -> int:
         return OF_SAMPLES if self._measures() else NO_MOMENTS
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from .._compat import checkpointing
 from .._core import settings
 from ..modules import Fusable
 from . import derived, ops, originals, stock_norms
+from .tape import Lazy
 
 _MODULE = originals.of(nn.Module, "__call__", "_call_impl", "__getattr__")
 _SEQUENTIAL = originals.of(nn.Sequential, "forward")
@@ -83,6 +84,13 @@ class Surroundings:
         if self._decisions is None:
             return verdict
         return self._decisions.setdefault(id(subject), verdict)
+
+    def as_it_first_lay(self, value: Any) -> Any:
+        """An operand, in the layout that it had in a checkpoint's first run."""
+        if self._decisions is None or (type(value) is Lazy and not value.node.escaped):
+            return value
+        tensor = value.node.tensor if type(value) is Lazy else value
+        return value if (relaid := checkpointing.relaid(tensor)) is tensor else relaid
 
     def role(self, module: nn.Module) -> Role:
         hooked = _compat.has_hooks(module)

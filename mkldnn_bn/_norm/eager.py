@@ -31,15 +31,6 @@ class PreparedNorm(NamedTuple):
     plan: Plan
     state: plans.NormState
     ranks: Any
-    grad_enabled: bool
-    inference: bool
-
-    def has_current_mode(self) -> bool:
-        return (self.grad_enabled, self.inference) == _grad_mode()
-
-
-def _grad_mode() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 Share = Callable[[Plan], Any] | None  # makes the object through which a layer meets other ranks
@@ -88,9 +79,8 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
         return None
     if current.records is not None:
         plan.record("forward", result[2], operands.residual is not None, options.layer)
-    if not differentiated:
-        return result[0]
-    return joined(operands, (plan, result, None))
+    output: Tensor = joined(operands, (plan, result, None)) if differentiated else result[0]
+    return output
 
 
 def _remember(input: Tensor, options: Options, plan: Plan) -> None:
@@ -115,9 +105,7 @@ def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
     if unsavable and is_differentiated(operands):
         return None
     state = _compat.profiled(FORWARD, plan.native.prepare, operands, options, None)
-    return (
-        None if state is None else PreparedNorm(operands, options, plan, state, None, *_grad_mode())
-    )
+    return None if state is None else PreparedNorm(operands, options, plan, state, None)
 
 
 def prepare(operands: Operands, options: Options, share: Share = None) -> PreparedNorm:
@@ -131,18 +119,12 @@ def prepare(operands: Operands, options: Options, share: Share = None) -> Prepar
     state = _compat.profiled(FORWARD, plans.prepare, plan, operands, options, measure)
     if not ranks:
         _remember(operands.input, options, plan)
-    return PreparedNorm(operands, options, plan, state, ranks, *_grad_mode())
+    return PreparedNorm(operands, options, plan, state, ranks)
 
 
 def finish(operands: Operands, options: Options) -> Tensor:
     """The second half of the call `options.prepared`, now with what follows it."""
     prepared, branch = options.prepared, options.branch
-    if not prepared.has_current_mode():
-        with (
-            torch.inference_mode(prepared.inference),
-            torch.set_grad_enabled(prepared.grad_enabled),
-        ):
-            return finish(operands, options)
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch))
     plan = plans.with_activation(prepared.plan, options.activation)
@@ -158,7 +140,7 @@ def _stand_in(branch: PreparedNorm) -> Tensor:
     """The branch's input, in the place that its output would have in the graph."""
     branch.plan.record("forward", branch.state, True, branch.options.layer)
     values: Tensor = branch.operands.input.detach()
-    if not (branch.grad_enabled and is_differentiated(branch.operands)):
+    if not is_differentiated(branch.operands):
         return values
     return joined(branch.operands, (branch.plan, (values, None, branch.state), branch.ranks))
 

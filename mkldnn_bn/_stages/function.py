@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _compat, _norm
 from .._core import settings
+from .._core.activations import NONE
 from .._core.call import Gradients, Operands, Options
 from .._native import plans
 from .._native.geometry import Geometry
@@ -42,7 +43,8 @@ class Prologue(NamedTuple):
 def run(plan: StagePlan, module: Any, source: Tensor | Prologue, ending: Ending = PLAIN) -> Results:
     """If there are moments, only the layer that they are for may see the output."""
     weight, bias = _parameters(plan, module)
-    norm, parts, before = None, (), None
+    parts: tuple[Tensor, ...] = ()
+    norm = before = None
     if isinstance(source, Prologue):
         leaves, norm = _apply(source, weight, bias)
         parts, before = source.parts, source.options.layer
@@ -80,8 +82,8 @@ def _apply(prologue: Prologue, weight: Any, bias: Any) -> tuple[Leaves, AppliedN
         plan = plans.with_activation(plan, options.activation)
         state = plans.NormState(plan.native, state)
     if prepared.ranks is not None:
-        input, moments = shared.stand_in(operands, plan, state, prepared.ranks)
-        leaves = Leaves(input, moments, weight=weight, bias=bias, gate=gate)
+        stand_ins = shared.stand_in(operands, plan, state, prepared.ranks)
+        leaves = Leaves(*stand_ins, weight=weight, bias=bias, gate=gate)
         return leaves, AppliedNorm(plan, state, Closer.ranks)
     input, moments = None if parts else operands.input, options.moments
     leaves = Leaves(input, moments, operands.weight, operands.bias, weight, bias, gate, residual)
@@ -95,6 +97,16 @@ def _in_parts(leaves: Leaves, parts: Sequence[Tensor], norm: Any) -> Leaves:
         return leaves
     specs = [each.spec for each in norm.geometries]
     return leaves._replace(input=list(zip(specs, parts, strict=True)))
+
+
+def _laid_out_as_in_stock(found: Leaves, incoming: Results, norm: Any) -> Leaves:
+    """Without a ReLU, stock hands the shortcut's gradient on in whatever layout it came."""
+    shortcut = incoming.activated
+    if found.residual is None or shortcut is None or shortcut.stride() == found.residual.stride():
+        return found
+    if norm.plan.signature.activation != NONE:
+        return found
+    return found._replace(residual=torch.empty_like(shortcut).copy_(found.residual))
 
 
 def _requires_grad(tensor: Tensor | None) -> bool:
@@ -162,6 +174,7 @@ class MkldnnBnStage(torch.autograd.Function):
             found = plan.backward(given, results, incoming, needs, norm, ctx.slope)
             if settings.current.records is not None:
                 plan.record("backward", leaves._replace(residual=activated), norm)
+            found = _laid_out_as_in_stock(found, incoming, norm)
         if parts:
             return (None, *found._replace(input=None), *(found.input or [None] * len(parts)))
         return (None, *found)

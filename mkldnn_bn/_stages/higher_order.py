@@ -82,4 +82,4 @@ def _before_the_ending(results: Results, incoming: Results, slope: float | None)
         again = again if len(mean) > 1 else again.mean(0, keepdim=True)
         mean = mean + (again - again.detach())
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / results.moments[0]).float()
-    return dy if slope is None else torch.where(output <= 0, dy * slope if slope else 0, dy)  # type: ignore[no-any-return]
+    return dy if slope is None else torch.where(output <= 0, dy * slope if slope else 0, dy)

@@ -229,7 +229,7 @@ def captured_by_a_closure(self, x):
     return z + peek()
 
 
-@fuses()
+@fuses("relu")  # only in the last, whose `y` is never read
 def read_in_the_next_iteration(self, x):
     y = x
     for i in range(2):

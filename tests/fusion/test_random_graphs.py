@@ -56,6 +56,7 @@ def mistakes(model, shape, seed, seen):
         values, gradients = observe(ours, laid_out, use)
     seen.update({r.engine for r in records} | {"gate" for r in records if r.gated} | {use})
     seen.update({"parts" for r in records if r.parts})
+    seen.update({"residual" for r in records if r.is_stage and r.residual})
     for got, wanted in zip(
         values, observe(copy.deepcopy(stock), laid_out, "no_grad")[0], strict=True
     ):
@@ -80,4 +81,4 @@ def test_converted_network_does_what_it_did(batch, tmp_path, any_size):
         model = randomised(getattr(load_module(path), network.name)()).float()
         # A value may fall on the other side of a ReLU's kink, but not in one batch after another.
         assert not all(mistakes(model, network.shape, seed, seen) for _ in range(3)), f"seed {seed}"
-    assert min(seen[name] for name in ("winograd", "pointwise", "pooling", "gate", "parts")) >= 2
+    assert min(seen[name] for name in ("winograd", "pointwise", "pooling", "gate", "parts", "residual")) >= 2

@@ -1,7 +1,7 @@
 """Rewrites a method so that it works through a `FusionContext`.
 
-Calls and sums become the context's consumers. Every other use of a value forces it, and everything
-else that could run code tells the context first.
+Calls, sums and products become the context's consumers, which take lazy values. Every other use of
+a value forces it, and everything else that could run code tells the context first.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .flow import PEEKS, Flow
 from .source import RUNTIME
 
 Node = TypeVar("Node", bound=ast.AST)
-_CONTEXT = "_mkldnn_bn_context"
+_CONTEXT = reasons.CONTEXT
 _OPERATORS = {
     ast.Sub: "sub",
     ast.Mult: "mul",
@@ -47,6 +47,10 @@ def _context(method: str, *args: ast.expr) -> ast.Call:
     return ast.Call(_path(_CONTEXT, method), list(args), [])
 
 
+def _tape(method: str, value: ast.expr) -> ast.Call:
+    return ast.Call(_path(_CONTEXT, "tape", method), [value], [])
+
+
 def _force(value: ast.expr, reason: str = reasons.GUARDED) -> ast.expr:
     return ast.Call(_path(RUNTIME, "force"), [value, ast.Constant(reason)], [])
 
@@ -69,7 +73,7 @@ def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
     end: list[ast.stmt] = []
     if not lazy:
         start.append(_store(_CONTEXT, ast.Call(_path(RUNTIME, "FusionContext"), [], [])))
-        end.append(ast.Expr(_context("close")))
+        end.append(ast.Expr(_context("finish")))
     else:
         arguments = _changed(
             arguments,
@@ -101,8 +105,9 @@ class _Editor:
         match node:
             case ast.Return():
                 value = self._lazy(node.value) if node.value else ast.Constant(None)
-                stays = self._returns_lazy and not self._in_context
-                return [_changed(node, value=value if stays else _context("close", value))]
+                if self._in_context or not self._returns_lazy:
+                    value = _context("close" if self._in_context else "finish", value)
+                return [_changed(node, value=value)]
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
@@ -116,14 +121,8 @@ class _Editor:
                     "add", _path(RUNTIME, "operator", "iadd"), old, self._lazy(node.value)
                 )
                 return [_store(name, add)]
-            case ast.Expr(value=ast.Call() as call) if subject := self._flow.statement_subject(
-                node
-            ):
-                if self._flow.consumer(call) == "call":
-                    function, rest = self._value(call.func), call.args[1:]
-                else:
-                    function, rest = ast.Constant(call.func.attr), call.args  # type: ignore[attr-defined]
-                return [ast.Expr(self._consume("statement", call, [function, subject], rest))]
+            case ast.Expr(value=ast.Call() as call) if self._flow.consumer(call):
+                return [_changed(node, value=_tape("release", self._lazy(call)))]
             case ast.Expr():
                 return [_changed(node, value=self._value(node.value))]
             case ast.If() | ast.While():
@@ -156,7 +155,7 @@ class _Editor:
     def _read(self, node: ast.Name, last: bool) -> ast.expr:
         if last or node.id not in self._flow.variables:
             return node
-        return _force(node, self._flow.fate(node))
+        return _tape("share", node)
 
     def _lazy(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""
@@ -172,13 +171,7 @@ class _Editor:
                 function = _path(RUNTIME, "operator", "add")
                 result = _context("add", function, self._lazy(node.left), self._lazy(node.right))
             case ast.BinOp(op=ast.Mult()) if self._has_factor(node):
-                operands = (node.left, node.right)
-                edited = [(self._lazy if type(n) is ast.Name else self._value)(n) for n in operands]
-                result = _context("multiply", *edited)
-            case ast.Call(func=ast.Attribute(value=owner, attr="mean")) if self._flow.lent(
-                owner, node
-            ):
-                result = self._consume("mean", node, [owner], node.args)
+                result = _context("multiply", self._lazy(node.left), self._lazy(node.right))
             case ast.Call() if kind := self._flow.consumer(node):
                 result = self._consumer(kind, node)
             case _:
@@ -187,18 +180,15 @@ class _Editor:
 
     def _has_factor(self, product: ast.BinOp) -> bool:
         operands = (product.left, product.right)
-        return any(isinstance(n, ast.Name) and n.id in self._flow.factors for n in operands)
+        return any(isinstance(n, ast.Name) and n.id in self._flow.variables for n in operands)
 
     def _consumer(self, kind: str, call: ast.Call) -> ast.expr:
         function: Any = call.func
-        if kind == "call" and self._flow.lent(call.args[0], call):
-            return self._consume(
-                "lend", call, [self._callee(function), call.args[0]], call.args[1:]
-            )
         if kind == "call":
-            return self._consume(
-                kind, call, [self._callee(function), self._lazy(call.args[0])], call.args[1:]
-            )
+            first = [self._callee(function), self._lazy(call.args[0])]
+            return self._consume(kind, call, first, call.args[1:])
+        if kind == "mean":
+            return self._consume(kind, call, [self._lazy(function.value)], call.args)
         if kind == "add":
             return _context("add", self._value(function), *map(self._lazy, call.args))
         value, name = self._lazy(function.value), ast.Constant(function.attr)
@@ -232,16 +222,13 @@ class _Editor:
     def _computed(self, node: ast.expr) -> ast.expr:
         match node:
             case ast.Name():
-                return self._read(node, last=False)
+                is_variable = node.id in self._flow.variables
+                return _force(node, self._flow.fate(node)) if is_variable else node
             case ast.Constant():
                 return node
             case ast.IfExp() | ast.BinOp(op=ast.Add()):
                 return _force(self._lazy(node), self._flow.fate(node))
             case ast.BinOp(op=ast.Mult()) if self._has_factor(node):
-                return _force(self._lazy(node), self._flow.fate(node))
-            case ast.Call(func=ast.Attribute(value=owner, attr="mean")) if self._flow.lent(
-                owner, node
-            ):
                 return _force(self._lazy(node), self._flow.fate(node))
             case ast.Call() if self._flow.consumer(node):
                 return _force(self._lazy(node), self._flow.fate(node))
@@ -250,8 +237,8 @@ class _Editor:
             case ast.Attribute(value=ast.Name(id=name) as owner) if (
                 node.attr in PEEKS and name in self._flow.variables
             ):
-                looked_at = _context("owner", _context("peek", owner), ast.Constant(node.attr))
-                return _changed(node, value=looked_at)
+                like = ast.Call(_path(RUNTIME, "peek"), [owner], [])
+                return _changed(node, value=_context("owner", like, ast.Constant(node.attr)))
             case ast.Attribute():
                 owned = _context("owner", self._value(node.value), ast.Constant(node.attr))
                 return _changed(node, value=owned)

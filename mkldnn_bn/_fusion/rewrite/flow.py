@@ -27,13 +27,6 @@ class Flow:
             set(code.co_varnames[1:]) - set(code.co_cellvars) - liveness.names_in(inner)
         )
         self.last_reads = liveness.last_reads(definition)
-        products = [
-            n
-            for n in ast.walk(definition)
-            if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)
-        ]
-        operands = [each for product in products for each in (product.left, product.right)]
-        self.factors = {each.id for each in operands if isinstance(each, ast.Name)} & self.variables
         positional = [*definition.args.posonlyargs, *definition.args.args]
         self.input_name = positional[1].arg if len(positional) > 1 else None
         self._parents = {c: n for n in ast.walk(definition) for c in ast.iter_child_nodes(n)}
@@ -65,19 +58,14 @@ class Flow:
             return "add_method" if on_value else "add"
         if name in ACTIVATION_METHODS and not args and not call.keywords and on_value:
             return "method"
+        if name == "mean" and on_value:
+            return "mean"
         # Other calls stay as they are, since some look at their caller's frame.
         literal = not args or isinstance(args[0], (ast.Constant, ast.JoinedStr))
         known = name in ops.FUNCTION_NAMES or name in concatenation.NAMES
         if not literal and (known or self._may_be_module(function)):
             return "call"
         return None
-
-    def lent(self, node: ast.AST, call: ast.Call) -> bool:
-        """Whether `node` is a variable that is multiplied later, and the only one in `call`."""
-        if not isinstance(node, ast.Name) or node.id not in self.factors or node in self.last_reads:
-            return False
-        rest = [each for each in (*call.args, *call.keywords) if each is not node]
-        return not liveness.names_in(rest)
 
     def _may_be_value(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
@@ -92,14 +80,3 @@ class Flow:
         if isinstance(node, ast.Call) and self.is_builtin(node.func, "getattr"):
             return True
         return isinstance(node, ast.Name) and node.id in self._locals
-
-    def statement_subject(self, node: ast.Expr) -> ast.Name | None:
-        """The variable in a statement such as `relu(v)` or `v.add_(w)`, which may change it."""
-        call = node.value
-        if not isinstance(call, ast.Call) or (kind := self.consumer(call)) in (None, "add"):
-            return None
-        subject = call.args[0] if kind == "call" else call.func.value  # type: ignore[attr-defined]
-        mentions = [n for n in ast.walk(call) if isinstance(n, ast.Name)]
-        if not isinstance(subject, ast.Name) or subject.id not in self.variables:
-            return None
-        return subject if [n.id for n in mentions].count(subject.id) == 1 else None

@@ -1,5 +1,5 @@
-"""Which reads of a method's variables are the last, on every path. Only such a read may take a
-pending value: that is the proof that the value has a single consumer."""
+"""Which reads of a method's variables are the last, on every path. Such a read hands the variable's
+reference on, and any other makes a new one."""
 
 from __future__ import annotations
 
@@ -88,10 +88,6 @@ class _Walk:
         if isinstance(node, ast.IfExp):
             branches = self._expression(node.body, live) | self._expression(node.orelse, live)
             return self._expression(node.test, branches)
-        match node:
-            # In `x * gate(x)`, nothing happens to the first `x` until the product is taken.
-            case ast.BinOp(left=ast.Name() as left, op=ast.Mult(), right=ast.Call() as right):
-                return self._expression(right, self._read(left, live))
         if isinstance(node, (*NESTED, *COMPREHENSIONS, ast.Dict, ast.NamedExpr)):
             return self._whole([node], live)
         return self._parts(node, live)
