@@ -81,4 +81,9 @@ def test_converted_network_does_what_it_did(batch, tmp_path, any_size):
         model = randomised(getattr(load_module(path), network.name)()).float()
         # A value may fall on the other side of a ReLU's kink, but not in one batch after another.
         assert not all(mistakes(model, network.shape, seed, seen) for _ in range(3)), f"seed {seed}"
-    assert min(seen[name] for name in ("winograd", "pointwise", "pooling", "gate", "parts", "residual")) >= 2
+    assert (
+        min(
+            seen[name] for name in ("winograd", "pointwise", "pooling", "gate", "parts", "residual")
+        )
+        >= 2
+    )

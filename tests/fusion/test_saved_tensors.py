@@ -10,6 +10,7 @@ from helpers import assert_close, error
 from models import Fixed
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -145,6 +146,35 @@ def test_concatenation_is_read_under_inference_mode_and_then_for_training():
 class Joined(Model):
     def forward(self, x):
         return self.op(self.norm(torch.cat([x, x * 2], 1)))
+
+
+def test_checkpoint_whose_inputs_come_back_in_another_layout():
+    class Block(Model):
+        def forward(self, x, y):
+            return self.op(self.norm(torch.cat([x, y.sin().contiguous(memory_format=last)], 1)))
+
+    def call(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
+            return checkpoint(model, x, x * 2, use_reentrant=False)
+
+    last = torch.channels_last
+    ours, stock, x = pair(Block(nn.Conv2d(32, 8, 1), nn.BatchNorm2d(32)), (3, 16, 9, 9))
+    with recording() as records:
+        actual = step(ours, x, lambda x: call(ours, x))
+    assert any(record.parts for record in records)
+    for name, expected in step(stock, x.double(), lambda x: call(stock, x)).items():
+        assert_close(actual[name], expected, "simd", name)
+
+
+def test_concatenation_under_compiled_autograd():
+    ours, stock, x = pair(Concatenating(chain("pointwise", 64)), (4, 64, 9, 9))
+    torch.compiler.reset()
+    for model, input in ((ours, x), (stock, x.double())):
+        loss = model(input).sin().sum()
+        with torch._dynamo.config.patch(compiled_autograd=model is ours):
+            torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
+    for actual, expected in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert_close(actual.grad, expected.grad, "simd")
 
 
 def test_frozen_layer_promotes_a_concatenation():

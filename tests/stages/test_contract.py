@@ -369,3 +369,13 @@ def test_ghost_batches_on_both_sides(stage, layout, size):
 @pytest.mark.parametrize("training", [True, False])
 def test_renormalised_layers_on_both_sides(stage, layout, training):
     check_options(stage, layout, training, renorm=(3, 5))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.MaxPool2d(2), lambda: nn.Conv2d(16, 16, 1)])
+def test_constant_channel_far_from_zero_has_no_variance(make, layout):
+    model = nn.Sequential(make(), nn.BatchNorm2d(16, momentum=1))
+    ours, _, x = pair(model, (8, 16, 60, 70), layout)
+    with recording() as records:
+        ours(x.fill_(12345670))
+    assert stages_in(records)
+    assert ours[1].running_var.max() == 0
