@@ -36,7 +36,7 @@ def offer(op: Convolution) -> Offer | str:
     kernels = stages.DenseKernels(
         op.input.shape,
         op.output.shape,
-        op.planar,
+        (False, False) if _is_linear(op) else op.planar,
         groups=op.groups,
         size=op.size,
         stride=op.stride,
@@ -50,12 +50,19 @@ def offer(op: Convolution) -> Offer | str:
     return Offer(name, kernels, _gain(op, kernels))
 
 
+def _is_linear(op: Convolution) -> bool:
+    """As in a squeeze-and-excite block. With one position, the two layouts are the same."""
+    return max(*op.input.shape[2:], *op.output.shape[2:], *op.size, op.groups) == 1
+
+
 def _gain(op: Convolution, kernels: stages.DenseKernels) -> Gain:
     """From an estimate of each side's cycles for forward and backward. The factors were fitted to
     the times of random convolutions, on AVX2 and on AVX-512."""
     (batch, inputs, *sides), (_, outputs, *output_sides) = op.input.shape, op.output.shape
     positions = batch * math.prod(sides if op.transposed else output_sides)
     narrowest, lanes = min(inputs, outputs), library.lanes()
+    if _is_linear(op) and batch >= 8 and narrowest >= 4:
+        return Gain.ALONE  # most of torch's time goes to reordering the weight
     if positions < 16 or max(*sides, *output_sides) == 1 or (max(op.size) == 1 and narrowest < 8):
         return Gain.NONE  # torch makes one plain matrix product of these
     if max(op.dilation) >= 6 and not kernels.transforms and narrowest // op.groups < 128:
