@@ -1,5 +1,8 @@
 // The four steps of batch normalisation. The build compiles this file once per instruction set,
 // and names each copy's entry point MKLDNN_BN_KERNELS.
+//
+// Every part of a kernel must be inlined by force. Left to itself, GCC calls the longer ones for
+// each vector, with their constants on the stack, which takes twice as long.
 #include "kernels.h"
 
 #include "drivers.h"
@@ -28,7 +31,7 @@ struct Masked : Kernel {
   };
 
   template <class At>
-  void operator()(At at) {
+  MKLDNN_BN_INLINE void operator()(At at) {
     Kernel::operator()(Valid<At>{at, at.read_mask(this->args.relu_bits)});
   }
 };
@@ -48,7 +51,7 @@ struct Moments : MomentSums<T> {
       : args(a), centre(c[kCentre]), wide_centre(Wide<T>::of(centre)) {}
 
   template <class At>
-  void operator()(At at) {
+  MKLDNN_BN_INLINE void operator()(At at) {
     const auto x = Wide<T>::of(at.keep(at.read(args.input), centre));
     this->add({x.low - wide_centre.low, x.high - wide_centre.high});
   }
@@ -63,7 +66,7 @@ struct ShortMoments : ShortSums<T> {
   ShortMoments(const KernelArgs& a, Column<T> /*constants*/) : args(a) {}
 
   template <class At>
-  void operator()(At at) {
+  MKLDNN_BN_INLINE void operator()(At at) {
     const Vec<T> x = at.keep(at.read(args.input));
     this->sum += x;
     this->products = multiply_add(x, x, this->products);
@@ -108,18 +111,18 @@ struct Activated {
   Normalizer<V> normalize;
   V parameter;
 
-  Activated(const KernelArgs& a, Column<T> c)
+  MKLDNN_BN_INLINE Activated(const KernelArgs& a, Column<T> c)
       : args(a), normalize{c[kMean], c[kScale], c[kShift]}, parameter(c[kParameter]) {}
 
   template <class At>
-  [[nodiscard]] V z(At at, V x) const {
+  [[nodiscard]] MKLDNN_BN_INLINE V z(At at, V x) const {
     const V normalized = normalize(x);
     return args.residual ? normalized + at.read(args.residual) : normalized;
   }
 
   // g: the output gradient carried back through the activation.
   template <class At>
-  [[nodiscard]] V gradient(At at, V x) const {
+  [[nodiscard]] MKLDNN_BN_INLINE V gradient(At at, V x) const {
     const V dy = at.read(args.grad_output);
     if constexpr (kPlain) return dy;
     if constexpr (kMasked) return at.read_mask(args.relu_bits) ? V{} : dy;
@@ -138,12 +141,12 @@ struct Normalize : Activated<T, Act> {
   using Activated<T, Act>::Activated;
 
   template <class At>
-  void operator()(At at) const {
+  MKLDNN_BN_INLINE void operator()(At at) const {
     write(at, this->z(at, at.read(this->args.input)));
   }
 
   template <class At>
-  void write(At at, V z) const {
+  MKLDNN_BN_INLINE void write(At at, V z) const {
     const KernelArgs& args = this->args;
     if constexpr (Normalize::kMasked) at.write_mask(args.relu_bits, Relu<V>::blocks(z));
     if constexpr (Normalize::kCalled) {
@@ -160,11 +163,11 @@ template <class T, template <class> class Act>
 struct NormalizeBoth : Normalize<T, Act> {
   Normalizer<Vec<T>> branch;
 
-  NormalizeBoth(const KernelArgs& a, Column<T> c)
+  MKLDNN_BN_INLINE NormalizeBoth(const KernelArgs& a, Column<T> c)
       : Normalize<T, Act>(a, c), branch{c[kBranchMean], c[kBranchScale], c[kBranchShift]} {}
 
   template <class At>
-  void operator()(At at) const {
+  MKLDNN_BN_INLINE void operator()(At at) const {
     const KernelArgs& args = this->args;
     this->write(at, this->normalize(at.read(args.input)) + branch(at.read(args.residual)));
   }
@@ -176,7 +179,7 @@ struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
   using Activated<T, Identity>::Activated;
 
   template <class At>
-  void operator()(At at) {
+  MKLDNN_BN_INLINE void operator()(At at) {
     const Vec<T> z = this->z(at, at.read(this->args.input));
     this->sum += at.keep(z > 0 ? Vec<T>{} : z * at.read(this->args.grad_output));
   }
@@ -184,11 +187,11 @@ struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
 
 template <class T, template <class> class Act>
 struct GradientSums : Activated<T, Act>, CentredSums<T> {
-  GradientSums(const KernelArgs& a, Column<T> c)
+  MKLDNN_BN_INLINE GradientSums(const KernelArgs& a, Column<T> c)
       : Activated<T, Act>(a, c), CentredSums<T>(c[kCentre], c[kUnit]) {}
 
   template <class At>
-  void operator()(At at) {
+  MKLDNN_BN_INLINE void operator()(At at) {
     const Vec<T> x = at.keep(at.read(this->args.input), this->centre);
     this->add(at.keep(this->gradient(at, x)), x);
   }
@@ -200,7 +203,7 @@ template <class T, template <class> class Act>
 struct InputGradient : Activated<T, Act> {
   Vec<T> slope, offset, gain, outer;
 
-  InputGradient(const KernelArgs& a, Column<T> c)
+  MKLDNN_BN_INLINE InputGradient(const KernelArgs& a, Column<T> c)
       : Activated<T, Act>(a, c),
         slope(c[kSlope]),
         offset(c[kOffset]),
@@ -208,7 +211,7 @@ struct InputGradient : Activated<T, Act> {
         outer(c[kOuter]) {}
 
   template <class At>
-  void operator()(At at) const {
+  MKLDNN_BN_INLINE void operator()(At at) const {
     const KernelArgs& args = this->args;
     const bool needs_x = args.batch_statistics || !(this->kPlain || this->kMasked);
     const Vec<T> x = needs_x ? at.read(args.input) : Vec<T>{};
