@@ -77,7 +77,9 @@ def random_case(draw: random.Random, kind: str) -> Case:
         side = draw.choice([4, 7, 8, 14, 28, 56, 112])
         shape = (draw.choice([2, 8, 32]), draw.choice([16, 32, 64, 128, 512]), side, side)
     memory_format = draw.choice([torch.contiguous_format, torch.channels_last])
-    dtype = torch.float32 if kind in ("dense", "cat") else draw.choice([torch.float32, torch.bfloat16])
+    dtype = (
+        torch.float32 if kind in ("dense", "cat") else draw.choice([torch.float32, torch.bfloat16])
+    )
     return Case(kind, random_op(draw, kind, shape[1]), shape, memory_format, dtype)
 
 

@@ -142,6 +142,7 @@ def pool_stage(
     input: Sequence[int],
     output: Sequence[int],
     planar: Sequence[bool],
+    dtype: str,
     *,
     size: Sequence[int],
     stride: Sequence[int],

@@ -94,7 +94,7 @@ def _prologue(step: Step, chain: Chain, places: list[Any]) -> function.Prologue:
     gate = None if step.gate is None else places[step.gate].op.tensor
     if gate is not None:
         # A stage saves it even where stock's product would not, and lets later code change it.
-        gate = (gate.clone() if torch.is_grad_enabled() else gate).view(-1)
+        gate = gate.to(torch.float32, copy=torch.is_grad_enabled()).view(-1)
     residual = None if chain.term is None else places[chain.term].tensor
     return function.Prologue(*_call_of(chain, places), gate, residual)
 

@@ -136,7 +136,7 @@ def gate(left: Node, right: Node, function: Function) -> Node | None:
     if value.norm is None or not is_plain_chain(value) or not is_dense_cpu(factor.tensor):
         return None
     shape, given = value.like.shape, factor.tensor
-    if given.shape != (*shape[:2], *[1] * (len(shape) - 2)) or given.dtype != torch.float32:
+    if given.shape != (*shape[:2], *[1] * (len(shape) - 2)) or given.dtype != value.like.dtype:
         return None
     if not given.is_contiguous() or not planning.plan_copy(value.like, value.norm.is_planar):
         return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._core.call import Gradients, Needs
 from .._native import stages
-from .._native.geometry import Geometry
+from .._native.geometry import Geometry, dtype_name
 from .interface import UNUSUAL, Gain, Offer, Sizes, StageOp
 
 # Each thread keeps several whole rows.
@@ -91,8 +91,9 @@ def describe(
         return UNUSUAL
     if any(type(n) is not int or not 0 <= n < 2**31 for n in numbers):
         return UNUSUAL
-    if dtype != torch.float32:  # in which torch rounds the values before it compares them
-        return f"it runs in {str(dtype).removeprefix('torch.')}"
+    # Autocast takes some pools of volumes to float32.
+    if dtype != torch.float32 and (dtype != torch.bfloat16 or rank == 3):
+        return f"it runs in {dtype_name(dtype)}"
     if len(numbers) == rank:
         axes = list(zip(shape[2:], numbers, strict=True))
         if any(count < 1 or length % count for length, count in axes):
@@ -131,6 +132,7 @@ def offer(op: Pooling) -> Offer | str:
         op.input.shape,
         op.output.shape,
         op.planar,
+        dtype_name(op.input.dtype),
         size=op.size,
         stride=op.stride,
         padding=op.padding,

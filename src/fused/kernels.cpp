@@ -164,10 +164,20 @@ void sum(Ring values, Rows rows, double* sums) {
 }
 
 template <class T>
+void round_rows(Ring values, Rows rows) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    float* value = row_of(values, row);
+    for (Index x = 0; x < rows.width; ++x)
+      store(value + x * kLanes, widen<T>(narrow<T>(at(value, x))));
+  }
+}
+
+template <class T>
 void choose_dtype(Kernels& kernels, const Choice& choice) {
   const bool planar = choice.planar;
   kernels.load = planar ? load_planar<T> : load_channels_last<T>;
   kernels.store = planar ? store_planar<T> : store_channels_last<T>;
+  kernels.round = round_rows<T>;
   kernels.finish = choice.epilogue ? finish<T, true> : finish<T, false>;
 }
 

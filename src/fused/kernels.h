@@ -89,14 +89,17 @@ struct Kernels {
   void (*load)(const Strip&, Rows, Ring to);
   void (*store)(Ring from, Rows, const Strip&);
 
+  // Rounds the values as `store` would.
+  void (*round)(Ring, Rows);
+
   // a = activation((x - mean) * scale + shift) * gate
   void (*activate)(Place x, Ring a, Rows, const float* constants);
   // The same without a gate, and the activation's derivative into `slopes`.
   void (*rebuild)(Place x, Ring a, Ring slopes, Rows, const float* constants);
   // a = relu(normalised + residual), or the same without the ReLU
   void (*activate_sum)(Place x, Place residual, Ring a, Rows, const float* constants);
-  // Adds to a's gradient that from its other readers, if `other` has rows, and takes it back through
-  // that ReLU. It also leaves the result in `copy`, if that lies in a tensor.
+  // Adds to a's gradient that from its other readers, if `other` has rows, and takes it back
+  // through that ReLU. It also leaves the result in `copy`, if that lies in a tensor.
   void (*through_sum)(Ring grad_a, Place other, Place a, Place copy, Rows);
   // Takes a's gradient back through the activation to g. It sums g and g * (x - centre) * unit,
   // and writes g * gain. Unless `gate_sums` is null, it sums the gate's gradient too.

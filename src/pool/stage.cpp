@@ -147,8 +147,11 @@ void Pool::reduce(Walk& walk, Index which, Range windows, bool finds_winners) co
       for (Index row = rows.first; row < rows.end; ++row) {
         if (row >= walk.unread) {
           walk.unread = std::min(row + slice_, needed.end);
-          walk.io.read_activated(walk.origin(plane, rows_.inputs), {row, walk.unread, input.width},
-                                 walk.rings.ring(kActivated));
+          const Rows fresh{row, walk.unread, input.width};
+          const Ring activated = walk.rings.ring(kActivated);
+          walk.io.read_activated(walk.origin(plane, rows_.inputs), fresh, activated);
+          // Stock compares the values that it has stored, and the first of equal ones wins.
+          if (maximum_ && input.dtype != DType::float32) walk.io.kernels.round(activated, fresh);
         }
         Crossing c = crossing(walk, planes, plane, window, row, kActivated);
         if (maximum_ && !finds_winners) c.notes = nullptr;
@@ -241,7 +244,8 @@ std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output,
   };
   std::array<Axis, 3> axes = given;
   auto& [planes, rows, columns] = axes;
-  if (input.batch < 1 || input.channels < 1 || input.dtype != DType::float32 ||
+  if (input.batch < 1 || input.channels < 1 ||
+      (input.dtype != DType::float32 && input.dtype != DType::bfloat16) ||
       !std::all_of(axes.begin(), axes.end(), fits) || planes.inputs * rows.inputs != input.height ||
       columns.inputs != input.width) {
     throw std::invalid_argument("the pooling kernels cannot run these windows");

@@ -341,18 +341,18 @@ void bind_stages(py::module_& module) {
       .def_property_readonly("cycles", &dense::Stage::cycles);
   module.def(
       "pool_stage",
-      [](Sizes input, Sizes output, Planar planar, Sizes size, Sizes stride, Sizes padding,
-         bool maximum, bool counts_padding) {
+      [](Sizes input, Sizes output, Planar planar, const std::string& dtype, Sizes size,
+         Sizes stride, Sizes padding, bool maximum, bool counts_padding) {
         const auto axis = [&](int i) {
           return pool::Axis{on_three_axes(size)[i],       on_three_axes(stride)[i],
                             on_three_axes(padding, 0)[i], sides_of(input)[i],
                             sides_of(output)[i],          counts_padding};
         };
-        return Shared(pool::make_stage(image_of(input, planar[0], "float32"), planar[1],
+        return Shared(pool::make_stage(image_of(input, planar[0], dtype), planar[1],
                                        {axis(0), axis(1), axis(2)}, maximum));
       },
-      "input"_a, "output"_a, "planar"_a, py::kw_only(), "size"_a, "stride"_a, "padding"_a,
-      "maximum"_a, "counts_padding"_a);
+      "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "size"_a, "stride"_a,
+      "padding"_a, "maximum"_a, "counts_padding"_a);
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)
       .value("producer", Closer::producer)
