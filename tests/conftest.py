@@ -8,7 +8,7 @@ import mkldnn_bn
 from mkldnn_bn.__main__ import main
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
-from mkldnn_bn._norm import eager
+from mkldnn_bn._norm import aten, aten_group, eager
 from mkldnn_bn._stages import dense, planning
 from mkldnn_bn._stages.interface import Gain
 
@@ -38,6 +38,8 @@ def select_isa(name):
     plans.plan_of.cache_clear()  # the size of a plan's ReLU bits depends on the vectors'
     plans.with_activation.cache_clear()
     planning.decide.cache_clear()
+    aten._plan.cache_clear()
+    aten_group._decide.cache_clear()
     eager._checked.clear()
 
 

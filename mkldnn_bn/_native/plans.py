@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core import activations, checks, settings
 from .._core.call import BATCH, Gradients, Needs, Operands, Options, Reduction, Saved
-from .geometry import Geometry, dtype_name, vector_spec
+from .geometry import Geometry, dtype_name, spec, vector_spec
 from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
@@ -39,6 +39,7 @@ class Plan:
     signature: Signature
     native: _C.Plan
     relu_bits_bytes: int
+    saved: _C.TensorSpec  # of the statistics that torch's own op saves
 
     def record(
         self, direction: str, state: NormState, residual: bool, layer: object = None
@@ -72,7 +73,11 @@ def plan_of(signature: Signature) -> Plan:
         vector=vector_spec(geometry.shape[1], signature.vector_dtype),
         relu_bits=vector_spec(problem.relu_bits_bytes(), torch.uint8),
     )
-    return Plan(signature, native, problem.relu_bits_bytes())
+    (batch, channels), reduction = geometry.shape[:2], signature.reduction
+    groups = channels // reduction.channels
+    size, strides = ((batch, groups), (groups, 1)) if reduction.samples else ((channels,), (1,))
+    saved = spec(size, strides, signature.vector_dtype)
+    return Plan(signature, native, problem.relu_bits_bytes(), saved)
 
 
 @lru_cache(maxsize=1024)

@@ -78,7 +78,7 @@ def forward(
         plan.record("forward", state, False)
     if not training:
         return output, input.new_empty(0, dtype=vectors), input.new_empty(0, dtype=vectors)
-    saved_mean, saved_invstd = state.saved()
+    saved_mean, saved_invstd = state.saved(plan.saved)
     # What torch saves is rounded, which costs 7e-3 of the weight's gradient at a mean of 1000. So
     # the exact statistics travel with it.
     saved_mean.untyped_storage().mkldnn_bn_state = _Hint(plan, state)  # type: ignore[attr-defined]
@@ -127,7 +127,11 @@ def backward(
         plan = _plan(input.shape, input.stride(), input.dtype, first.dtype, training, eps)
     if plan is not None and first is not None and second is not None:
         hint = getattr(first.untyped_storage(), "mkldnn_bn_state", None)
-        if hint is not None and hint.plan is plan and hint.state.agrees(first, second, weight):
+        if (
+            hint is not None
+            and hint.plan is plan
+            and hint.state.agrees(plan.saved, first, second, weight)
+        ):
             state = hint.state
         elif _fits(plan, weight, first, second):
             state = _prepare(plan, input, weight, first, second)

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .._core import checks
+from .._core.activations import NONE
 from .._core.call import Gradients, Operands, Options, Reduction, Saved
 from .._native import plans
 from .._native.geometry import Geometry
@@ -26,34 +28,43 @@ def is_profitable(shape: Sequence[int]) -> bool:
     return batch * channels > 0 and positions > 1 and not (small and batch * channels > 1024)
 
 
+def gains_alone(geometry: Geometry) -> bool:
+    """In NCHW, torch sums a group's short channels as one run."""
+    batch, channels, *sides = geometry.shape
+    return geometry.layout != "contiguous" or math.prod(sides) >= 512 or batch * channels <= 1024
+
+
 def _plan(operands: Operands, sizes: Sequence[int], eps: float) -> plans.Plan | None:
-    input, (batch, channels, positions, groups) = operands.input, sizes
-    vectors = [vector for vector in (operands.weight, operands.bias) if vector is not None]
+    input, vectors = operands.input, [each for each in operands[1:3] if each is not None]
     dtype = vectors[0].dtype if vectors else input.dtype
-    mixed = dtype == torch.float32 and input.dtype.itemsize == 2
+    if not all((v.shape, v.dtype, v.is_cpu) == (input.shape[1:2], dtype, True) for v in vectors):
+        return None
+    return _decide(input.shape, input.stride(), input.dtype, dtype, eps, *sizes)
+
+
+@lru_cache(maxsize=1024)
+def _decide(
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    vectors: torch.dtype,
+    eps: float,
+    *sizes: int,
+) -> plans.Plan | None:
+    batch, channels, positions, groups = sizes
     if not (
-        input.dtype in checks.DTYPES
-        and (dtype == input.dtype or mixed)
-        and (*input.shape[:2], math.prod(input.shape[2:])) == (batch, channels, positions)
-        and all((v.shape, v.dtype, v.is_cpu) == ((channels,), dtype, True) for v in vectors)
+        dtype in checks.DTYPES
+        and (vectors == dtype or (vectors == torch.float32 and dtype.itemsize == 2))
+        and (*shape[:2], math.prod(shape[2:])) == (batch, channels, positions)
         and min(groups, eps) > 0 == channels % groups
-        and is_profitable(input.shape)
+        and is_profitable(shape)
     ):
         return None
-    geometry = Geometry.of(input.shape, input.dtype, 0, _compat.suggest_memory_format(input))
-    if geometry.layout == "contiguous" and positions < 512 and batch * channels > 1024:
-        return None  # torch sums a group's short channels as one run
-    options = Options(True, 0.0, eps, reduction=Reduction(1, channels // groups))
-    return plans.plan_for(operands, options, geometry, "simd")
-
-
-def _saved(plan: plans.Plan, statistics: Tensor) -> tuple[Tensor, Tensor]:
-    """Each group's mean and inverse deviation, as torch saves them."""
-    signature = plan.signature
-    rows = statistics[:, :: signature.reduction.channels]
-    saved = (rows[::2], (rows[1::2] + signature.eps).rsqrt())
-    mean, invstd = (each.to(signature.vector_dtype, copy=True).contiguous() for each in saved)
-    return mean, invstd
+    like = torch.empty_strided(shape, strides, device="meta")
+    geometry = Geometry.of(shape, dtype, 0, _compat.suggest_memory_format(like))
+    reduction = Reduction(1, channels // groups)
+    signature = plans.Signature(geometry, vectors, "batch", eps, NONE, "simd", reduction)
+    return plans.plan_of(signature) if gains_alone(geometry) else None
 
 
 def forward(
@@ -66,10 +77,9 @@ def forward(
     arguments = (plan, operands, Options(True, 0.0, eps))
     output, _, state = _compat.profiled(plans.FORWARD, plans.forward, *arguments)
     plan.record("forward", state, False)
-    statistics = plans.table(state, "statistics")
-    mean, invstd = _saved(plan, statistics)
+    mean, invstd = state.saved(plan.saved)
     # What torch saves is rounded, so the exact statistics travel with it.
-    mean.untyped_storage().mkldnn_bn_group = (plan, statistics)  # type: ignore[attr-defined]
+    mean.untyped_storage().mkldnn_bn_group = (plan, state)  # type: ignore[attr-defined]
     return output, mean, invstd
 
 
@@ -89,31 +99,25 @@ def backward(
         return None
     if any((t.shape, t.dtype) != (shape, plan.signature.vector_dtype) for t in (mean, invstd)):
         return None
-    state = plans.new_state(plan, None)
-    statistics, (weights, _) = plans.table(state, "statistics"), plans.table(state, "parameters")
-    weights.fill_(1) if weight is None else weights.copy_(weight.detach())
-    hint = getattr(mean.untyped_storage(), "mkldnn_bn_group", None)
-    if hint and hint[1].shape == statistics.shape and _are_equal(_saved(*hint), mean, invstd):
-        statistics.copy_(hint[1])[1::2] += hint[0].signature.eps
-    else:
-        _resume(plan, state, input, mean, invstd)
+    first, state = getattr(mean.untyped_storage(), "mkldnn_bn_group", (plan, None))
+    is_alike = first.signature._replace(eps=plan.signature.eps) == plan.signature
+    if state is None or not (is_alike and state.agrees(plan.saved, mean, invstd, weight)):
+        state = _resumed(plan, Operands(input, weight), mean, invstd)
     arguments = (plan, state.backward, Saved(input), grad_output, (*needs, False))  # type: ignore[misc]
     gradients: Gradients = _compat.profiled(plans.BACKWARD, plans.backward, *arguments)
     plan.record("backward", state, False)
     return gradients[:3]
 
 
-def _are_equal(saved: tuple[Tensor, Tensor], mean: Tensor, invstd: Tensor) -> bool:
-    return saved[0].dtype == mean.dtype and all(map(torch.equal, saved, (mean, invstd)))
-
-
-def _resume(
-    plan: plans.Plan, state: plans.NormState, input: Tensor, mean: Tensor, invstd: Tensor
-) -> None:
+def _resumed(plan: plans.Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.NormState:
     """Measures the mean again. The saved one counts where that does not round to it."""
-    state.measure(conform(input, plan.signature.geometry))
+    state = plans.new_state(plan, None)
+    weights, _ = plans.table(state, "parameters")
+    weights.fill_(1) if operands.weight is None else weights.copy_(operands.weight.detach())
+    state.measure(conform(operands.input, plan.signature.geometry))
     statistics, rounding = plans.table(state, "statistics"), 8 * torch.finfo(mean.dtype).eps
     size = plan.signature.reduction.channels
     mean, invstd = (each.detach().double().repeat_interleave(size, 1) for each in (mean, invstd))
     near = (statistics[::2] - mean).abs() <= rounding * (mean.abs() + 1 / invstd)
     statistics[::2], statistics[1::2] = torch.where(near, statistics[::2], mean), invstd**-2
+    return state
