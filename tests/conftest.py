@@ -6,6 +6,7 @@ from tolerances import TOLERANCES, worst
 
 import mkldnn_bn
 from mkldnn_bn.__main__ import main
+from mkldnn_bn._fusion import concatenation
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._norm import aten, aten_group, eager
@@ -49,6 +50,7 @@ def any_size(monkeypatch):
     by Winograd's algorithm wherever there is one."""
     monkeypatch.setattr(planning, "least_gain", Gain.WITH_NORM)
     monkeypatch.setattr(dense, "HANDICAP", 1e-3)
+    monkeypatch.setattr(concatenation, "SMALL_PART", 0)
     planning.decide.cache_clear()
     yield
     planning.decide.cache_clear()

@@ -26,6 +26,8 @@ from . import originals
 NAMES = ("cat", "concat", "concatenate")
 _ORIGINALS = originals.of(torch, *NAMES)
 _WIDEST_VECTOR = 16  # a vector of channels must not span two parts
+# Each part costs a call, so on average they must have more values than this. Tests change it.
+SMALL_PART = 1 << 15
 
 
 class Layout(NamedTuple):
@@ -46,6 +48,8 @@ def layout_of(
         return None
     dim = args[0] if args else kwargs.get("dim")
     if type(dim) is not int or not parts or not all(map(is_dense_cpu, parts)):
+        return None
+    if sum(part.numel() for part in parts) <= SMALL_PART * len(parts):
         return None
     return _decide(dim, *[(part.shape, part.stride(), part.dtype) for part in parts])
 

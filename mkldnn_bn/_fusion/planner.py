@@ -23,6 +23,7 @@ class Norm(NamedTuple):
     reads_parts: bool = False  # it can take a concatenation that is never built
     transposes: bool = False  # it makes NCHW of channels-last, which the copying stage can do
     communicates: bool = False  # with other ranks
+    is_slow_alone: bool = False  # with nothing to fuse, torch's own op is the faster
     kind: str = "norm"
 
 
@@ -276,6 +277,11 @@ class _Planner:
         is_open = norm.prepared or (chain.activation is None and not norm.has_activation)
         return is_open and not self.readers[chain.end] and self.can_wait(chain)
 
+    def is_better_as_written(self, chain: Chain) -> bool:
+        norm, (source,) = self.facts(chain.norm), self.ops[chain.norm].inputs
+        is_alone = chain.end == chain.norm and self.facts(source).kind != "stage"
+        return is_alone and norm.is_slow_alone and not norm.prepared
+
     def place_chain(self, chain: Chain) -> None:
         (source,) = self.ops[chain.norm].inputs
         norms = [chain.norm, *([chain.term] if chain.has_branch and chain.term is not None else [])]
@@ -283,6 +289,9 @@ class _Planner:
         steps = self.in_stages(chain)
         stores = steps is not None and steps[0].result == chain.end
         waits = self.stays(chain) if steps is None else not (stores or self.is_private(chain.end))
+        if steps is None and not waits and self.is_better_as_written(chain):
+            self.obstacles.append((chain.norm, reasons.SMALL_SAMPLES))
+            return
         if steps is None:
             owns = {"owns_input": self.is_private(source), "owns_term": self.is_private(chain.term)}
             steps = [] if waits else [Step(WRITE, chain.end, chain, **owns)]

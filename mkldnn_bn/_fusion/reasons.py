@@ -25,6 +25,7 @@ RETURNED = "its output is the model's, so nothing follows that could be fused"
 GUARDED = "a try block, a nested function or unreadable code calls it or takes its output"
 WRITTEN = "the layer that it is added to fuses the sum, and needs this output for its backward"
 UNUSUAL_INPUT = "its input is unusual, or its samples are very small, so it runs as written"
+SMALL_SAMPLES = "its channels are short and nothing follows that could be fused, so torch runs it"
 # Of a convolution.
 ALONE = "it could not save a pass of a norm layer on either side"
 NO_STAGES = "the engine is 'onednn', or a transform or dispatch mode is active"

@@ -17,6 +17,7 @@ from .. import _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS
 from .._native.geometry import dense_geometry, hollow, memory_format_of
+from .._norm import aten_group
 from .._stages import planning
 from .._stages.interface import StagePlan
 from ..layout import is_dense_cpu
@@ -25,7 +26,7 @@ from . import planner, reasons
 from .concatenation import Concatenation
 from .nodes import Node, NormCall, StageCall
 from .ops import OpInfo
-from .stock_norms import InstanceNorm
+from .stock_norms import GroupNorm, InstanceNorm
 from .surroundings import Surroundings
 
 Function = Callable[..., Any]
@@ -59,8 +60,13 @@ def norm(call: NormCall, source: Node) -> Node:
         reads_parts=(measures or not options.training) and not (is_planar or communicates),
         transposes=transposes and mode == "eager" and planning.plan_copy(input, True) is not None,
         communicates=communicates,
+        is_slow_alone=splits and type(layer) is GroupNorm and _has_short_channels(input),
     )
-    return Node(facts, (source,), input, norm=call)
+    return Node(facts, (source,), input, None, layer, call)
+
+
+def _has_short_channels(input: Tensor) -> bool:
+    return not aten_group.gains_alone(dense_geometry(input.shape, input.stride(), input.dtype))
 
 
 def is_bare_norm(node: Node) -> bool:

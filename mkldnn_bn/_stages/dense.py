@@ -65,6 +65,8 @@ def _gain(op: Convolution, kernels: stages.DenseKernels) -> Gain:
         return Gain.ALONE  # most of torch's time goes to reordering the weight
     if positions < 16 or max(*sides, *output_sides) == 1 or (max(op.size) == 1 and narrowest < 8):
         return Gain.NONE  # torch makes one plain matrix product of these
+    if max(op.size) > max(sides) and narrowest < 64 and not op.transposed:
+        return Gain.NONE  # most of the products would be with padding
     if max(op.dilation) >= 6 and not kernels.transforms and narrowest // op.groups < 128:
         return Gain.NONE  # our patches would be read in runs of a few positions
     # In vectors. torch fills those of each group's channels with zeros.

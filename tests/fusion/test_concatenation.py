@@ -219,6 +219,12 @@ def test_no_copy_outlives_the_backward_pass():
     assert all(each.expired() for each in copies)
 
 
+def test_small_parts_are_joined_by_torch(monkeypatch):
+    monkeypatch.undo()
+    assert run(*pair(DenseBlock(), SHAPE)) == (0, [])
+    assert run(*pair(DenseBlock(), (4, 16, 30, 30))) == (3, [1, 2, 3])
+
+
 def test_volumes():
     inner = nn.Sequential(nn.BatchNorm3d(56), nn.SiLU(), nn.Conv3d(56, 8, 3, padding=1))
     assert run(*pair(Concatenating(inner), (2, 56, 3, 6, 7))) == (3, [3])

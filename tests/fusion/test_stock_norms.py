@@ -189,3 +189,10 @@ def test_hooks_pickles_scripts_and_revert(kind):
         (row,) = mkldnn_bn.explain(ours, x)
         assert (row.engine, row.reason[:6]) == ("torch", "a hook")
     assert pickle.dumps(mkldnn_bn.revert(ours)).count(b"mkldnn_bn") == 0
+
+
+@pytest.mark.parametrize(("after", "engine"), [(nn.Tanh, "torch"), (nn.SiLU, "simd")])
+def test_group_norm_of_short_channels_is_torchs_unless_something_fuses(after, engine):
+    ours, stock, x = pair(nn.Sequential(norm("group", 192), after()), (8, 192, 6, 6), "contiguous")
+    assert mkldnn_bn.explain(ours, x).rows[0].engine == engine
+    assert_matches(step(ours, x), exact_step(stock, x))
