@@ -18,8 +18,13 @@ void advise(Span span, int advice) {
 }
 
 Span map(Span wish) {
-  void* data =
-      mmap(wish.data(), wish.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const auto attempt = [&](void* place, int flags) {
+    return mmap(place, wish.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1,
+                0);
+  };
+  // Some kernels pass over a mere hint unless the gap has room to align huge pages in.
+  void* data = wish.begin ? attempt(wish.data(), MAP_FIXED_NOREPLACE) : MAP_FAILED;
+  if (data == MAP_FAILED) data = attempt(nullptr, 0);
   if (data == MAP_FAILED) return {};
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
   ASAN_POISON_MEMORY_REGION(data, wish.size());

@@ -14,10 +14,10 @@ namespace {
 
 constexpr auto kHeadroomLifetime = std::chrono::seconds(1);
 // An epoch is a few steps, counted in allocations: a step makes two to five for each block that
-// is live at its peak.
+// is live at its peak. Memory is kept for up to two epochs.
 constexpr std::size_t kEpochPerBlock = 8;
 constexpr std::size_t kMinEpoch = 256;
-constexpr std::size_t kMaxEpoch = 32768;
+constexpr std::size_t kMaxEpoch = 16384;
 // The heap may exceed its recent peak by a quarter and by this, which a step's gaps stay within.
 constexpr std::size_t kSlack = std::size_t{16} << 20U;
 // A block this large may be a buffer that fills slowly, of which huge pages would make all
