@@ -102,7 +102,7 @@ clean:
 dist/built: .venv/requirements $(PACKAGE)
 	rm -rf dist build/wheel
 	$(BIN)/python -m build --outdir build/wheel
-	PATH="$(BIN):$$PATH" auditwheel repair --plat manylinux_2_28_$$(uname -m) --only-plat \
+	PATH="$(BIN):$$PATH" auditwheel repair \
 	  --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 	touch $@
