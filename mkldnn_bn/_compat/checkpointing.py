@@ -73,7 +73,10 @@ def remembered(compute: Callable[[], T]) -> T:
     memory, is_first = current
     if is_first:
         check_is_no_repeat()  # an outer checkpoint's later run makes this one anew
-        memory.values.append(compute())
+        with (
+            _compat.outside_transforms()
+        ):  # a selective checkpoint counts on both runs' ops being alike
+            memory.values.append(compute())
     return memory.values[_next_position("values")]  # type: ignore[no-any-return]
 
 

@@ -19,7 +19,7 @@ from helpers import (
     tolerance_for,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
@@ -290,3 +290,20 @@ def test_renorm_in_nested_checkpoints_is_refused():
     y = checkpoint(inner, torch.randn(4, 3, 5, 5, requires_grad=True), use_reentrant=False)
     with pytest.raises(RuntimeError, match="cannot repeat its forward"):
         y.sum().backward()
+
+
+def test_renorm_in_a_selective_checkpoint():
+    layer, x = mkldnn_bn.BatchNorm2d(3, renorm=(3, 5)), torch.randn(4, 3, 5, 5) * 2 + 1
+    exact = Exact(layer)
+
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.add.Tensor])
+
+    def call(x):
+        return checkpoint(
+            lambda x: (layer(x) + x).sin(), x, use_reentrant=False, context_fn=contexts
+        )
+
+    actual = step(layer, x, call)
+    for name, expected in step(exact, x.double(), lambda x: (exact(x) + x).sin()).items():
+        assert_close(actual[name], expected, "simd", name)
