@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._compat import profiling
 from ..conversion import convert, fusion, revert, trial
 from ..modules import Layer
 from . import stock
@@ -160,7 +161,7 @@ class Variant:
         if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
             return 0
         self.model.zero_grad()
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        with profiling.profile(profile_memory=True) as profile:
             self.step()
             self.model.zero_grad()
         peak = held = 0

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._compat import profiling
 from .._core import settings
 from . import hazards, trial
 
@@ -126,7 +127,7 @@ def _profiled_step(
         args, kwargs = trial.copied(inputs)
         leaves = [each for each in model.parameters() if each.requires_grad]
         with (
-            torch.autograd.profiler.profile(record_shapes=True) as profile,
+            profiling.profile(record_shapes=True) as profile,
             settings.timing_convolutions() as ours,
         ):
             start = time.perf_counter()

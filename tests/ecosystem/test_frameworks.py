@@ -107,3 +107,16 @@ def test_monai_model_fuses_its_norms_with_winograd(name, memory_format):
     assert (actual[1] - expected[1]).norm() < 1e-2 * expected[1].norm()
     assert actual[0].stride() == stock(x).stride()
     assert_same_step(ours.double().to(memory_format=torch.contiguous_format), wide, x.double())
+
+
+def test_explain_and_compare_print_nothing_of_the_profilers():
+    """The CUDA build of torch, which these tests have, announces each profile."""
+    code = """
+        import torch, mkldnn_bn
+        model, x = torch.nn.Sequential(torch.nn.BatchNorm2d(3)), torch.randn(4, 3, 8, 8)
+        assert mkldnn_bn.explain(model, x).time_shares
+        mkldnn_bn.compare(model, x, seconds=0)
+    """
+    stderr = run_python(code).stderr
+    assert "USDT" not in stderr
+    assert "ERROR" not in stderr
