@@ -113,7 +113,9 @@ def norm_row(model, x=None):
 @pytest.mark.parametrize("name", CASES)
 def test_reason_about_code(name):
     reason, cls, options = CASES[name]
-    before, after = (norm_row(mkldnn_bn.convert(cls(mended), **options)) for mended in (False, True))
+    before, after = (
+        norm_row(mkldnn_bn.convert(cls(mended), **options)) for mended in (False, True)
+    )
     assert before.reason.startswith(reason)
     assert after.activation or after.residual
     if reason not in (reasons.RETURNED, reasons.GUARDED):
@@ -185,8 +187,10 @@ def test_reason_in_a_convolution(words):
 def test_convolution_without_a_norm_or_a_plain_input():
     model, x = unit(), torch.randn(SHAPE)
     with torch.no_grad():
-        assert mkldnn_bn.explain(model.eval(), x.to_mkldnn()).convolutions[0].reason.startswith(
-            reasons.NOT_DENSE
+        assert (
+            mkldnn_bn.explain(model.eval(), x.to_mkldnn())
+            .convolutions[0]
+            .reason.startswith(reasons.NOT_DENSE)
         )
     assert mkldnn_bn.explain(model, x).convolutions[0].route == "fused"
     model[1] = nn.Tanh()
