@@ -1,6 +1,6 @@
 """The same maths in ordinary torch ops, which every transform can differentiate to any order.
 
-It computes in float64, as the kernels' statistics do, and rounds each result once.
+It computes in float32, or in float64 for such an input, and rounds each result once.
 """
 
 from __future__ import annotations
@@ -15,7 +15,11 @@ from . import running
 
 
 def _per_channel(vector: Tensor, input: Tensor) -> Tensor:
-    return vector.double().reshape(-1, *[1] * (input.dim() - 2))
+    return vector.to(input.dtype).reshape(-1, *[1] * (input.dim() - 2))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _sum(tensor: Tensor) -> Tensor:
@@ -65,21 +69,30 @@ class _Averager:
 
 def normalize(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised input, its scale, and each segment's mean and biased variance as two rows."""
-    x, average = masked(operands.input.double(), operands.mask), _Averager(operands, options)
+    x, average = masked(_widened(operands.input), operands.mask), _Averager(operands, options)
     if options.training:
-        mean = average.means(x)
-        centred = x - average.spread(mean)
-        var = average.means(centred * centred)
+        # Two constants first bring the values near 0 and 1, where float32 is enough for any mean
+        # and any magnitude.
+        rough = average.means(x.detach())
+        x = x - average.spread(rough)
+        size = average.means(x.detach().abs()) + options.eps**0.5
+        x = x / average.spread(size)
+        remainder = average.means(x)
+        centred = x - average.spread(remainder)
+        spread = average.means(centred * centred).double()
+        mean, var = rough.double() + remainder.double() * size, spread * size.double().square()
     else:
         assert operands.running_mean is not None
         assert operands.running_var is not None
         # Copies, because a training call may update the buffers before this call's backward.
         mean = operands.running_mean.to(torch.float64, copy=True)[None]
         var = operands.running_var.to(torch.float64, copy=True)[None]
-        centred = x - average.spread(mean)
-    scale = average.spread((var + options.eps).rsqrt())
+        centred = x - average.spread(mean.to(x.dtype))
+    inverse = (var + options.eps).rsqrt()
+    factor = inverse * size if options.training else inverse
+    normalized = masked(centred * average.spread(factor.to(x.dtype)), operands.mask)
     statistics = torch.stack([mean, var], 1).flatten(0, 1).detach()
-    return masked(centred * scale, operands.mask), scale, statistics
+    return normalized, average.spread(inverse.to(x.dtype)), statistics
 
 
 def _before_activation(operands: Operands, normalized: Tensor) -> Tensor:
@@ -109,7 +122,7 @@ def backward(
     Batch statistics are recomputed, because to autograd saved ones would be constants.
     """
     normalized, scale, _ = normalize(operands, options)
-    g = masked(grad_output.double(), operands.mask)
+    g = masked(grad_output.to(normalized.dtype), operands.mask)
     slope = operands.slope
     parameter = options.activation.parameter if slope is None else _per_channel(slope, g)
     g = KINDS[options.activation.name].gradient(
