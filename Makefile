@@ -63,10 +63,9 @@ wheel: dist/built
 bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/enabled.py > benchmarks/results/enabled.md
-	$(BIN)/python benchmarks/memory_bound.py > benchmarks/results/memory_bound.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
 	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
-	.venv-ecosystem/bin/python benchmarks/calls.py > benchmarks/results/calls.md
+	.venv-ecosystem/bin/python benchmarks/autocast.py > benchmarks/results/autocast.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
 	$(AVX2) $(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
 	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
