@@ -22,7 +22,7 @@ from ..modules import Layer, Norm
 from . import concatenation, derived, executor, nodes, ops, originals, reasons, recording
 from .nodes import Node
 from .ordering import Ordering
-from .planner import ANYTHING
+from .planner import ANYTHING, KNOWN_OP
 from .surroundings import Surroundings
 from .tape import Lazy, force, peek, pending
 
@@ -127,11 +127,16 @@ class FusionContext(Ordering):
         if not isinstance(layer, Layer) and not layer._accepts(source.like):
             reasons.note(getattr(layer, "stock_layer", layer), reasons.UNUSUAL_INPUT)
             return self._run(layer, value, (), {})  # type: ignore[arg-type]
-        if surroundings.fuses and layer._fusion is not None and type(source.like) in _TENSORS:
-            value = tape.record(self._norm(layer, value, source, surroundings), value)
-        else:
+        if not surroundings.fuses or type(source.like) not in _TENSORS:
             tape.before(ANYTHING)
             value = layer._normalize(self.barrier(force(value)))
+        elif layer._fusion is None:
+            operands, options = layer._call(tape.compute(value).tensor)
+            tape.keep_order_of(operands.running_mean)
+            tape.before(ANYTHING if layer._communicates() else KNOWN_OP)
+            value = self._result(layer._run(operands, options), value)
+        else:
+            value = tape.record(self._norm(layer, value, source, surroundings), value)
         followers = layer._followers()
         return self.chain(followers, value) if followers else value
 

@@ -120,7 +120,8 @@ def data_parallel():
     stock = randomised(small_net())
     for_gpus = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
     ours = mkldnn_bn.convert(for_gpus, sync=True)
-    assert fused_activations(ours, torch.randn(2, 3, 5, 5).double())[:3] == ["silu", "relu", "relu"]
+    fused = fused_activations(ours, torch.randn(2, 3, 5, 5).double())
+    assert fused == ["silu", "relu", None, "relu"]  # the shortcut's layer runs last
     parallel = DistributedDataParallel(ours)
     for model in (parallel, torch.compile(parallel, backend="aot_eager")):
         x = check_step(model, ours, stock)

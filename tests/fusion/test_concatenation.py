@@ -56,12 +56,12 @@ def test_each_part_is_measured_once_and_the_whole_never_read(norm, layout, monke
         whole.data.fill_(torch.nan)
         return whole
 
-    monkeypatch.setattr(Concatenation, "stand_in", poisoned)
-    monkeypatch.setattr(Concatenation, "build", None)
     ours, stock, x = pair(DenseBlock(norm), SHAPE, layout, mean=100)
-    for _ in range(2):  # the second step takes the short way
-        assert run(ours, stock, x) == (3, [1, 2, 3])
-    monkeypatch.undo()  # `explain` also runs the model with hooks
+    with monkeypatch.context() as patches:
+        patches.setattr(Concatenation, "stand_in", poisoned)
+        patches.setattr(Concatenation, "build", None)
+        for _ in range(2):  # the second step takes the short way
+            assert run(ours, stock, x) == (3, [1, 2, 3])
     assert all(row.concatenation for row in mkldnn_bn.explain(ours, x))
 
 

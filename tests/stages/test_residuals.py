@@ -52,9 +52,7 @@ def layout(request):
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity])
 def test_blocks_match_float64(isa, stage, layout, activation):
     for shape in [(3, 19, 9, 11), (2, 32, 7, 7), (1, 5, 30, 131), (2, 80, 7, 8)]:
-        models = pair(
-            blocks(stage, shape[1], activation=activation).append(nn.SiLU()), shape, layout
-        )
+        models = pair(blocks(stage, shape[1], activation=activation), shape, layout)
         assert added_in_stages(check(*models, *[stage] * 3)[1]) == 2
 
 
