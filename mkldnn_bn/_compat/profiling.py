@@ -24,7 +24,7 @@ def _silenced() -> Iterator[None]:
 
 
 @contextmanager
-def profile(**options: bool) -> Iterator[Any]:
+def profile(**options: Any) -> Iterator[Any]:
     """What the model itself prints still shows."""
     with ExitStack() as stack:
         with _silenced():

@@ -243,6 +243,7 @@ class FusionContext(Ordering):
                 force(factor, _PRODUCT)
                 node = recording.gate(tape.node_of(left), tape.node_of(right), operator.mul)
                 if node is not None:
+                    tape.reaches_product(value)
                     return tape.record(node, left, right)
         return self.compute(operator.mul, force(left, _PRODUCT), force(right, _PRODUCT))
 

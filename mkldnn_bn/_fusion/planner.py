@@ -68,8 +68,9 @@ class Given(NamedTuple):
     kind: str = "given"
 
 
-# Who may use a value, besides the ops on the tape.
-NOBODY, LATER, NOW = range(3)
+# Who may use a value, besides the ops on the tape: no code, later code but only as a factor of a
+# product, later code in any way, and the code that runs next.
+NOBODY, AS_FACTOR, LATER, NOW = range(4)
 # What runs once the schedule is done, from the least harmful on: one of torch's ops that we know,
 # code that may look at running statistics, code that may change any tensor within its reach, and
 # code that we do not follow.
@@ -225,11 +226,15 @@ class _Planner:
         return [step] if self.facts(chain.norm).takes_residual else None
 
     def as_squeeze_and_excite(self, chain: Chain) -> list[Step] | None:
-        """Only global pools and gates read it. Its gate may be yet to come."""
+        """Only global pools and gates read it. Its gate may be yet to come.
+
+        The pools' gradients pass it by, so no code of the user's may get it later.
+        """
         readers = self.readers[chain.end]
         if chain.add is not None or not readers or self.keeps_order:
             return None
-        if not (self.is_private(chain.end) or self.can_wait(chain)):
+        awaits_gate = self.ops[chain.end].use == AS_FACTOR and self.can_wait(chain)
+        if not (self.is_private(chain.end) or awaits_gate):
             return None
         steps = []
         for place in readers:
@@ -259,9 +264,9 @@ class _Planner:
 
     def can_wait(self, chain: Chain) -> bool:
         """Whether it can stay on the tape while the next code runs."""
-        if self.ops[chain.end].use != LATER or self.next_code == ANYTHING or self.keeps_order:
+        if self.ops[chain.end].use in (NOBODY, NOW) or self.next_code == ANYTHING:
             return False
-        if self.facts(chain.activation).is_learned:
+        if self.keeps_order or self.facts(chain.activation).is_learned:
             return False
         if self.next_code == KNOWN_OP:
             return True

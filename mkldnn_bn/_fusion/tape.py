@@ -14,7 +14,7 @@ from .._core import settings
 from ..layout import is_eager_cpu
 from . import executor, nodes, planner, reasons
 from .nodes import Node
-from .planner import ANYTHING, KNOWN_OP, LATER, NOBODY, NOW
+from .planner import ANYTHING, AS_FACTOR, KNOWN_OP, LATER, NOBODY, NOW
 
 _FUSED_AWAY = "a value that was fused into the next op, and never stored"
 _LONGEST = 1024  # so that a long loop does not make a signature without end
@@ -69,7 +69,9 @@ class Tape:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.held: list[int] = []  # the name of a lazy value, once for each reference to it
+        # The name of a lazy value, once for each reference to it. Its negative is there too for each
+        # of those that can only go to a product.
+        self.held: list[int] = []
         self.modes = (False, False)  # autograd's, in which the nodes were recorded
         self._names = 0
         self._ready_for = ANYTHING  # the most harmful code that may run with the tape as it is
@@ -87,6 +89,16 @@ class Tape:
         if type(value) is Lazy and not value.node.escaped:
             self.held.append(value.node.name)
         return value
+
+    def share_as_factor(self, value: Any) -> Any:
+        """One of the two references can then only go to a product."""
+        if type(value) is Lazy and not value.node.escaped:
+            self.held += [value.node.name, -value.node.name]
+        return value
+
+    def reaches_product(self, value: Any) -> None:
+        if type(value) is Lazy and -value.node.name in self.held:
+            self.held.remove(-value.node.name)
 
     def release(self, value: Any) -> None:
         if type(value) is Lazy and value.node.name in self.held:
@@ -179,13 +191,10 @@ class Tape:
                     places.append(each)
         ops = []
         for node in places:
-            use = (
-                NOW
-                if node is wanted
-                else LATER
-                if node.escaped or node.name in self.held
-                else NOBODY
-            )
+            use = NOW if node is wanted else LATER if node.escaped else NOBODY
+            if use == NOBODY and node.name in self.held:
+                is_factor = self.held.count(node.name) <= self.held.count(-node.name)
+                use = AS_FACTOR if is_factor else LATER
             ops.append(planner.Op(node.facts, tuple([each.place for each in node.inputs]), use))
         return tuple(ops)
 

@@ -79,7 +79,7 @@ def forward(
     plan.record("forward", state, False)
     mean, invstd = state.saved(plan.saved)
     # What torch saves is rounded, so the exact statistics travel with it.
-    mean.untyped_storage().mkldnn_bn_group = (plan, state)  # type: ignore[attr-defined]
+    mean.untyped_storage().mkldnn_bn_group = (plan, state)
     return output, mean, invstd
 
 

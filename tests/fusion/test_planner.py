@@ -7,6 +7,7 @@ import pytest
 from mkldnn_bn._fusion import reasons
 from mkldnn_bn._fusion.planner import (
     ANYTHING,
+    AS_FACTOR,
     KNOWN_OP,
     LATER,
     LOOKS,
@@ -109,13 +110,20 @@ def test_norm_waits_unless_the_next_code_could_tell(splits, source, next_code):
 
 
 def test_squeeze_reads_a_norm_that_waits_for_its_gate():
-    found = schedule((NORM, X), (SILU, 0), (POOL, 1), uses={1: LATER, 2: NOW}, next_code=KNOWN_OP)
+    found = schedule(
+        (NORM, X), (SILU, 0), (POOL, 1), uses={1: AS_FACTOR, 2: NOW}, next_code=KNOWN_OP
+    )
     assert ([step.action for step in found.steps], found.waiting) == (
         ["prepare", "run_stage"],
         (0, 1),
     )
     (step,) = schedule((NORM, X), (SILU, 0), (Gate(), 1, X), (CONV, 2)).steps
     assert (step.stage, step.gate) == (3, 2)
+
+
+def test_pooled_value_that_the_user_may_get_is_written():
+    ops = [(NORM, X), (SILU, 0), (POOL, 1)]
+    assert steps(*ops, uses={1: LATER, 2: NOW}, next_code=KNOWN_OP)[0] == ("write", 1)
 
 
 @pytest.mark.parametrize("reads_parts", [True, False])

@@ -260,3 +260,42 @@ def test_gate_that_stock_does_not_save_may_change_before_backward(checkpointed):
             y.sin().sum().backward()
     assert any(record.gated for record in records)
     assert_close(ours.conv.weight.grad, stock.conv.weight.grad, "simd")
+
+
+class Classifier(Gated):
+    def forward(self, x):
+        return self.conv(self.pool(x)), x
+
+
+class GatedAndKept(Gated):
+    def forward(self, x):
+        return x * self.excite(x), x
+
+
+class KeptOnOnePath(Gated):
+    def forward(self, x):
+        scale = self.excite(x)
+        if not self.training:
+            return x * scale, scale
+        return scale, x
+
+
+class KeptByTheCaller(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.inner = Gated(channels)
+
+    def forward(self, x):
+        output = self.inner(x)
+        return output, x
+
+
+@pytest.mark.parametrize("head", [Classifier, GatedAndKept, KeptOnOnePath, KeptByTheCaller])
+def test_pooled_features_that_the_user_gets_have_their_whole_gradient(head):
+    """As Grad-CAM needs."""
+    ours, stock, x = pair(model_with(head), SHAPE)
+    found = []
+    for model, input in ((ours, x), (stock, x.double())):
+        output, features = model(input)
+        found += torch.autograd.grad(output.sin().sum(), features)
+    assert_close(*found, "simd")

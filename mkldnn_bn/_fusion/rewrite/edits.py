@@ -155,7 +155,7 @@ class _Editor:
     def _read(self, node: ast.Name, last: bool) -> ast.expr:
         if last or node.id not in self._flow.variables:
             return node
-        return _tape("share", node)
+        return _tape("share_as_factor" if node in self._flow.factors else "share", node)
 
     def _lazy(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that takes a pending value."""

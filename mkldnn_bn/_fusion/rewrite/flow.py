@@ -13,6 +13,19 @@ ACTIVATION_METHODS = ("relu", "relu_")
 ADD_METHODS = ("add", "add_")
 
 
+def _factors(definition: ast.FunctionDef) -> set[ast.AST]:
+    """The reads that leave a reference which can only go to a product: a product's own operands, and
+    a variable's last read but for those. To look at its shape or its maximum hands it to nobody."""
+    operands: set[ast.AST] = set()
+    looks: set[ast.AST] = set()
+    for node in ast.walk(definition):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            operands |= {node.left, node.right}
+        elif isinstance(node, ast.Attribute) and node.attr in (*PEEKS, "amax"):
+            looks.add(node.value)
+    return operands | liveness.last_reads(definition, operands | looks)
+
+
 class Flow:
     def __init__(self, source: Source) -> None:
         self.definition = definition = source.definition
@@ -27,6 +40,7 @@ class Flow:
             set(code.co_varnames[1:]) - set(code.co_cellvars) - liveness.names_in(inner)
         )
         self.last_reads = liveness.last_reads(definition)
+        self.factors = _factors(definition)
         positional = [*definition.args.posonlyargs, *definition.args.args]
         self.input_name = positional[1].arg if len(positional) > 1 else None
         self._parents = {c: n for n in ast.walk(definition) for c in ast.iter_child_nodes(n)}

@@ -4,7 +4,7 @@ reference on, and any other makes a new one."""
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 # Their code runs later, or in a scope of its own.
@@ -17,8 +17,8 @@ def names_in(nodes: Iterable[ast.AST]) -> Live:
     return frozenset(n.id for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name))
 
 
-def last_reads(definition: ast.FunctionDef) -> set[ast.Name]:
-    walk = _Walk()
+def last_reads(definition: ast.FunctionDef, ignored: Collection[ast.AST] = ()) -> set[ast.Name]:
+    walk = _Walk(ignored)
     walk.block(definition.body, frozenset())
     return walk.reads - walk.earlier
 
@@ -27,7 +27,8 @@ class _Walk:
     """Goes backwards. Each method takes the variables that are live after a node, and returns
     those that are live before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[ast.AST]) -> None:
+        self._ignored = ignored
         self.reads: set[ast.Name] = set()
         self.earlier: set[ast.Name] = set()  # reads that another may follow
         self._jumps: list[tuple[Live, Live]] = []  # what is live after `break` and `continue`
@@ -99,6 +100,8 @@ class _Walk:
         return live
 
     def _read(self, node: ast.Name, live: Live) -> Live:
+        if node in self._ignored:
+            return live
         (self.earlier if node.id in live else self.reads).add(node)
         return live | {node.id}
 
