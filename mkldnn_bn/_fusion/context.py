@@ -221,7 +221,7 @@ class FusionContext(Ordering):
         in_place, node = ops.ADDS[add], reasons.ADDED_IN_PLACE
         if add is operator.add or add is operator.iadd:  # `sum` starts with 0
             for value, other in ((left, right), (right, left)):
-                if type(other) is int and other == 0 and tape.is_private(value) and pending(value):
+                if type(other) is int and other == 0 and self._is_new_norm(value):
                     return value
         if (pending(left) or pending(right)) and (not in_place or tape.may_overwrite(left)):
             left, right = surroundings.as_it_first_lay(left), surroundings.as_it_first_lay(right)
@@ -232,6 +232,12 @@ class FusionContext(Ordering):
         if in_place and type(left) in _TENSORS:
             self.barrier()
         return self.compute(add, left, right)
+
+    def _is_new_norm(self, value: object) -> bool:
+        """Nothing else has read it or can, and no backward needs it, so it may stand for a copy."""
+        node = pending(value)
+        is_bare = node is not None and recording.is_bare_norm(node) and not self.tape.reads(node)
+        return is_bare and self.tape.is_private(value)
 
     def multiply(self, left: object, right: object) -> object:
         """`left * right`, which may be the gate of a squeeze-and-excite block."""

@@ -384,6 +384,22 @@ def list_comprehension(self, x):
     return torch.cat([F.relu(bn(x)) for bn in self.bns])
 
 
+@fuses("+", "+")
+def sum_that_starts_with_zero(self, x):
+    total = 0
+    for bn in self.bns:
+        total += bn(x)
+    return total
+
+
+@fuses()
+def saved_value_added_to_zero(self, x):
+    total = 0
+    for conv in self.convs:
+        total += F.relu(conv(x))
+    return self.bn(total)
+
+
 def described(call):
     return "+" * call.residual + (call.activation or "")
 
