@@ -29,9 +29,9 @@ class Ordering:
         self._surroundings: Surroundings | None = None  # None after code that could change them
 
     def _look_around(self) -> Surroundings:
-        if (modes := grad_modes()) != self.tape.modes:
+        if self.tape.nodes and self.tape.is_stale():
             self.tape.before(ANYTHING)
-            self.tape.modes = modes
+        self.tape.modes = grad_modes()
         self._surroundings = Surroundings()
         return self._surroundings
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -76,6 +78,7 @@ class Tape:
         self._names = 0
         self._ready_for = ANYTHING  # the most harmful code that may run with the tape as it is
         self._statistics: list[Tensor] = []  # of norms that cannot update them ahead of time
+        self._parameters: list[tuple[Tensor, bool]] = []  # of those that wait, and `requires_grad`
 
     # References.
 
@@ -163,8 +166,8 @@ class Tape:
 
     def run(self, next_code: int, wanted: Node | None = None, reason: str = "") -> None:
         """Runs all that `wanted` needs, and all that cannot wait while the next code runs."""
-        if grad_modes() != self.modes:  # code that we do not know has changed them
-            with torch.inference_mode(self.modes[1]), torch.set_grad_enabled(self.modes[0]):
+        if self.is_stale():
+            with self._as_recorded():
                 return self.run(next_code, wanted, reason)
         places: list[Any] = self.nodes
         signature = self._signature(places, wanted)
@@ -176,8 +179,25 @@ class Tape:
         self.nodes = []  # after an error, none of them is tried again
         executor.run(schedule, places)
         self.nodes, self._ready_for = waiting, next_code
-        if not waiting:
-            self._statistics = []
+        self._statistics = self._statistics if waiting else []
+        calls = [node.norm.operands for node in waiting if node.prepared is not None]
+        parameters = [each for call in calls for each in (call.weight, call.bias)]
+        self._parameters = [(each, each.requires_grad) for each in parameters if each is not None]
+
+    def is_stale(self) -> bool:
+        """Whether code that we do not know has changed what autograd would record."""
+        changed = [each for each, wanted in self._parameters if each.requires_grad != wanted]
+        return bool(changed) or grad_modes() != self.modes
+
+    @contextmanager
+    def _as_recorded(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.modes[1]))
+            stack.enter_context(torch.set_grad_enabled(self.modes[0]))
+            for parameter, wanted in self._parameters:
+                if parameter.requires_grad != wanted:
+                    stack.callback(parameter.requires_grad_(wanted).requires_grad_, not wanted)
+            yield
 
     def _signature(self, places: list[Node], wanted: Node | None) -> tuple[planner.Op, ...]:
         """Adds to `places` the given tensors that its ops read."""

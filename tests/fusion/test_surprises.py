@@ -425,3 +425,20 @@ def test_class_that_watches_its_subclasses_fuses_and_sees_none():
     assert len(seen) == before
     assert fused_activations(ours, images())[:2] == ["relu", "relu"]
     assert_same_step(ours, stock, images())
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_layer_is_trained_or_not_as_it_was_when_it_was_called(trained):
+    class Model(Block):
+        def forward(self, x):
+            self.bn1.requires_grad_(trained)
+            y = self.bn1(self.conv1(x))
+            self.bn1.requires_grad_(not trained)
+            return F.relu(y)
+
+    for model in both(Model()):
+        loss = model(images()).sum()
+        assert model.bn1.weight.requires_grad != trained
+        model.requires_grad_()
+        loss.backward()
+        assert (model.bn1.weight.grad is not None) == trained
