@@ -214,10 +214,13 @@ class FusionContext(Ordering):
         if isinstance(function, str) and type(peek(left)) is not Tensor:
             return self._run_method(left, function, (force(right),), {})
         add: Function = getattr(Tensor, function) if isinstance(function, str) else function
-        known = originals.is_among(add, ops.ADDS)
         surroundings, tape = self._surroundings or self._look_around(), self.tape
+        if isinstance(add, nn.Module) and surroundings.fuses and surroundings.role(add).adds:
+            add = Tensor.add if type(peek(left)) is Tensor else add
+        known = originals.is_among(add, ops.ADDS)
         if not (known and surroundings.fuses and originals.intact(ops.ADD_OPERATORS)):
-            return self._run(add, left, (force(right, reasons.HOOKED),), {}, reasons.HOOKED)
+            reason = reasons.HOOKED if known else reasons.goes_to_callee(add)
+            return self._run(add, left, (force(right, reason),), {}, reason)
         in_place, node = ops.ADDS[add], reasons.ADDED_IN_PLACE
         if add is operator.add or add is operator.iadd:  # `sum` starts with 0
             for value, other in ((left, right), (right, left)):

@@ -235,6 +235,11 @@ def _know_wrapper(cls: type, name: str, package: str | None) -> None:
     )
 
 
+def is_add_module(cls: Any) -> bool:
+    """tsai writes a residual add as a module."""
+    return bool(cls.__name__ == "Add" and originals.comes_from(cls.forward, "tsai"))
+
+
 def learn(cls: type) -> None:
     """Looks a class up among other libraries', which we never import."""
     package = str(cls.__module__).split(".")[0]

@@ -30,6 +30,7 @@ class Role(NamedTuple):
     is_norm: bool = False
     adapter: type[stock_norms.StockNorm] | None = None  # it is one of torch's own norms
     is_sequential: bool = False
+    adds: bool = False  # it returns the sum of its two arguments
     is_hooked: bool = False  # more than its class's `forward` runs
 
 
@@ -45,6 +46,8 @@ def role_of(module: nn.Module) -> Role:
         return Role(produces=True) if describe is ops.produces else Role(describe=describe)
     if adapter := stock_norms.adapter(type(module)):
         return Role(adapter=adapter)
+    if ops.is_add_module(type(module)):
+        return Role(adds=True)
     if isinstance(module, Fusable):
         return Role(is_norm=module._has_own_forward())
     if (

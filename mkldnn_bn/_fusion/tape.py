@@ -71,8 +71,8 @@ class Tape:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        # The name of a lazy value, once for each reference to it. Its negative is there too for each
-        # of those that can only go to a product.
+        # The name of a lazy value, once for each reference to it. Its negative is there too, for
+        # each of those that can only go to a product.
         self.held: list[int] = []
         self.modes = (False, False)  # autograd's, in which the nodes were recorded
         self._names = 0

@@ -211,3 +211,20 @@ def test_no_reason_is_left_out():
     tested = {reason for reason, _, _ in CASES.values()} | {*SURROUNDINGS, *GROUP_NORMS}
     constants = {value for name, value in vars(reasons).items() if name.isupper()}
     assert constants - tested == {reasons.CONTEXT, reasons.ALONE, reasons.NOT_DENSE}
+
+
+@pytest.mark.parametrize("package", ["tsai.models.layers", "mine"])
+def test_add_that_is_a_module_fuses_only_if_it_is_known(package):
+    namespace = {"__name__": package, "nn": nn}
+    exec("class Add(nn.Module):\n def forward(self, x, y): return x.add(y)", namespace)
+
+    class Block(Model):
+        def forward(self, x):
+            return self.add(self.norm(x), x)
+
+    model, x = Block(False), torch.randn(SHAPE)
+    model.add = namespace["Add"]()
+    expected = model(x)
+    row = norm_row(mkldnn_bn.convert(model))
+    assert (row.residual, "goes to Add" in row.reason) == (package != "mine", package == "mine")
+    torch.testing.assert_close(model(x), expected)

@@ -14,8 +14,11 @@ ADD_METHODS = ("add", "add_")
 
 
 def _factors(definition: ast.FunctionDef) -> set[ast.AST]:
-    """The reads that leave a reference which can only go to a product: a product's own operands, and
-    a variable's last read but for those. To look at its shape or its maximum hands it to nobody."""
+    """The reads that leave a reference which can only go to a product.
+
+    Those are a product's own operands, and a variable's last read apart from them. A look at its
+    shape or its maximum does not count, since that hands it to nobody.
+    """
     operands: set[ast.AST] = set()
     looks: set[ast.AST] = set()
     for node in ast.walk(definition):
