@@ -45,7 +45,7 @@ def goes_to_callee(function: object) -> str:
         return ""
     if not isinstance(function, torch.nn.Module):
         return goes_to(f"`{getattr(function, '__name__', type(function).__name__)}`")
-    advice = "; if that is an activation of ours, see register_activation"
+    advice = "; if it computes an activation that we fuse, such as SiLU, call register_activation"
     is_own = not type(function).__module__.startswith("torch.nn.")  # it refuses torch's classes
     is_leaf = next(function.children(), None) is None
     return goes_to(type(function).__name__) + advice * (is_own and is_leaf)

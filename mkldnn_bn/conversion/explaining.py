@@ -269,6 +269,6 @@ def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
         if rank in planar_ranks and layouts and "channels_last" not in layouts:
             yield (
                 "Convolutions are usually faster in channels-last: try "
-                f"model.to(memory_format=torch.{name}), and the same for the input. "
+                f"model.to(memory_format=torch.{name}), and the same for an input of that rank. "
                 "Code that flattens an image with .view() then needs .reshape()."
             )

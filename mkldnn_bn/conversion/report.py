@@ -37,12 +37,15 @@ class Row(_Fields):
     def after_depthwise(self) -> bool:
         return self.stage_before == "depthwise"
 
-    def describe(self) -> str:
+    def fused_steps(self) -> list[str]:
         before = self.stage_before and f"{self.stage_before} before"
         after = self.stage_after and f"{self.stage_after} after"
         parts = ("concatenation" * self.concatenation, before, "residual" * self.residual)
         steps = (*parts, self.activation, "gate" * self.gate, after)
-        return " + ".join(filter(None, steps)) or f"no: {self.reason}"
+        return [step for step in steps if step]
+
+    def describe(self) -> str:
+        return " + ".join(self.fused_steps()) or f"no: {self.reason}"
 
 
 class _ConvolutionFields(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from .report import Report
+    from .report import Report, Row
 
 T = TypeVar("T")
 _WIDTH = 100
@@ -31,11 +31,9 @@ def describe(report: Report) -> str:
 def _headline(report: Report) -> list[str]:
     if not report.time_shares:
         return ["The step could not be timed."]
-    ours, enabled = report.our_share, report.enabled_share
-    return [
-        f"{ours:.0%} of the step's time runs on our kernels: {max(ours - enabled, 0):.0%} in "
-        f"converted code, and {enabled:.0%} through enable()."
-    ]
+    ours, enabled = round(100 * report.our_share), round(100 * report.enabled_share)
+    routes = f": {ours - enabled}% in converted code, and {enabled}% through enable()"
+    return [f"{ours}% of the step's time runs on our kernels{routes * (enabled > 0)}."]
 
 
 def _section(heading: str, entries: list[str], room: int) -> list[str]:
@@ -67,14 +65,17 @@ def _kinds(report: Report) -> list[str]:
 
 def _convolutions(report: Report) -> list[str]:
     """One that takes a tenth of the step has an entry of its own."""
-    rows = sorted(report.convolutions, key=lambda row: -row.share)
+    rows = sorted((row for row in report.convolutions if row.shape), key=lambda row: -row.share)
     groups = _grouped(rows, lambda row: row.name if row.share > 0.1 else (row.route, *row[1:]))
     entries = []
-    for group in sorted(groups, key=lambda group: -sum(row.share for row in group)):
+    for group in groups:
         first, share = group[0], sum(row.share for row in group)
         how = f"{_ROUTES[first.route]}: {first.reason or first.engine}"
-        entries.append(f"{share:5.0%}  {_named(first.name, len(group))}, {how}")
-    return entries
+        entries.append((share, f"{_named(first.name, len(group))}, {how}"))
+    whole = sum(share for kind, share in report.time_shares.items() if "convolutions" in kind)
+    if (rest := whole - sum(row.share for row in rows)) > 0.05:
+        entries.append((rest, "calls outside a convolution module, as of F.conv2d"))
+    return [f"{share:5.0%}  {text}" for share, text in sorted(entries, reverse=True)]
 
 
 def _norm_heading(report: Report) -> str:
@@ -85,12 +86,17 @@ def _norm_heading(report: Report) -> str:
 
 
 def _norms(report: Report) -> list[str]:
-    groups = _grouped(report.rows, lambda row: (row.kind, row.engine, row.describe()))
+    groups = _grouped(report.rows, lambda row: (row.kind, row.engine, row.describe(), row.reason))
     groups.sort(key=lambda group: -sum(math.prod(row.shape or [0]) for row in group))
-    return [
-        f"       {_named(first.name, 1 + len(others))}, {first.kind} norm"
-        + f" on {first.shape}" * (first.shape is not None)
-        + (", torch's" if first.engine == "torch" else "")
-        + f". Fused: {first.describe()}"
-        for first, *others in groups
-    ]
+    return [f"       {_norm(first, len(others))}" for first, *others in groups]
+
+
+def _norm(row: Row, others: int) -> str:
+    place = f" on {row.shape}" * (row.shape is not None) + f", and {others} more" * (others > 0)
+    text = f"{row.name or '(model)'}, {row.kind} norm{place}" + ", torch's" * (
+        row.engine == "torch"
+    )
+    if not row.fused_steps():
+        return f"{text}. Not fused: {row.reason}"
+    is_stopped = row.reason and not row.stage_after
+    return f"{text}. Fused: {row.describe()}" + f". No more, since {row.reason}" * bool(is_stopped)

@@ -211,3 +211,17 @@ def test_generator_in_an_attribute_is_not_advanced():
     before = model.generator.get_state()
     explained(model)
     assert torch.equal(model.generator.get_state(), before)
+
+
+def test_report_shows_a_functional_convolution_and_what_stopped_a_partly_fused_layer():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unit, self.weight = wide_net()[:2], nn.Parameter(torch.randn(256, 32, 3, 3))
+
+        def forward(self, x):
+            return torch.conv2d(self.unit(x).tanh(), self.weight)
+
+    text = " ".join(str(explained(Functional(), WIDE)).split())
+    assert "calls outside a convolution module" in text
+    assert "Fused: winograd before. No more, since its output goes to `.tanh`" in text
