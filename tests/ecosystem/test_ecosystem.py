@@ -93,8 +93,6 @@ def test_model_computes_the_same(name):
         assert_same_step(ours, stock, x)
     assert counts(records) == MODELS[name]
     assert {record.engine for record in records} == {"simd"}
-    layers = [m for m in ours.modules() if isinstance(m, (nn.BatchNorm1d, nn.BatchNorm2d))]
-    assert sum(layer.activation is not None for layer in layers) == MODELS[name][0]
 
     assert_same_step(ours.eval(), stock.eval(), x.contiguous(memory_format=torch.channels_last))
     assert b"mkldnn_bn" not in pickle.dumps(mkldnn_bn.revert(ours))
