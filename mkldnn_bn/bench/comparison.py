@@ -62,9 +62,7 @@ class Comparison:
         if stock.timing is None:
             return f"No verdict, because stock did not run: {stock.problem}"
         notes = (
-            []
-            if self.layers
-            else ["This model has no norm layer, and so nothing to gain from our kernels."]
+            [] if self.layers else ["This model has no norm layer, so convert has nothing to fuse."]
         )
         if best is stock:
             return " ".join([*notes, "No variant is faster than stock by more than the noise."])
@@ -72,16 +70,16 @@ class Comparison:
         text = "\n".join(
             [" ".join(notes), "", *(f"    {line}" for line in ["import mkldnn_bn", *best.lines])]
         )
-        last = self.rows[-1]
-        if (
-            last is not best
-            and last.timing
-            and not last.problem
-            and last.peak_bytes < 0.9 * best.peak_bytes
-        ):
-            saving = 1 - last.peak_bytes / best.peak_bytes
-            text += f"\n\nsave_memory=True takes {saving:.0%} off its peak memory."
+        if (lean := self._leanest()).peak_bytes < 0.9 * best.peak_bytes:
+            saving, last_line = 1 - lean.peak_bytes / best.peak_bytes, lean.lines[-1]
+            text += f"\n\n{last_line} takes {saving:.0%} off that peak memory."
         return text
+
+    def _leanest(self) -> Row:
+        """The simplest of our variants that needs about the least memory."""
+        usable = [row for row in self.rows[1:] if row.timing and not row.problem]
+        least = min(row.peak_bytes for row in usable)
+        return next(row for row in usable if row.peak_bytes <= 1.05 * least)
 
     def __repr__(self) -> str:
         table = [["variant", "step ms", "spread", "speed-up", "peak MiB", "outputs", "gradients"]]
@@ -97,8 +95,11 @@ class Comparison:
         facts = self.environment
         legend = (
             "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
-            "stock.\nThe results agree unless a line above says otherwise. Stock ran in the "
-            f"layout that it was given,\non this allocator: {facts.get('allocator')}. "
+            "stock.\n"
+            + "All variants agree with stock. "
+            * (not any(row.problem for row in self.rows))
+            + "Stock ran in the layout that it was given,\n"
+            f"on this allocator: {facts.get('allocator')}. "
             f"{facts['CPU']}."
         )
         problems = [f"{r.name}: {r.problem or r.note}" for r in self.rows if r.problem or r.note]

@@ -97,7 +97,7 @@ def test_model_that_cannot_run_has_no_verdict():
 
 def test_model_without_batch_norm_is_told_so():
     report = mkldnn_bn.compare(nn.Linear(4, 4), torch.randn(2, 4), seconds=0)
-    assert "nothing to gain" in report.verdict
+    assert "nothing to fuse" in report.verdict
 
 
 @pytest.mark.parametrize(
@@ -219,3 +219,11 @@ def test_instance_norm_of_one_image_in_channels_last_is_not_warned_against():
     x = torch.randn(1, 3, 16, 16).contiguous(memory_format=torch.channels_last)
     report = mkldnn_bn.compare(model.to(memory_format=torch.channels_last), x, seconds=0)
     assert [row.problem for row in report] == [""] * 5
+
+
+@pytest.mark.parametrize(("last", "line"), [(60, "convert(model)"), (40, "save_memory=True)")])
+def test_saving_of_memory_is_credited_to_the_line_that_makes_it(last, line):
+    lines = [[], ["enable()"], ["convert(model)"], ["convert(model, save_memory=True)"]]
+    variants = zip(lines, (2, 1, 1, 1), (100, 100, 60, last), strict=True)
+    rows = [Row("", each, Timing(seconds, 0, 3), peak) for each, seconds, peak in variants]
+    assert f"{line} takes {100 - last}% off" in Comparison({}, rows, 1).verdict
