@@ -10,7 +10,8 @@ KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/
   tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
 # These try our C++ alone, which does not depend on torch's version.
 NATIVE_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
-  norm/test_threads.py stages/test_splits.py memory/test_arena_bound.py memory/test_arena_properties.py)
+  norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
+  memory/test_arena_bound.py memory/test_arena_properties.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.
 AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
 # Two processes share the cores, so a thread that waits must give up its own.

@@ -164,9 +164,9 @@ DEPTHWISE = {
     "torchvision/mobilenet_v3_small": (10, 11),
     "torchvision/mnasnet0_5": (17, 17),
     "torchvision/efficientnet_b0": (15, 16),
-    "timm/mobilenetv2_050": (16, 17),
+    "timm/mobilenetv2_050": (17, 17),
     "timm/mobilenetv3_large_100": (14, 15),
-    "timm/mnasnet_050": (16, 17),
+    "timm/mnasnet_050": (17, 17),
     "timm/efficientnet_b0": (15, 16),
 }
 
@@ -295,9 +295,9 @@ def test_bench_takes_a_torchvision_model_and_compare_a_transformers_one():
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("torchvision/resnet18", 13), ("timm/resnet18", 13), ("torchvision/densenet121", 58)],
+    [("torchvision/resnet18", 17), ("timm/resnet18", 17), ("torchvision/densenet121", 59)],
 )
-def test_every_plain_3_x_3_convolution_runs_by_winograd(name, count, any_size):
+def test_stem_and_every_3_x_3_convolution_run_by_winograd(name, count, any_size):
     report = mkldnn_bn.explain(mkldnn_bn.convert(build(name)), torch.randn(2, 3, 64, 64))
     assert sum(row.engine == "winograd" for row in report.convolutions) == count
 

@@ -61,7 +61,7 @@ def test_monai_unet_runs_our_kernels_on_meta_tensors(norm, converted):
     with (mkldnn_bn.disable if converted else mkldnn_bn.enable)(), recording() as records:
         state, output = train(ours, batches)
     layers = sum("Norm" in type(module).__name__ for module in stock.modules())
-    assert [record.engine for record in records] == ["simd"] * layers * 2 * 3
+    assert [r.engine for r in records if not r.is_convolution] == ["simd"] * layers * 2 * 3
     assert type(output) is MetaTensor
     assert torch.equal(output.affine, affine)
     assert_close(state, train(stock, batches)[0], "model")
