@@ -75,6 +75,21 @@ def ecg_resnet() -> nn.Module:
     return classifier(256, normed(conv(12, 64, stride=2)), *blocks)
 
 
+def cifar_resnet20() -> nn.Module:
+    conv = partial(nn.Conv2d, kernel_size=3, padding=1, bias=False)
+
+    def block(inputs: int, width: int) -> nn.Module:
+        stride = width // inputs
+        first, second = conv(inputs, width, stride=stride), conv(width, width)
+        narrow = normed(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.Identity)
+        body = nn.Sequential(normed(first), normed(second, nn.Identity))
+        return Skip(body, narrow if stride > 1 else nn.Identity())
+
+    blocks = [block(*pair) for pair in pairwise((16, 16, 16, 16, 32, 32, 32, 64, 64, 64))]
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return nn.Sequential(normed(conv(3, 16)), *blocks, *head)
+
+
 def fcn() -> nn.Module:
     layers = zip(pairwise((3, 128, 256, 128)), (8, 5, 3), strict=True)
     return classifier(128, *(normed(nn.Conv1d(*pair, k, padding="same")) for pair, k in layers))
@@ -152,6 +167,7 @@ _DYNUNET = partial(from_monai, "DynUNet", 3, 3, 2, [3] * 3, [1, 2, 2], [2, 2], [
 FAMILIES = {
     "resnet18": _classifier("ResNet-18", "resnet18"),
     "resnet50": _classifier("ResNet-50", "resnet50"),
+    "cifar_resnet20": Family("ResNet-20 for CIFAR", cifar_resnet20, (128, 3, 32, 32)),
     "densenet121": _classifier("DenseNet-121", "densenet121"),
     "regnet_y_800mf": _classifier("RegNetY-800MF", "regnet_y_800mf"),
     "mobilenet_v2": _classifier("MobileNetV2", "mobilenet_v2"),

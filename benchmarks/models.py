@@ -95,9 +95,9 @@ def main() -> None:
         for name, result in races[-1]["contenders"].items():
             figures = "{seconds:.3f} s, spread {spread:.0%}, peak {peak_mib:.0f} MiB"
             print(f"{model} {name}: {figures.format(**result)}", flush=True)
-    if arguments.json:
-        document = {"environment": environment(), "races": races}
-        arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+        if arguments.json:  # after each race, since the whole run takes long
+            document = {"environment": environment(), "races": races}
+            arguments.json.write_text(json.dumps(document, indent=1) + "\n")
 
 
 if __name__ == "__main__":
