@@ -18,8 +18,8 @@ constexpr double kUsualEps = 1e-5;
 Kernels kernels_for(const Image& image, const Operands& call) {
   const PreparedNorm& prologue = call.prologue;
   const Activation activation = prologue.problem ? prologue.problem->activation : Activation::none;
-  return simd::select_kernels(
-      Choice{image.dtype, image.planar, activation, call.epilogue.has_value(), call.activated != nullptr});
+  return simd::select_kernels(Choice{image.dtype, image.planar, activation,
+                                     call.epilogue.has_value(), call.activated != nullptr});
 }
 
 Tensor in_parts(const Image& image, const Parts& parts) {
@@ -196,12 +196,15 @@ void pace(Lookahead& ahead, Index steps) {
 }
 
 ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)
-    : Io(stage, call, groups), output(written(stage.output, call.output)), call_(call), residual_{stage.input, call.residual} {}
+    : Io(stage, call, groups),
+      output(written(stage.output, call.output)),
+      call_(call),
+      residual_{stage.input, call.residual} {}
 
 void ForwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
   if (!residual_.data) return read_activated(from, rows, to);
-  kernels.activate_sum(loaded(input, from, rows, to), loaded(residual_, from, rows, spare), to, rows,
-                       input_constants(from));
+  kernels.activate_sum(loaded(input, from, rows, to), loaded(residual_, from, rows, spare), to,
+                       rows, input_constants(from));
 }
 
 void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare*/) const {
@@ -211,7 +214,8 @@ void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare
 }
 
 void ForwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
-  for (const Tensor& each : {input, residual_, activated}) will_touch(ahead, each, at, rows, strips);
+  for (const Tensor& each : {input, residual_, activated})
+    will_touch(ahead, each, at, rows, strips);
 }
 
 void ForwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
@@ -292,7 +296,8 @@ void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare)
     const Place other = grad_activated_.data ? loaded(grad_activated_, to, rows, spare) : Place{};
     const Place copy = place(grad_residual_, to, from);
     kernels.through_sum(from, other, loaded(activated, to, rows, second), copy, rows);
-    if (grad_residual_.data && !copy.in_tensor) kernels.store(from, rows, strip(grad_residual_, to));
+    if (grad_residual_.data && !copy.in_tensor)
+      kernels.store(from, rows, strip(grad_residual_, to));
   }
   const Place dx = place(grad_input, to, from);
   if (has_prologue) {

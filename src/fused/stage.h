@@ -91,7 +91,7 @@ struct Backward : Operands {
   // The moments' gradient, if there is one, reaches the output as the stage reads `grad_output`.
   const double* grad_moments = nullptr;
   const double* moments = nullptr;
-  const void* output = nullptr;  // for that, and for an epilogue
+  const void* output = nullptr;          // for that, and for an epilogue
   const void* grad_activated = nullptr;  // from its other readers
 
   void* grad_residual = nullptr;

@@ -91,8 +91,8 @@ class Sweeper {
   Range channels_{};  // the task's, of each group of the source
   bool adds_bias_ = false;
   bool keeps_source_ = false;  // for the shortcut that reads it too
-  Range transformed_{};  // the strips whose weights are at their points
-  Range direct_{};       // and those whose weights `locality_` has
+  Range transformed_{};        // the strips whose weights are at their points
+  Range direct_{};             // and those whose weights `locality_` has
   Lookahead ahead_;
 };
 

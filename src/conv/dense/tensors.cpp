@@ -19,7 +19,8 @@ fused::Origin in_strip(fused::Origin origin, Index strip) {
 Tensors::Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch)
     : pass_(pass),
       io_(io),
-      spare_(scratch.take((io.activated.data ? 2 : 1) *
+      spare_(scratch.take(
+          (io.activated.data ? 2 : 1) *
           std::max(plane_size(pass.largest.source), plane_size(pass.largest.target)) * pass.lanes)),
       rectangles_(scratch.take<Rectangle>(
           std::max(most_rectangles(pass.largest.source), most_rectangles(pass.largest.target)))) {}
@@ -38,8 +39,9 @@ Plane Tensors::plane_of(Index image, const std::array<Line, 3>& lines, Index pla
 void Tensors::read(const Plane& plane, Index strip, Ring to) const {
   for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
     const fused::Origin origin = in_strip(r->origin, strip);
-    plane.is_input && io_.is_backward() ? io_.read_activated(origin, r->rows, part(to, *r))
-                   : io_.read(origin, r->rows, part(to, *r), {spare_, r->rows.width * pass_.lanes});
+    plane.is_input&& io_.is_backward()
+        ? io_.read_activated(origin, r->rows, part(to, *r))
+        : io_.read(origin, r->rows, part(to, *r), {spare_, r->rows.width * pass_.lanes});
   }
 }
 
