@@ -8,7 +8,8 @@ BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
   tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
-# These try our C++ alone, which does not depend on torch's version.
+# These try our C++ alone, which does not depend on torch's version. Nor do its builds for
+# each instruction set differ in that, so the oldest torch gets one.
 NATIVE_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
   memory/test_arena_bound.py memory/test_arena_properties.py)
@@ -30,7 +31,8 @@ test-slow: .venv/package
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/requirements .venv/package
-	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=,$(NATIVE_TESTS))
+	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=,$(NATIVE_TESTS)) \
+	  -k "not (portable16 or baseline or avx512)"
 
 test-ecosystem: .venv-ecosystem/package
 	.venv-ecosystem/bin/pytest tests/ecosystem
