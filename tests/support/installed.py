@@ -34,6 +34,7 @@ with recording() as records:
         losses[-1].backward()
         optimizer.step()
 assert losses[-1] < losses[0] / 2
-assert {(r.engine, r.activation) for r in records} == {("simd", "relu"), ("onednn", None)}
+layers = {(r.engine, r.activation) for r in records if not r.is_stage}
+assert layers == {("simd", "relu"), ("onednn", None)}
 assert len(openmp_runtimes()) == 1
 print("The installed package trains.")
