@@ -6,13 +6,17 @@ BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
+# The tests of splits run no kernel.
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
-  tests/norm/test_family.py tests/stages tests/memory/test_arena_properties.py tests/sanitizer
-# These try our C++ alone, which does not depend on torch's version. Nor do its builds for
-# each instruction set differ in that, so the oldest torch gets one.
-NATIVE_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
+  tests/norm/test_family.py $(filter-out %/test_splits.py,$(wildcard tests/stages/test_*.py)) \
+  tests/memory/test_arena_properties.py tests/sanitizer
+# These try our C++, our launcher or our examples, and not how we meet torch, so one torch is enough
+# for them. For the same reason the oldest torch gets one build of the kernels.
+OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
-  memory/test_arena_bound.py memory/test_arena_properties.py)
+  stages/test_winograd.py stages/test_depthwise.py memory/test_arena_bound.py \
+  memory/test_arena_properties.py tools/test_run.py tools/test_command_line.py tools/test_docs.py \
+  tools/test_training.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.
 AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
 # Two processes share the cores, so a thread that waits must give up its own.
@@ -31,7 +35,7 @@ test-slow: .venv/package
 	$(BIN)/pytest -m slow
 
 test-oldest: .venv-oldest/requirements .venv/package
-	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=,$(NATIVE_TESTS)) \
+	PYTHONPATH=$(CURDIR) .venv-oldest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=,$(OWN_TESTS)) \
 	  -k "not (portable16 or baseline or avx512)"
 
 test-ecosystem: .venv-ecosystem/package
