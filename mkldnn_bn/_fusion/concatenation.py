@@ -63,6 +63,8 @@ def _decide(dim: int, *parts: tuple[torch.Size, Sizes, torch.dtype]) -> Layout |
         return None
     if any(s[1] % _WIDEST_VECTOR for s, _, _ in parts[:-1]):
         return None
+    if any(dtype != torch.float32 for _, _, dtype in parts):  # whose convolutions are torch's
+        return None
     copies: Any = tuple(planning.plan_snapshot(*part) for part in parts)
     for memory_format in (torch.contiguous_format, CHANNELS_LAST[len(sides) + 2]):
         geometries = tuple(Geometry.of(s, dtype, 0, memory_format) for s, _, dtype in parts)

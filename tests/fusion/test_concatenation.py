@@ -225,6 +225,16 @@ def test_small_parts_are_joined_by_torch(monkeypatch):
     assert run(*pair(DenseBlock(), (4, 16, 30, 30))) == (3, [1, 2, 3])
 
 
+@pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.float32, torch.bfloat16]])
+def test_parts_in_bfloat16_are_joined_by_torch(dtypes):
+    ours, stock, x = pair(DenseLayer(32, nn.BatchNorm2d), SHAPE)
+    parts = [x.to(dtype) for dtype in dtypes]
+    with torch.autocast("cpu"), recording() as records:
+        actual, expected = ours(parts), stock.float()(parts)
+    assert not any(record.parts for record in records)
+    torch.testing.assert_close(actual, expected, rtol=2**-6, atol=2**-6)
+
+
 def test_volumes():
     inner = nn.Sequential(nn.BatchNorm3d(56), nn.SiLU(), nn.Conv3d(56, 8, 3, padding=1))
     assert run(*pair(Concatenating(inner), (2, 56, 3, 6, 7))) == (3, [3])
