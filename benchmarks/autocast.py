@@ -19,7 +19,7 @@ from families import FAMILIES
 from model_worker import prepared
 from torch import Tensor
 
-MODELS = ("resnet18", "resnet50", "densenet121", "unet")
+MODELS = ("resnet50", "densenet121")
 LAYOUTS = {"NCHW": "", "channels-last": "+channels_last"}
 ROUNDS = 7
 
