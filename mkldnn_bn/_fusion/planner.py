@@ -312,7 +312,7 @@ class _Planner:
         if not at_once or any(each not in (*members, steps[0].gate) for each in between):
             for place in norms:
                 if self.facts(place).splits:
-                    self.steps[place] = Step(PREPARE, place, Chain(place, place))
+                    self.steps[place] = Step(PREPARE, place)
         elif self.reads_parts(steps[0], chain):
             self.steps[source], steps = None, [steps[0]._replace(in_parts=True)]
         for step in steps:
