@@ -16,7 +16,6 @@ from .flow import PEEKS, Flow
 from .source import RUNTIME
 
 Node = TypeVar("Node", bound=ast.AST)
-_CONTEXT = reasons.CONTEXT
 _OPERATORS = {
     ast.Sub: "sub",
     ast.Mult: "mul",
@@ -44,11 +43,11 @@ def _at(new: Node, old: ast.AST) -> Node:
 
 
 def _context(method: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(_path(_CONTEXT, method), list(args), [])
+    return ast.Call(_path(reasons.CONTEXT, method), list(args), [])
 
 
 def _tape(method: str, value: ast.expr) -> ast.Call:
-    return ast.Call(_path(_CONTEXT, "tape", method), [value], [])
+    return ast.Call(_path(reasons.CONTEXT, "tape", method), [value], [])
 
 
 def _force(value: ast.expr, reason: str = reasons.GUARDED) -> ast.expr:
@@ -72,12 +71,12 @@ def rewrite(flow: Flow, lazy: bool) -> ast.FunctionDef:
     arguments = definition.args
     end: list[ast.stmt] = []
     if not lazy:
-        start.append(_store(_CONTEXT, ast.Call(_path(RUNTIME, "FusionContext"), [], [])))
+        start.append(_store(reasons.CONTEXT, ast.Call(_path(RUNTIME, "FusionContext"), [], [])))
         end.append(ast.Expr(_context("finish")))
     else:
         arguments = _changed(
             arguments,
-            kwonlyargs=[*arguments.kwonlyargs, _at(ast.arg(_CONTEXT), definition)],
+            kwonlyargs=[*arguments.kwonlyargs, _at(ast.arg(reasons.CONTEXT), definition)],
             kw_defaults=[*arguments.kw_defaults, None],
         )
         if flow.input_name and flow.input_name not in flow.variables:
@@ -213,7 +212,7 @@ class _Editor:
         keywords = [
             _changed(keyword, value=self._value(keyword.value)) for keyword in call.keywords
         ]
-        return ast.Call(_path(_CONTEXT, method), [*first, *map(self._value, rest)], keywords)
+        return ast.Call(_path(reasons.CONTEXT, method), [*first, *map(self._value, rest)], keywords)
 
     def _value(self, node: ast.expr) -> ast.expr:
         """An expression for a consumer that needs the real thing."""
