@@ -73,9 +73,8 @@ def remembered(compute: Callable[[], T]) -> T:
     memory, is_first = current
     if is_first:
         check_is_no_repeat()  # an outer checkpoint's later run makes this one anew
-        with (
-            _compat.outside_transforms()
-        ):  # a selective checkpoint counts on both runs' ops being alike
+        # A selective checkpoint counts on both runs' ops being alike.
+        with _compat.outside_transforms():
             memory.values.append(compute())
     return memory.values[_next_position("values")]  # type: ignore[no-any-return]
 
