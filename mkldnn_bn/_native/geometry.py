@@ -122,17 +122,26 @@ def hollow(geometry: Geometry) -> Tensor:
 
 def locate(tensor: Tensor) -> tuple[Geometry, int] | None:
     """The geometry and address of a `to_mkldnn()` tensor, if the kernels can read it in place."""
-    memory = mkldnn_memory(tensor)
-    if memory is None or memory.block not in (0, 8, 16):
+    if (memory := mkldnn_memory(tensor)) is None:
+        return None
+    geometry = _opaque_geometry(tensor.shape, tensor.dtype, *memory[1:])
+    return (geometry, memory.address) if geometry else None
+
+
+@lru_cache(maxsize=1024)
+def _opaque_geometry(
+    shape: torch.Size, dtype: torch.dtype, nbytes: int, strides: tuple[int, ...], block: int
+) -> Geometry | None:
+    if block not in (0, 8, 16):
         return None
     formats = [torch.contiguous_format]
-    if not memory.block and tensor.dim() in CHANNELS_LAST:
-        formats.append(CHANNELS_LAST[tensor.dim()])
+    if not block and len(shape) in CHANNELS_LAST:
+        formats.append(CHANNELS_LAST[len(shape)])
     for memory_format in formats:
-        geometry = Geometry.of(tensor.shape, tensor.dtype, memory.block, memory_format)
-        dims = zip(geometry.size, geometry.strides, memory.strides, strict=False)
-        if 0 < geometry.nbytes == memory.nbytes and all(n == 1 or a == b for n, a, b in dims):
-            return geometry, memory.address
+        geometry = Geometry.of(shape, dtype, block, memory_format)
+        dims = zip(geometry.size, geometry.strides, strides, strict=False)
+        if 0 < geometry.nbytes == nbytes and all(n == 1 or a == b for n, a, b in dims):
+            return geometry
     return None
 
 
