@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from .._compat.mkldnn import mkldnn_empty_like
+from .._compat.mkldnn import mkldnn_batch_norm, mkldnn_empty_like
 from .._core import checks
 from . import arena
 from .geometry import Geometry, locate, vector_spec
@@ -25,16 +26,28 @@ def _alias(owner: Tensor, geometry: Geometry, address: int) -> Tensor:
 
 
 class OpaqueResults:
-    """Makes the results for a `to_mkldnn()` input, which the kernels write through aliases."""
+    """Makes the results for a `to_mkldnn()` input, which the kernels reach through aliases.
 
-    def __init__(self, like: Tensor, geometry: Geometry) -> None:
-        plain = geometry.layout == "contiguous"
-        self._make = arena.allocator(partial(mkldnn_empty_like, like, plain), geometry.nbytes)
-        self._geometry = geometry
+    With a `gradient`, they are those of backward.
+    """
+
+    def __init__(self, input: Tensor, geometry: Geometry, gradient: Tensor | None = None) -> None:
+        self._input, self._gradient, self._geometry = input, gradient, geometry
         self._owners: dict[Tensor | None, Tensor] = {}
+        # Whether torch's own op takes these tensors: see src/onednn/host.h.
+        self.can_host = input.dim() in (4, 5) and (gradient is None or gradient.is_mkldnn)
 
     def __call__(self) -> Tensor:
-        owner = self._make()
+        plain = self._geometry.layout == "contiguous"
+        return self._made_by(partial(mkldnn_empty_like, self._input, plain))
+
+    def run_primitive(self, vectors: memoryview) -> Tensor:
+        table = torch.frombuffer(vectors, dtype=torch.float32).view(6, -1)
+        rows = table[:, : self._geometry.shape[1]].unbind()
+        return self._made_by(partial(mkldnn_batch_norm, self._input, self._gradient, *rows))
+
+    def _made_by(self, make: Callable[[], Tensor]) -> Tensor:
+        owner = arena.allocator(make, self._geometry.nbytes)()
         located = locate(owner)
         if located is None or located[0].strides != self._geometry.strides:
             raise RuntimeError(

@@ -215,7 +215,7 @@ def backward(
     """Calls `run`, one of a state's backward methods. Saved-tensor hooks may have changed anything
     about the saved tensors."""
     geometry = plan.signature.geometry
-    opaque = OpaqueResults(saved.input, geometry) if is_opaque(saved.input) else None
+    opaque = OpaqueResults(saved.input, geometry, grad_output) if is_opaque(saved.input) else None
     fitting = Saved(
         None if saved.input is None else conform(saved.input, geometry),
         None if saved.residual is None else conform(saved.residual, geometry),

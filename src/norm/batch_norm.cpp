@@ -73,7 +73,12 @@ Shape make_shape(Index batch, Index channels, Index spatial, Layout layout, Inde
   return {batch, channels, spatial, ceil_div(channels, lanes), lanes, layout, dtype};
 }
 
-Outcome forward(const Problem& problem, Forward call, Engine requested) {
+bool suits_a_host(const Problem& problem, const Operands& call, Engine requested) {
+  return requested == Engine::automatic && bytes(problem.shape) <= onednn::kMaxBytes &&
+         choose_engine(problem, call, requested) == Engine::onednn;
+}
+
+Outcome forward(const Problem& problem, Forward call, Engine requested, onednn::Host* host) {
   check_operands(problem, call);
   require(call.input != nullptr, "input must have memory");
   require(!call.running_mean == !call.running_var, "running statistics come as a pair");
@@ -81,7 +86,8 @@ Outcome forward(const Problem& problem, Forward call, Engine requested) {
           "a branch needs its input, and goes only before ReLU or no activation");
   require(!call.branch.problem || segments(*call.branch.problem) == segments(problem),
           "a branch must have the same segments");
-  const Engine engine = call.output ? choose_engine(problem, call, requested) : Engine::simd;
+  const Engine engine =
+      call.output || host ? choose_engine(problem, call, requested) : Engine::simd;
   if (problem.source == Source::running && !call.statistics_given) {
     require(call.running_mean != nullptr, "running statistics must have memory");
     load_running_statistics(problem, call);
@@ -96,14 +102,15 @@ Outcome forward(const Problem& problem, Forward call, Engine requested) {
       statistics_only.output = nullptr;
       simd::forward(problem, statistics_only);
     }
-    onednn::forward(problem, call);
+    onednn::forward(problem, call, host);
   }
   const bool updates = problem.source != Source::running && call.running_mean && call.count > 0;
   return {engine,
           updates ? segmented::update_running_statistics(problem, call) : segments(problem)};
 }
 
-Engine backward(const Problem& problem, const Backward& call, Engine requested) {
+Engine backward(const Problem& problem, const Backward& call, Engine requested,
+                onednn::Host* host) {
   check_operands(problem, call);
   const bool constant = problem.source == Source::running && requested == Engine::simd &&
                         !call.grad_weight && !call.grad_bias && !call.sums;
@@ -116,14 +123,15 @@ Engine backward(const Problem& problem, const Backward& call, Engine requested) 
   const Engine engine = choose_engine(problem, call, requested);
   if (engine == Engine::simd) {
     segmented::backward(problem, call);
-  } else if (!onednn::backward(problem, call)) {
+  } else if (!onednn::backward(problem, call, host)) {
     std::vector<double> sums(2 * problem.shape.channels);
     Backward in_steps = call;
     in_steps.sums = sums.data();
     onednn::gradient_sums(problem, in_steps);
     // oneDNN has no backward from given sums, so the last step is ours.
     in_steps.sums_given = true;
-    if (call.grad_input) simd::backward(problem, in_steps);
+    if (host) in_steps.grad_input = host->allocate();
+    if (in_steps.grad_input) simd::backward(problem, in_steps);
   }
   return engine;
 }

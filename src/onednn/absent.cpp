@@ -12,8 +12,10 @@ namespace {
 }  // namespace
 
 Support support(const Problem& /*problem*/, int /*threads*/) { return Support::none; }
-void forward(const Problem& /*problem*/, const Forward& /*call*/) { unavailable(); }
-bool backward(const Problem& /*problem*/, const Backward& /*call*/) { unavailable(); }
+void forward(const Problem& /*problem*/, const Forward& /*call*/, Host* /*host*/) { unavailable(); }
+bool backward(const Problem& /*problem*/, const Backward& /*call*/, Host* /*host*/) {
+  unavailable();
+}
 void gradient_sums(const Problem& /*problem*/, const Backward& /*call*/) { unavailable(); }
 void configure(const std::string& /*max_isa*/) {}
 std::string version() { return {}; }

@@ -12,7 +12,6 @@
 namespace mkldnn_bn::onednn {
 namespace {
 
-constexpr Index kMaxBytes = Index{1} << 30;  // per call: the kernels have 32-bit offsets
 // Float32 sums of this many values are good to 1e-4 whatever the values are...
 constexpr Index kShortSum = 2048;
 // ...and of this many, if their rounding errors cancel.
@@ -55,27 +54,31 @@ void for_each_slice(const Shape& shape, Index max_values, Visit visit) {
 }
 
 // The float32 vectors of a call. Padding channels keep a scale of 0 and a variance of 1.
-struct Vectors {
-  std::vector<float> mean, variance, scale, shift, grad_scale, grad_shift;
+class Vectors {
+ public:
+  explicit Vectors(const Shape& shape) : length_(padded_channels(shape)), table_(kRows * length_) {
+    std::fill_n((*this)[kVariance], length_, 1.F);
+  }
 
-  explicit Vectors(const Shape& shape)
-      : mean(padded_channels(shape)),
-        variance(mean.size(), 1.F),
-        scale(mean.size()),
-        shift(mean.size()),
-        grad_scale(mean.size()),
-        grad_shift(mean.size()) {}
+  float* operator[](Row row) { return &table_[row * length_]; }
 
   Buffers bind(Index first_channel) {
+    const auto part = [&](Row row) { return (*this)[row] + first_channel; };
     Buffers buffers{};
-    buffers.mean = &mean[first_channel];
-    buffers.variance = &variance[first_channel];
-    buffers.scale = &scale[first_channel];
-    buffers.shift = &shift[first_channel];
-    buffers.grad_scale = &grad_scale[first_channel];
-    buffers.grad_shift = &grad_shift[first_channel];
+    buffers.mean = part(kMean);
+    buffers.variance = part(kVariance);
+    buffers.scale = part(kScale);
+    buffers.shift = part(kShift);
+    buffers.grad_scale = part(kGradScale);
+    buffers.grad_shift = part(kGradShift);
     return buffers;
   }
+
+  void* run_on(Host& host) { return host.run(table_.data(), length_); }
+
+ private:
+  Index length_;
+  std::vector<float> table_;
 };
 
 const void* advance(const void* data, Index bytes) {
@@ -95,7 +98,7 @@ void finish(const Shape& shape, void* output, int threads) {
 
 // Rounding errors stop cancelling when the values are much alike, as in the gradient of a mean.
 // Such a sum is large beside the typical value, which a sample of the gradient gives.
-bool has_one_sided_sum(const Shape& shape, const void* grad_output, const Vectors& vectors) {
+bool has_one_sided_sum(const Shape& shape, const void* grad_output, const float* sums) {
   constexpr Index kSamples = 128;
   constexpr Index kScatter = 2654435761;  // a prime, so the samples follow no axis
   double squares = 0;
@@ -105,8 +108,7 @@ bool has_one_sided_sum(const Shape& shape, const void* grad_output, const Vector
   }
   const double limit =
       0.2 * std::sqrt(squares / kSamples) * static_cast<double>(values_per_channel(shape));
-  return std::any_of(vectors.grad_shift.begin(), vectors.grad_shift.begin() + shape.channels,
-                     [=](float sum) { return std::abs(sum) > limit; });
+  return std::any_of(sums, sums + shape.channels, [=](float sum) { return std::abs(sum) > limit; });
 }
 
 }  // namespace
@@ -129,17 +131,18 @@ Support support(const Problem& problem, int threads) {
   return result;
 }
 
-void forward(const Problem& problem, const Forward& call) {
+void forward(const Problem& problem, const Forward& call, Host* host) {
   const Shape& shape = problem.shape;
   // With the variance left at 1, the scale that oneDNN applies is ours, worked out in float64.
   Vectors vectors(shape);
   for (Index c = 0; c < shape.channels; ++c) {
     const Channel channel(problem, call, c);
-    vectors.mean[c] = static_cast<float>(channel.mean);
-    vectors.scale[c] = static_cast<float>(channel.scale);
-    vectors.shift[c] = static_cast<float>(channel.shift);
+    vectors[kMean][c] = static_cast<float>(channel.mean);
+    vectors[kScale][c] = static_cast<float>(channel.scale);
+    vectors[kShift][c] = static_cast<float>(channel.shift);
   }
   const FixedTeam team(threads_for(bytes(shape), call.threads));
+  if (host) return finish(shape, vectors.run_on(*host), team.size());
   for_each_slice(shape, values_per_channel(shape), [&](const Slice& slice) {
     Buffers buffers = vectors.bind(slice.first_channel);
     buffers.input = advance(call.input, slice.byte_offset);
@@ -150,10 +153,10 @@ void forward(const Problem& problem, const Forward& call) {
   finish(shape, call.output, team.size());
 }
 
-bool backward(const Problem& problem, const Backward& call) {
+bool backward(const Problem& problem, const Backward& call, Host* host) {
   const Shape& shape = problem.shape;
   const Index count = values_per_channel(shape);
-  if (!call.grad_input || count > kLongSum || bytes(shape) > kMaxBytes) return false;
+  if (!(call.grad_input || host) || count > kLongSum || bytes(shape) > kMaxBytes) return false;
 
   Vectors vectors(shape);
   std::vector<Channel> channels;
@@ -163,9 +166,9 @@ bool backward(const Problem& problem, const Backward& call) {
     const double variance = channel.variance + problem.eps;
     const bool in_range = variance > 1e-30 && variance < 1e30;
     if (!in_range || std::abs(channel.remainder) * channel.invstd > kMaxRemainder) return false;
-    vectors.mean[c] = static_cast<float>(channel.mean);
-    vectors.variance[c] = static_cast<float>(variance);
-    vectors.scale[c] = static_cast<float>(channel.scale / channel.invstd);
+    vectors[kMean][c] = static_cast<float>(channel.mean);
+    vectors[kVariance][c] = static_cast<float>(variance);
+    vectors[kScale][c] = static_cast<float>(channel.scale / channel.invstd);
   }
 
   const FixedTeam team(threads_for(bytes(shape), call.threads));
@@ -173,15 +176,20 @@ bool backward(const Problem& problem, const Backward& call) {
   buffers.input = call.input;
   buffers.grad_output = call.grad_output;
   buffers.output = call.grad_input;
-  cached_primitive(shape, backward_pass(problem), team.size())->run(buffers);
-  if (count > kShortSum && has_one_sided_sum(shape, call.grad_output, vectors)) return false;
+  if (host) {
+    buffers.output = vectors.run_on(*host);
+  } else {
+    cached_primitive(shape, backward_pass(problem), team.size())->run(buffers);
+  }
+  if (count > kShortSum && has_one_sided_sum(shape, call.grad_output, buffers.grad_shift))
+    return false;
 
-  finish(shape, call.grad_input, team.size());
+  finish(shape, buffers.output, team.size());
   for (Index c = 0; c < shape.channels; ++c) {
     const Channel& channel = channels[c];
-    const double about_mean = vectors.grad_scale[c] / channel.invstd;
+    const double about_mean = vectors[kGradScale][c] / channel.invstd;
     store_sums(problem, call, c, channel.invstd,
-               channel.recentre(vectors.grad_shift[c], about_mean, channel.mean));
+               channel.recentre(vectors[kGradShift][c], about_mean, channel.mean));
   }
   return true;
 }
@@ -190,7 +198,7 @@ void gradient_sums(const Problem& problem, const Backward& call) {
   const Shape& shape = problem.shape;
   Vectors vectors(shape);
   for (Index c = 0; c < shape.channels; ++c) {
-    vectors.mean[c] = static_cast<float>(Channel(problem, call, c).coarse_mean());
+    vectors[kMean][c] = static_cast<float>(Channel(problem, call, c).coarse_mean());
   }
   std::vector<GradientSums> totals(padded_channels(shape));
   // oneDNN cannot compute the sums without an input gradient, which here is of no use.
@@ -213,7 +221,7 @@ void gradient_sums(const Problem& problem, const Backward& call) {
   for (Index c = 0; c < shape.channels; ++c) {
     const Channel channel(problem, call, c);
     store_sums(problem, call, c, channel.invstd,
-               channel.recentre(totals[c].plain, totals[c].centred, vectors.mean[c]));
+               channel.recentre(totals[c].plain, totals[c].centred, vectors[kMean][c]));
   }
 }
 

@@ -46,6 +46,35 @@ class Counter {
   void* data_;
 };
 
+// Reaches torch through an `OpaqueResults`, from code that does not hold the GIL.
+class TorchHost : public onednn::Host {
+ public:
+  TorchHost(const TensorSpec& spec, py::handle results, NewTensor& result)
+      : spec_(spec), results_(results), result_(result) {}
+
+  static bool is_offered(py::handle results) {
+    return !results.is_none() && is_true(MKLDNN_BN_FIELD(results, can_host));
+  }
+
+  void* run(float* vectors, Index row_length) override {
+    const py::gil_scoped_acquire with_gil;
+    const auto size = static_cast<py::ssize_t>(onednn::kRows * row_length * sizeof(float));
+    result_.tensor = results_.attr("run_primitive")(py::memoryview::from_memory(vectors, size));
+    return result_.data = spec_.require(result_.tensor);
+  }
+
+  void* allocate() override {
+    const py::gil_scoped_acquire with_gil;
+    result_ = spec_.make(results_);
+    return result_.data;
+  }
+
+ private:
+  const TensorSpec& spec_;
+  py::handle results_;
+  NewTensor& result_;
+};
+
 }  // namespace
 
 Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec vector,
@@ -118,7 +147,10 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.cumulative = momentum.is_none();
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
-  const NewTensor output = goal == Goal::statistics ? NewTensor{} : data.make(make);
+  call.threads = torch_threads();
+  const bool hosted = TorchHost::is_offered(make) && suits_a_host(problem, call, engine);
+  NewTensor output = goal == Goal::statistics || hosted ? NewTensor{} : data.make(make);
+  TorchHost host(data, make, output);
   const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
   call.output = output.data;
   call.relu_bits = bits.data;
@@ -134,7 +166,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
     const py::gil_scoped_release without_gil;
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
-      const Outcome outcome = mkldnn_bn::forward(problem, call, engine);
+      const Outcome outcome = mkldnn_bn::forward(problem, call, engine, hosted ? &host : nullptr);
       state.engine = outcome.engine;
       accepted = outcome.batches;
     } else if (call.count > 0 && call.running_mean) {  // other ranks have values
@@ -323,7 +355,13 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
     return want && sums != SumsUse::shared ? plan.vector.make() : NewTensor{};
   };
   const bool activated = problem.activation != Activation::none || problem.shape.masked;
-  const NewTensor input = new_data(wanted(kInput));
+  lend(call);
+  // torch's backward knows only the batch's own statistics.
+  const bool hosted = wanted(kInput) && problem.source == Source::batch &&
+                      engine == Engine::onednn && TorchHost::is_offered(make) &&
+                      suits_a_host(problem, call, plan.engine);
+  NewTensor input = new_data(wanted(kInput) && !hosted);
+  TorchHost host(plan.data, make, input);
   const NewTensor weight = new_vector(wanted(kWeight));
   const NewTensor bias = new_vector(wanted(kBias));
   NewTensor residual = new_data(wanted(kResidual) && activated);
@@ -338,11 +376,11 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
     throw py::value_error("segments share no sums");
   call.sums = sums == SumsUse::own ? nullptr : row(kSums);
   call.sums_given = sums == SumsUse::shared;
-  lend(call);
   {
     const py::gil_scoped_release without_gil;
     if (plan.data.nbytes() > 0) {
-      engine = mkldnn_bn::backward(problem, call, engine);
+      const Engine ran = mkldnn_bn::backward(problem, call, engine, hosted ? &host : nullptr);
+      if (engine == Engine::automatic) engine = ran;  // only in a state that no forward made
     } else {
       for (Index c = 0; c < channels(); ++c) store_sums(problem, call, c, 0, {});
     }

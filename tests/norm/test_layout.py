@@ -114,6 +114,40 @@ def test_convolution_output_keeps_its_layout(rank, fused, training):
         assert_close(actual, reference, "stock")
 
 
+def from_a_convolution(x):
+    identity = torch.eye(x.shape[1]).view(*[x.shape[1]] * 2, *[1] * (x.dim() - 2))
+    blocked = getattr(torch, f"conv{x.dim() - 2}d")(x if x.is_mkldnn else x.to_mkldnn(), identity)
+    assert mkldnn_memory(blocked).block > 0
+    return blocked
+
+
+# With a large mean, or a gradient of one sign, oneDNN's backward would be inaccurate.
+@pytest.mark.parametrize(("mean", "grad_mean", "clones"), [(0, 0, 0), (1000, 0, 1), (0, 5, 1)])
+@pytest.mark.parametrize("shape", [(8, 32, 20, 20), (8, 20, 20, 20), (4, 32, 6, 10, 10)])
+def test_torch_writes_blocked_results_without_a_copy(shape, mean, grad_mean, clones, monkeypatch):
+    dense, grad = torch.randn(shape) + mean, torch.randn(shape) + grad_mean
+    x, dy = from_a_convolution(dense).requires_grad_(), from_a_convolution(grad)
+    ours = getattr(mkldnn_bn, f"BatchNorm{len(shape) - 2}d")(shape[1])
+    nn.init.normal_(ours.weight)
+    nn.init.normal_(ours.bias)
+    exact = mkldnn_bn.revert(nn.Sequential(copy.deepcopy(ours))).double()[0]
+    copied, clone = [], torch.Tensor.clone
+    with monkeypatch.context() as patch, recording() as records:
+        patch.setattr(torch.Tensor, "clone", lambda t: copied.append(t) or clone(t))
+        y = ours(x)
+        dx, *rest = torch.autograd.grad(y, (x, ours.weight, ours.bias), dy)
+    assert (len(copied), [each.engine for each in records]) == (clones, ["onednn"] * 2)
+
+    leaves = (dense.double().requires_grad_(), exact.weight, exact.bias)
+    output = exact(leaves[0])
+    expected = (output, *torch.autograd.grad(output, leaves, grad.double()), exact.running_var)
+    results = (y.to_dense(), dx.to_dense(), *rest, ours.running_var)
+    for result, reference in zip(results, expected, strict=True):
+        assert_close(result, reference, "onednn")
+    for result in (y, dx):  # a convolution reads the padding too
+        assert from_a_convolution(result.detach()).to_dense().isfinite().all()
+
+
 def test_resnet_block_trains_on_mkldnn_tensors():
     stock = Block(16, 32)
     ours = mkldnn_bn.convert(copy.deepcopy(stock))

@@ -91,6 +91,17 @@ def test_team_smaller_than_asked_for(variables):
                     results = run(case, engine)
                     torch.set_num_threads(1)
                     assert_matches(results, expected)
+
+        # torch's own copy of oneDNN writes the results for a convolution's blocked output.
+        x, dy = (torch.nn.Conv2d(16, 16, 1)(torch.randn(8, 16, 40, 40).to_mkldnn()) for _ in "xy")
+        found = []
+        for threads in (1, int(os.environ["OMP_NUM_THREADS"])):
+            torch.set_num_threads(threads)
+            y = mkldnn_bn.batch_norm(x, None, None, training=True)
+            (dx,) = torch.autograd.grad(y, x, dy.detach())
+            torch.set_num_threads(1)
+            found.append(torch.stack([y.to_dense(), dx.to_dense()]))
+        assert_close(*found, "onednn")
     """
     run_python(code, timeout=120, **variables)
 
