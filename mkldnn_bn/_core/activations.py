@@ -85,7 +85,7 @@ class Relu(Kind):
 
     @staticmethod
     def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
-        return torch.where(z <= 0, 0, dy)
+        return torch.ops.aten.threshold_backward(dy, z.detach(), 0)  # type: ignore[no-any-return]
 
 
 class Relu6(Kind):
@@ -113,7 +113,7 @@ class LeakyRelu(Kind):
 
     @staticmethod
     def gradient(z: Tensor, dy: Tensor, parameter: float) -> Tensor:
-        return torch.where(z > 0, dy, dy * parameter)
+        return torch.ops.aten.leaky_relu_backward(dy, z.detach(), parameter, False)  # type: ignore[no-any-return]
 
 
 class Silu(Kind):
@@ -215,7 +215,10 @@ class Prelu(Kind):
 
     name, module, functions, learned = "prelu", nn.PReLU, ("prelu",), True
     arguments: ClassVar = {"weight": None}
-    gradient = staticmethod(LeakyRelu.gradient)
+
+    @staticmethod
+    def gradient(z: Tensor, dy: Tensor, parameter: Tensor) -> Tensor:
+        return torch.where(z > 0, dy, dy * parameter)
 
 
 NAMES = tuple(name for name, kind in KINDS.items() if name != NONE.name and not kind.learned)

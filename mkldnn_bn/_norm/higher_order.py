@@ -32,25 +32,31 @@ def _as_it_was(parameter: Tensor | None, values: Tensor) -> Tensor:
     return values if parameter is None else values + (parameter - parameter.detach()).double()
 
 
-def call_of(forward: Forward, input: Tensor) -> tuple[Operands, Options]:
-    """The call that forward was, on the dense `input`, for the reference route."""
+def formula_of(
+    forward: Forward, input: Tensor, residual: Tensor | None = None
+) -> reference.Formula:
+    """The call that forward was, on dense tensors."""
     signature = forward.plan.signature
     with _compat.outside_transforms():
-        mean, var = plans.table(forward.state, "statistics")[:2]
+        statistics = plans.table(forward.state, "statistics")
+        mean, var = statistics[:2]
         weight, bias = plans.table(forward.state, "parameters")
         slopes, _ = plans.table(forward.state, "slopes")
     operands = Operands(
         input,
         _as_it_was(forward.weight, weight),
         _as_it_was(forward.bias, bias),
+        residual,
         running_mean=mean,
         running_var=var,
         slope=None if forward.slope is None else _as_it_was(forward.slope, slopes),
         mask=forward.mask,
     )
     training = signature.source != "running"
-    options = Options(training, None, signature.eps, signature.activation)
-    return operands, options._replace(reduction=signature.reduction)
+    options = Options(
+        training, None, signature.eps, signature.activation, reduction=signature.reduction
+    )
+    return reference.Formula(operands, options, statistics)
 
 
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
@@ -71,9 +77,6 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     dy = dense(grad_output)
     unread = saved.input is None
     input = torch.zeros(geometry.shape, device="cpu").to(dy.dtype) if unread else dense(saved.input)
-    operands, options = call_of(forward, input)
-    if saved.residual is not None:
-        operands = operands._replace(residual=dense(saved.residual))
     if saved.relu_bits is not None:
         # Only the kernels can read the bits: they are the residual's gradient if dy is all ones.
         with torch.no_grad(), _compat.outside_transforms():
@@ -84,11 +87,12 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
             assert passed is not None
             blocked = dense(passed) == 0
         dy = torch.where(blocked, 0, dy)
-        options = options._replace(activation=activations.NONE)
-    dx, dw, db, dr = reference.backward(operands, options, dy, needs, plan.signature.vector_dtype)
+        forward = forward._replace(plan=plans.with_activation(plan, activations.NONE))
+    formula = formula_of(forward, input, None if saved.residual is None else dense(saved.residual))
+    dx, dw, db, dr = formula.gradients(dy, needs, plan.signature.vector_dtype)
     ds = None
     if forward.slope is not None:
-        ds = reference.slope_gradient(operands, options, dy)
+        ds = formula.slope_gradient(dy)
         ds = (ds if forward.slope.numel() > 1 else ds.sum()).reshape(forward.slope.shape)
     dx, dr = (None if each is None else like_input(each) for each in (dx, dr))
     return dx, dw, db, dr, ds

@@ -213,14 +213,15 @@ def _backward_fake(call: _Call) -> tuple[Tensor, ...]:
 
 
 def _forward_reference(call: _Call) -> tuple[Tensor, Tensor]:
-    return reference.forward(call.operands, call.options)
+    formula = reference.Formula(call.operands, call.options)
+    return formula.output(), formula.statistics()
 
 
 def _backward_reference(call: _Call) -> tuple[Tensor, ...]:
     mean, var = call.statistics[:2]
     operands = call.operands._replace(running_mean=mean, running_var=var)
-    arguments = (call.options, call.grad_output, call.needs, call.vector_dtype)
-    return _filled(reference.backward(operands, *arguments), call)
+    formula = reference.Formula(operands, call.options)
+    return _filled(formula.gradients(call.grad_output, call.needs, call.vector_dtype), call)
 
 
 class MkldnnBnBatchNormOp(torch.autograd.Function):

@@ -72,7 +72,7 @@ def _measure(operands: Operands, options: Options) -> Tensor:
     input = as_dense(operands.input).detach()
     bare, plain = Operands(input, mask=operands.mask), Options(True, None, options.eps)
     if _compat.mode() != "eager" or type(input) not in PLAIN_TYPES or not is_dense_cpu(input):
-        return reference.normalize(bare, plain)[2]
+        return reference.Formula(bare, plain).statistics()
     geometry = dense_geometry(input.shape, input.stride(), input.dtype)
     state = plans.prepare(plans.plan_for(bare, plain, geometry, "simd"), bare, plain, None)
     return plans.table(state, "statistics")

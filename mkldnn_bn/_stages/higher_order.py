@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.activations import NONE
+from .._core.activations import NONE, LeakyRelu, Relu
 from .._core.call import Saved
 from .._native import plans
 from .._native.stages import Closer, Leaves, Results
-from .._norm import higher_order, reference, shared
+from .._norm import higher_order, shared
 from .interface import AppliedNorm, StageOp
 
 
@@ -32,12 +32,18 @@ def backward(
     if norm is not None:
         if norm.closer == Closer.ranks:
             shared.Ranks.check_first_order(incoming.output)
+        # After a residual add, the stored sum tells where ReLU let a value through.
+        plan = norm.plan if results.activated is None else plans.with_activation(norm.plan, NONE)
         forward = higher_order.Forward(
-            norm.plan, norm.state, Saved(input), leaves.norm_weight, norm.bias
+            plan, norm.state, Saved(input), leaves.norm_weight, norm.bias
         )
-        activated = results.activated
-        if activated is None:
-            activated = reference.forward(*higher_order.call_of(forward, input))[0]
+        formula = higher_order.formula_of(forward, input)
+        if results.activated is not None:
+            activated = results.activated
+        elif needs.weight or needs.gate or op.input_gradient_reads_input:
+            activated = formula.output()
+        else:
+            activated = input.detach()  # only its shape and its layout count
     gate = leaves.gate
     gate = None if gate is None else gate.reshape(*input.shape[:2], *[1] * len(op.size))
     scaled = activated.float() if gate is None else activated.float() * gate
@@ -59,11 +65,14 @@ def backward(
         dx, found = dx * gate, found._replace(gate=by_gate)
     if results.activated is not None:
         dx = dx if incoming.activated is None else dx + incoming.activated
-        dx = dx if norm.plan.signature.activation == NONE else torch.where(activated <= 0, 0, dx)
-        forward = forward._replace(plan=plans.with_activation(norm.plan, NONE))
+        dx = (
+            dx
+            if norm.plan.signature.activation == NONE
+            else Relu.gradient(activated.float(), dx, 0)
+        )
         found = found._replace(residual=dx if needs.residual else None)
     shares: Any
-    shares, by_weight, by_bias = higher_order.backward(forward, dx, of_norm)[:3]
+    shares, by_weight, by_bias = formula.gradients(dx, of_norm, plan.signature.vector_dtype)[:3]
     if parts and shares is not None:
         shares = shares.split([each.shape[1] for each in parts], 1)
     return found._replace(input=shares, norm_weight=by_weight, norm_bias=by_bias)
@@ -82,4 +91,6 @@ def _before_the_ending(results: Results, incoming: Results, slope: float | None)
         again = again if len(mean) > 1 else again.mean(0, keepdim=True)
         mean = mean + (again - again.detach())
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / results.moments[0]).float()
-    return dy if slope is None else torch.where(output <= 0, dy * slope if slope else 0, dy)
+    return (
+        dy if slope is None else (LeakyRelu if slope else Relu).gradient(output.float(), dy, slope)
+    )

@@ -48,6 +48,10 @@ class StageOp:
         """Whether the input's gradient would lie unlike stock's, unless a norm's comes after it."""
         return False
 
+    @property
+    def input_gradient_reads_input(self) -> bool:
+        return False
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         """The gradients of the input, weight and bias, in ops that can be differentiated."""
         raise NotImplementedError

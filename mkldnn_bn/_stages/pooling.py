@@ -39,6 +39,10 @@ class Pooling(StageOp):
         is_global = math.prod(self.output.shape[2:]) == 1
         return not self.maximum and (is_global or (len(self.size) == 3 and not self.planar[0]))
 
+    @property
+    def input_gradient_reads_input(self) -> bool:
+        return self.maximum
+
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         is_signal, window = len(self.size) == 1, (self.size, self.stride, self.padding)
         if is_signal:  # for which torch has no ops of their own
