@@ -10,15 +10,16 @@ from .._native import library, stages
 from .convolution import Convolution
 from .interface import Gain, Offer
 
-# How many times Winograd's estimated cost counts beside the direct one. Tests change it.
-HANDICAP = 1.0
+# How many times Winograd's estimated cost counts beside the direct one. Where the two are close,
+# the direct one is the faster in practice. Tests change it.
+HANDICAP = 1.15
 # Each thread keeps a block's values for every tap, and for every phase of the stride.
 _MAX_TAPS = 1024
 _MAX_PHASES = 64
 _MAX_SPAN_WITH_HOLES = 32
 # In cycles: what torch's calls cost more than ours, and what a stage saves for each vector. With a
 # norm it also saves memory, which is worth a little time.
-_TORCHS_CALL = 200_000
+_TORCHS_CALL = 400_000
 _NORM_PASSES = 15
 # Less work than this is not worth a plan.
 _LEAST_CYCLES = 100_000
@@ -55,9 +56,21 @@ def _is_linear(op: Convolution) -> bool:
     return max(*op.input.shape[2:], *op.output.shape[2:], *op.size, op.groups) == 1
 
 
+def _visible_share(op: Convolution) -> float:
+    """Roughly that of the taps which do not lie in the padding. torch skips the others."""
+    axes = zip(
+        op.size, op.dilation, (op.output if op.transposed else op.input).shape[2:], strict=True
+    )
+    return math.prod(
+        sum(max(1 - abs(tap - (size - 1) / 2) * dilation / side, 0) for tap in range(size)) / size
+        for size, dilation, side in axes
+    )
+
+
 def _gain(op: Convolution, kernels: stages.DenseKernels) -> Gain:
     """From an estimate of each side's cycles for forward and backward. The factors were fitted to
-    the times of random convolutions, on AVX2 and on AVX-512."""
+    the times of random convolutions and of those in benchmarks/families.py, on AVX2 and on
+    AVX-512."""
     (batch, inputs, *sides), (_, outputs, *output_sides) = op.input.shape, op.output.shape
     positions = batch * math.prod(sides if op.transposed else output_sides)
     narrowest, lanes = min(inputs, outputs), library.lanes()
@@ -74,12 +87,14 @@ def _gain(op: Convolution, kernels: stages.DenseKernels) -> Gain:
     values = (math.prod(op.input.shape) + math.prod(op.output.shape)) / lanes
     widths = (inputs // op.groups, outputs // op.groups)
     filling = sum(-(-width // lanes) * lanes / width for width in widths) / 2
-    products = positions * weights * filling
+    is_stem = inputs in (1, 3)  # torch has kernels for those, and their input needs no gradient
+    products = positions * weights * _visible_share(op) * (0.9 if is_stem else 1.6 * filling)
     # torch reorders every NCHW tensor into a blocked layout and back.
-    torchs = 1.45 * products + (68 if all(op.planar) else 12) * values + 72 * weights
+    torchs = products + (68 if all(op.planar) else 12) * values + 72 * weights
     forward, backward = kernels.cycles
-    ours = forward + 2 * backward + 30 * weights
+    ours = forward + (forward if is_stem else 2 * backward)
+    ours += (100 if kernels.transforms else 30) * weights
     if torchs >= _LEAST_CYCLES_ALONE and torchs + _TORCHS_CALL >= 1.05 * ours:
         return Gain.ALONE
-    gains = torchs >= _LEAST_CYCLES and torchs + _TORCHS_CALL + _NORM_PASSES * values >= 0.85 * ours
+    gains = torchs >= _LEAST_CYCLES and torchs + _TORCHS_CALL + _NORM_PASSES * values >= 0.92 * ours
     return Gain.WITH_NORM if gains else Gain.NONE
