@@ -127,18 +127,18 @@ struct Lengthy {};
 
 template <class V>
 struct Gelu : Lengthy {
-  static V bell(V z) { return exponential(z * z * splat<V>(-0.5)); }
+  MKLDNN_BN_INLINE static V bell(V z) { return exponential(z * z * splat<V>(-0.5)); }
 
   // The normal distribution function. In float32 its tail is bell(z) times a polynomial in
   // 1 / (1 + |z| / 4), fitted by least squares.
-  static V distribution(V z) {
+  MKLDNN_BN_INLINE static V distribution(V z) {
     if constexpr (std::is_same_v<V, Doubles>) {
       for (int i = 0; i < kBytes / 8; ++i) z[i] = __builtin_erfc(z[i] * -0.7071067811865476) / 2;
       return z;
     } else {
       constexpr double coefficients[] = {-0.09366075776, 0.3506622523, -0.283168219, 0.2961077816,
                                          0.01734796797,  0.114073363,  0.09863759279};
-      const V u = 1 / multiply_add(z < 0 ? -z : z, splat<V>(0.25), splat<V>(1));
+      const V u = 1 / multiply_add(at_least(-z, z), splat<V>(0.25), splat<V>(1));
       V series{};
 #pragma GCC unroll 8
       for (const double each : coefficients) series = multiply_add(series, u, splat<V>(each));
@@ -159,7 +159,7 @@ struct GeluTanh : Lengthy {
   static constexpr double kLinear = 2 * 0.7978845608028654;
   static constexpr double kCubic = kLinear * 0.044715;
 
-  static V gate(V z) {
+  MKLDNN_BN_INLINE static V gate(V z) {
     return 1 / exponential<1>(-z * multiply_add(z * z, splat<V>(kCubic), splat<V>(kLinear)));
   }
   static V value(V z, V /*parameter*/) { return z * gate(z); }
