@@ -4,6 +4,8 @@
 // and called at each `Site` down that column.
 #pragma once
 
+#include <utility>
+
 #include "fused/vectors.h"
 #include "kernels.h"
 
@@ -214,8 +216,10 @@ MKLDNN_BN_INLINE void walk_columns(const Tile& tile, Open open, Flush flush) {
   }
 }
 
-template <class T, class Kernel, bool Writes, class Flush>
-MKLDNN_BN_INLINE void walk(const KernelArgs& shared_args, const Tile& shared_tile, Flush flush) {
+// Calls `done(index)` after each channel of a one-lane tile.
+template <class T, class Kernel, bool Writes, class Flush, class Done>
+MKLDNN_BN_INLINE void walk(const KernelArgs& shared_args, const Tile& shared_tile, Flush flush,
+                           Done done) {
   // Copies, or every store would make the compiler read the originals again.
   const KernelArgs args = shared_args;
   Tile tile = shared_tile;
@@ -233,6 +237,7 @@ MKLDNN_BN_INLINE void walk(const KernelArgs& shared_args, const Tile& shared_til
     tile.runs /= channels;
     for (Index channel = 0; channel < channels; ++channel) {
       walk_single_column<T>(tile, align ? args.output : nullptr, open, flush);
+      if (tile.lanes == 1) done(channel);
       tile.offset += tile.run_stride;
       tile.mask_offset += tile.mask_stride;
       ++tile.constants;
@@ -246,7 +251,30 @@ MKLDNN_BN_INLINE void walk(const KernelArgs& shared_args, const Tile& shared_til
 
 template <class T, class Kernel>
 __attribute__((flatten)) void map_tile(const KernelArgs& args, const Tile& tile) {
-  walk<T, Kernel, true>(args, tile, [](Kernel&, Index) {});
+  walk<T, Kernel, true>(args, tile, [](Kernel&, Index) {}, [](Index) {});
+}
+
+// Every lane gets the sum of all. Adding halves leaves few terms to wait for one another.
+template <std::size_t Distance, std::size_t... I>
+MKLDNN_BN_INLINE Doubles lane_sum(Doubles value, std::index_sequence<I...> lanes) {
+  if constexpr (Distance == 0) {
+    return value;
+  } else {
+    return lane_sum<Distance / 2>(value + Doubles{value[I ^ Distance]...}, lanes);
+  }
+}
+
+// The sum of one vector's totals, which start again from 0.
+template <class T>
+MKLDNN_BN_INLINE double take_total(double* totals) {
+  constexpr std::size_t count = kBytes / 8;
+  auto sums = load<Doubles>(totals);
+  store(totals, Doubles{});
+  if constexpr (kWidth<T> > count) {
+    sums += load<Doubles>(totals + count);
+    store(totals + count, Doubles{});
+  }
+  return lane_sum<count / 2>(sums, std::make_index_sequence<count>{})[0];
 }
 
 template <class T, class Kernel>
@@ -261,9 +289,14 @@ __attribute__((flatten)) void reduce_tile(const KernelArgs& args, const Tile& ti
     store(totals[1] + cleared, Doubles{});
     cleared += kBytes / 8;
   } while (cleared < round_up(columns, kWidth<T>));
-  walk<T, Kernel, false>(args, tile, [&](Kernel& kernel, Index column) {
+  const auto flush = [&](Kernel& kernel, Index column) {
     kernel.move_sums_to(totals[0] + column - start, totals[1] + column - start);
+  };
+  walk<T, Kernel, false>(args, tile, flush, [&](Index channel) {
+    first[channel] = take_total<T>(totals[0]);
+    second[channel] = take_total<T>(totals[1]);
   });
+  if (tile.lanes == 1) return;
   // Narrow rows hold each channel in several columns, `lanes` apart.
   const Index lanes = lesser(tile.lanes, columns);
   for (Index lane = 0; lane < lanes; ++lane) {

@@ -81,7 +81,8 @@ void moments(const KernelArgs& args, const Tile& tile, double* first, double* se
   } else {
     reduce_tile<T, Each<ShortMoments<T>>>(args, tile, first, second);
     const auto in_range = [=](Index lane) { return second[lane] > 1e-24 && second[lane] < 1e300; };
-    const Index end = lesser(tile.lanes, tile.end_column - tile.first_column);
+    const Index end =
+        tile.channel_per_run ? tile.runs : lesser(tile.lanes, tile.end_column - tile.first_column);
     Index lane = 0;
     while (lane < end && in_range(lane)) ++lane;
     if (lane == end) return;

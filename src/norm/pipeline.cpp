@@ -175,7 +175,11 @@ void Pipeline::reduce_chunks(Reduce reduce, Range items) {
 
 // Each item is a whole channel, and may be so short that working out its place would show.
 void Pipeline::reduce_channels(Reduce reduce, Range channels) {
-  if (channels.begin == channels.end) return;
+  for (; shape_.batch == 1 && channels.begin < channels.end; channels.begin += kMaxColumns) {
+    const Range some{channels.begin, std::min(channels.begin + kMaxColumns, channels.end)};
+    reduce(args_, tiling_.across_groups(0, some), &sums_[some.begin], &sums_[padded_ + some.begin]);
+  }
+  if (channels.begin >= channels.end) return;
   Tile tile = tiling_.piece({channels.begin, channels.begin + 1}).tile;
   for (Index c = channels.begin; c < channels.end; ++c) {
     reduce(args_, tile, &sums_[c], &sums_[padded_ + c]);
