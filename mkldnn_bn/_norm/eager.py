@@ -230,6 +230,12 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         plan, state, ranks, bias, slope, added = ctx.call
         input, residual, relu_bits, weight, mask = ctx.saved_tensors
         saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
+        if plan.signature.source == "running" and needs[1]:
+            # With fixed statistics only the parameters need sums, and saliency maps want neither.
+            wanted = [
+                need and _compat.is_wanted(ctx, place) for place, need in enumerate(needs[1:3], 1)
+            ]
+            needs = (needs[0], *wanted, *needs[3:])
         if slope is not None or ranks:  # these write to the state, which threads may share
             state = plans.NormState(plan.native, state)
         gradients = ranks and _compat.profiled(

@@ -158,7 +158,8 @@ class MkldnnBnStage(torch.autograd.Function):
             incoming = incoming._replace(output=plan.op.output.spec.make().zero_())
             needs = needs._replace(weight=False, bias=False)
         elif needs.weight and not _compat.is_wanted(ctx, ctx.weight_place):
-            needs = needs._replace(weight=False)
+            of_bias = needs.bias and _compat.is_wanted(ctx, ctx.weight_place + 1)
+            needs = needs._replace(weight=False, bias=of_bias)
         if parts:
             needs = needs._replace(input=any(ctx.needs_input_grad[1 + _LEAVES :]))
         if torch.is_grad_enabled() or not is_eager_cpu(first):

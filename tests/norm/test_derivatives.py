@@ -277,3 +277,47 @@ def test_raw_ops_have_every_derivative(training, activation):
     x = doubles(3, 4, 2)
     rows = torch.stack([forward(row, None, None, None)[0] for row in x])
     assert_close(func.vmap(lambda row: forward(row, None, None, None)[0])(x), rows, "float64")
+
+
+@pytest.mark.parametrize("asked", list(itertools.product([False, True], repeat=2)))
+def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked, monkeypatch):
+    ours, stock = (randomised(cls(3)).eval() for cls in (mkldnn_bn.BatchNorm2d, nn.BatchNorm2d))
+    stock.load_state_dict(ours.state_dict())
+    x, seen = torch.randn(4, 3, 5, 5, dtype=torch.float64, requires_grad=True), []
+
+    def gradients(layer):
+        leaves = [x, *itertools.compress(layer.parameters(), asked)]
+        return torch.autograd.grad(layer(x).sin().sum(), leaves)
+
+    def spy(name, function, *arguments):
+        seen.append(arguments)
+        return function(*arguments)
+
+    monkeypatch.setattr(mkldnn_bn._compat, "profiled", spy)
+    for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
+        assert_close(actual, expected, "float64")
+    _, _, needs, _ = seen[-1]
+    assert needs[1:3] == asked
+
+
+@pytest.mark.parametrize(("scale", "mean"), [(1, 1000), (1e19, 0), (0, 12345670)])
+@pytest.mark.parametrize("route", ["create_graph", "func"])
+def test_float32_reference_route_keeps_its_accuracy(route, scale, mean):
+    x, dy = torch.randn(8, 3, 20, 20) * scale + mean, torch.randn(8, 3, 20, 20)
+
+    def ours(x):
+        return mkldnn_bn.batch_norm(x, None, None, training=True)
+
+    def exact(x):
+        var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+        return (x - mean) * (var + 1e-5).rsqrt()
+
+    if route == "func":
+        y, pull_back = func.vjp(ours, x)
+        (dx,) = pull_back(dy)
+    else:
+        y = ours(x.requires_grad_())
+        (dx,) = torch.autograd.grad(y, x, dy, create_graph=True)
+    expected, pull_back = func.vjp(exact, x.double())
+    assert_close(y + 1, expected + 1, "simd")
+    assert_close(dx, *pull_back(dy.double()), "simd")
