@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .. import _compat
 from .._core import activations, checks, settings
-from .._core.call import Gradients, Operands, Options, Saved
+from .._core.call import Gradients, Operands, Options
 from .._native import plans
 from .._native.geometry import dense_geometry
-from .._native.plans import BACKWARD, FORWARD, Plan
+from .._native.plans import FORWARD, Plan
+from . import aten_saved
 
 
 @lru_cache(maxsize=1024)
@@ -65,8 +66,9 @@ def forward(
             Operands(input, weight, bias, None, mean, var),
             Options(training, momentum, eps),
         )
-        if not _compat.profiler._is_profiler_enabled:
-            result = plan.native.forward(operands, options, False, None, None)
+        result = _compat.profiled(
+            FORWARD, plan.native.forward, operands, options, False, None, None
+        )
         complete = (mean is None) == (var is None) and (training or mean is not None)
         if result is None and complete and _fits(plan, weight, bias, mean, var):
             result = _compat.profiled(FORWARD, plans.forward, plan, operands, options)
@@ -78,18 +80,7 @@ def forward(
         plan.record("forward", state, False)
     if not training:
         return output, input.new_empty(0, dtype=vectors), input.new_empty(0, dtype=vectors)
-    saved_mean, saved_invstd = state.saved(plan.saved)
-    # What torch saves is rounded, which costs 7e-3 of the weight's gradient at a mean of 1000. So
-    # the exact statistics travel with it.
-    saved_mean.untyped_storage().mkldnn_bn_state = _Hint(plan, state)  # type: ignore[attr-defined]
-    return output, saved_mean, saved_invstd
-
-
-class _Hint:
-    __slots__ = ("plan", "state")
-
-    def __init__(self, plan: Plan, state: plans.NormState) -> None:
-        self.plan, self.state = plan, state
+    return output, *aten_saved.statistics(plan, state)
 
 
 def _resume(plan: Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.NormState:
@@ -122,37 +113,16 @@ def backward(
     needs: list[bool],
 ) -> Gradients | None:
     first, second = (mean, invstd) if training else (running_mean, running_var)
-    plan = state = None
-    if first is not None and second is not None:
-        plan = _plan(input.shape, input.stride(), input.dtype, first.dtype, training, eps)
-    if plan is not None and first is not None and second is not None:
-        hint = getattr(first.untyped_storage(), "mkldnn_bn_state", None)
-        if (
-            hint is not None
-            and hint.plan is plan
-            and hint.state.agrees(plan.saved, first, second, weight)
-        ):
-            state = hint.state
-        elif _fits(plan, weight, first, second):
-            state = _prepare(plan, input, weight, first, second)
-    if (
-        plan is None
-        or state is None
-        or (grad_output.shape, grad_output.dtype) != (input.shape, input.dtype)
-    ):
+    if first is None or second is None:
         return None
-
-    saved, wanted = Saved(input), (*needs, False)
-    gradients: Gradients | None = None
-    if not _compat.profiler._is_profiler_enabled:
-        gradients = state.backward(saved, grad_output, wanted, None)
-    if gradients is None:
-        gradients = _compat.profiled(
-            BACKWARD, plans.backward, plan, state.backward, saved, grad_output, wanted
-        )
-    if settings.current.records is not None:
-        plan.record("backward", state, False)
-    return gradients[:3]
+    plan = _plan(input.shape, input.stride(), input.dtype, first.dtype, training, eps)
+    if plan is None or (grad_output.shape, grad_output.dtype) != (input.shape, input.dtype):
+        return None
+    if (state := aten_saved.state_of(plan, first, second, weight)) is None:
+        if not _fits(plan, weight, first, second):
+            return None
+        state = _prepare(plan, input, weight, first, second)
+    return aten_saved.backward(plan, state, input, grad_output, needs)
 
 
 def _prepare(

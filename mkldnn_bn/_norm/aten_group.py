@@ -15,10 +15,12 @@ from torch import Tensor
 from .. import _compat
 from .._core import checks
 from .._core.activations import NONE
-from .._core.call import Gradients, Operands, Options, Reduction, Saved
+from .._core.call import Gradients, Operands, Options, Reduction
 from .._native import plans
 from .._native.geometry import Geometry
 from .._native.memory import conform
+from .._native.plans import FORWARD
+from . import aten_saved
 
 
 def is_profitable(shape: Sequence[int]) -> bool:
@@ -74,13 +76,12 @@ def forward(
     operands = Operands(input, weight, bias)
     if (plan := _plan(operands, sizes, eps)) is None:  # type: ignore[arg-type]
         return None
-    arguments = (plan, operands, Options(True, 0.0, eps))
-    output, _, state = _compat.profiled(plans.FORWARD, plans.forward, *arguments)
+    options = Options(True, 0.0, eps)
+    output, _, state = _compat.profiled(
+        FORWARD, plan.native.forward, operands, options, False, None, None
+    ) or _compat.profiled(FORWARD, plans.forward, plan, operands, options)
     plan.record("forward", state, False)
-    mean, invstd = state.saved(plan.saved)
-    # What torch saves is rounded, so the exact statistics travel with it.
-    mean.untyped_storage().mkldnn_bn_group = (plan, state)
-    return output, mean, invstd
+    return output, *aten_saved.statistics(plan, state)
 
 
 def backward(
@@ -97,16 +98,11 @@ def backward(
     shape = (sizes[0], sizes[3])
     if plan is None or (grad_output.shape, grad_output.dtype) != (input.shape, input.dtype):
         return None
-    if any((t.shape, t.dtype) != (shape, plan.signature.vector_dtype) for t in (mean, invstd)):
-        return None
-    first, state = getattr(mean.untyped_storage(), "mkldnn_bn_group", (plan, None))
-    is_alike = first.signature._replace(eps=plan.signature.eps) == plan.signature
-    if state is None or not (is_alike and state.agrees(plan.saved, mean, invstd, weight)):
+    if (state := aten_saved.state_of(plan, mean, invstd, weight)) is None:
+        if any((t.shape, t.dtype) != (shape, plan.signature.vector_dtype) for t in (mean, invstd)):
+            return None
         state = _resumed(plan, Operands(input, weight), mean, invstd)
-    arguments = (plan, state.backward, Saved(input), grad_output, (*needs, False))  # type: ignore[misc]
-    gradients: Gradients = _compat.profiled(plans.BACKWARD, plans.backward, *arguments)
-    plan.record("backward", state, False)
-    return gradients[:3]
+    return aten_saved.backward(plan, state, input, grad_output, needs)  # type: ignore[arg-type]
 
 
 def _resumed(plan: plans.Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.NormState:
