@@ -187,3 +187,13 @@ def test_leaky_relu_takes_its_slope_from_a_module():
     torch.testing.assert_close(ours, theirs)
     grad = torch.randn_like(x)
     torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, theirs)))
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_sample_with_thousands_of_short_channels(dtype):
+    """One call of a kernel sums many of them, and bfloat16 sums a tiny one again."""
+    case = make_case((1, 4200, 5, 7), dtype=dtype)
+    case.input[:, [5, 2500]] *= 1e-15
+    torch.set_num_threads(1)
+    check(case)
