@@ -69,10 +69,10 @@ def ratios(variant: Variant) -> tuple[float, float]:
     leaves = [x.requires_grad_(), *[other] * variant.residual]
 
     def step(unit: nn.Module) -> Callable[[], object]:
-        return lambda: torch.autograd.grad(unit(x, residual), leaves, dy)
+        return lambda: torch.autograd.grad(unit(x, residual), [*leaves, *unit.parameters()], dy)
 
     steps = {"ours": step(mkldnn_bn.convert(Unit(variant))), "stock": step(Unit(variant))}
-    times = interleave({**steps, "add": lambda: x.detach() + dy}, 0, 3, calls=1)
+    times = interleave({**steps, "add": lambda: x.detach() + dy}, 0, 7, calls=1)
     tensors = 8 + 2 * variant.residual  # the input is read twice in each direction
     floor = times["add"].seconds * tensors / 3
     return times["ours"].seconds / floor, times["ours"].seconds / times["stock"].seconds
@@ -98,6 +98,7 @@ def main() -> None:
         return sweep()
     for isa in isas:  # torch chooses its kernels once for a process
         caps = {"MKLDNN_BN_MAX_ISA": isa, "ATEN_CPU_CAPABILITY": isa.replace("baseline", "default")}
+        caps["ONEDNN_MAX_CPU_ISA"] = {"baseline": "SSE41", "avx2": "AVX2"}.get(isa, "ALL")
         subprocess.run([sys.executable, __file__], env={**os.environ, **caps}, check=True)
 
 
