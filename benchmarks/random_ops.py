@@ -1,6 +1,6 @@
 """Random single ops of every kind that we take over, fused and under `enable()`, beside stock.
 
-It lists those on which we are slower. Each is a shape to tune, or to hand back to torch.
+It lists the large ones on which we are slower. Each is a shape to tune, or to hand back to torch.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from mkldnn_bn.bench.timing import interleave, progress
 
 SLOWER = 1.1  # our time over stock's. Less than this is within the noise of a few calls.
 KINDS = ("dense", "depthwise", "pool", "gate", "cat", "batch", "group", "instance")
-MOST_VALUES = 1 << 21
+MOST_VALUES = 1 << 22
+LARGE_BYTES = 1 << 20  # below it, a ratio mostly shows what the way through Python costs
 
 
 class Gate(nn.Module):
@@ -49,6 +50,10 @@ class Case(NamedTuple):
     memory_format: torch.memory_format
     dtype: torch.dtype
 
+    @property
+    def is_large(self) -> bool:
+        return math.prod(self.shape) * self.dtype.itemsize >= LARGE_BYTES
+
     def __str__(self) -> str:
         layout = "NCHW" if self.memory_format == torch.contiguous_format else "channels-last"
         return f"{self.op} on {list(self.shape)}, {layout}, {str(self.dtype)[6:]}"
@@ -57,18 +62,22 @@ class Case(NamedTuple):
 def random_op(draw: random.Random, kind: str, channels: int) -> nn.Module:
     size, stride = draw.choice([1, 3, 3, 5, 7]), draw.choice([1, 1, 2])
     outputs = draw.choice([16, 32, 64, 128])
-    convolution = draw.choice([nn.Conv2d] * 3 + [nn.ConvTranspose2d])
-    pool = draw.choice([nn.MaxPool2d, nn.AvgPool2d])
-    return {
-        "dense": convolution(channels, outputs, size, stride, size // 2, bias=False),
-        "depthwise": nn.Conv2d(channels, channels, max(size, 3), stride, 1, groups=channels),
-        "pool": draw.choice([pool(2), pool(3, 2, 1), pool(5, 1, 2), nn.AdaptiveAvgPool2d(1)]),
-        "gate": Gate(),
-        "cat": nn.Conv2d(channels, outputs, 1, bias=False),
-        "batch": nn.BatchNorm2d(channels),
-        "group": nn.GroupNorm(min(channels, 32) // draw.choice([1, 4]), channels),
-        "instance": nn.InstanceNorm2d(channels, affine=True),
-    }[kind]
+    if kind == "dense":
+        convolution = draw.choice([nn.Conv2d] * 3 + [nn.ConvTranspose2d])
+        return convolution(channels, outputs, size, stride, size // 2, bias=False)
+    if kind == "depthwise":
+        return nn.Conv2d(channels, channels, max(size, 3), stride, 1, groups=channels)
+    if kind == "pool":
+        window = draw.choice([(2,), (3, 2, 1), (5, 1, 2), ()])
+        pool = draw.choice([nn.MaxPool2d, nn.AvgPool2d])
+        return pool(*window) if window else nn.AdaptiveAvgPool2d(1)
+    if kind == "cat":
+        return nn.Conv2d(channels, outputs, 1, bias=False)
+    if kind == "group":
+        return nn.GroupNorm(min(channels, 32) // draw.choice([1, 4]), channels)
+    if kind == "instance":
+        return nn.InstanceNorm2d(channels, affine=True)
+    return Gate() if kind == "gate" else nn.BatchNorm2d(channels)
 
 
 def random_case(draw: random.Random, kind: str) -> Case:
@@ -117,22 +126,26 @@ def ratio(case: Case, fused: bool) -> float | None:
     return times["ours"].seconds / times["stock"].seconds
 
 
+def summary(ratios: list[float]) -> str:
+    return f"{geometric_mean(ratios):.2f}x ({max(ratios):.2f}x)" if ratios else ""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--count", type=int, default=30, help="of each kind")
+    parser.add_argument("--count", type=int, default=40, help="of each kind")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rows, slow = [["op", "route", "cases", "our time over stock's", "the worst"]], []
+    rows = [["our time over stock's: mean (worst)", "route", "1 MB or more", "smaller"]]
+    slow = []
     for kind in progress(arguments.kinds):
         draw = random.Random(f"{kind}{arguments.seed}")
         cases = [random_case(draw, kind) for _ in range(arguments.count)]
         for route in ("fused", "enable()"):
             found = [(r, case) for case in cases if (r := ratio(case, route == "fused"))]
-            slow += [(r, f"{route}: {case}") for r, case in found if r > SLOWER]
-            if ratios := [r for r, _ in found]:
-                figures = [f"{each:.2f}x" for each in (geometric_mean(ratios), max(ratios))]
-                rows.append([kind, route, str(len(ratios)), *figures])
+            slow += [(r, f"{route}: {case}") for r, case in found if r > SLOWER and case.is_large]
+            sizes = ([r for r, case in found if case.is_large == large] for large in (True, False))
+            rows += [[kind, route, *map(summary, sizes)]] if found else []
     print(format_table(rows), end="\n\n")
     for each, text in sorted(slow, reverse=True):
         print(f"{each:.2f}x {text}")
