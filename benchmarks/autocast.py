@@ -6,14 +6,13 @@ can measure that rest: here the two convolution ops only fill their results, and
 
 import json
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-import baselines
 import torch
 from families import FAMILIES
 from model_worker import prepared
@@ -75,17 +74,12 @@ def work(name: str, contender: str) -> None:
 
 def race(name: str) -> dict[str, float]:
     """Each contender has a process of its own, and they take turns."""
-    from models import stepper  # which loads the package, as a baseline must not
+    from models import start  # which loads the package, as a baseline must not
 
     names = [who + layout for who in ("tuned", "convert") for layout in LAYOUTS.values()]
     reports: dict[str, list[dict[str, float]]] = {each: [] for each in names}
     with ExitStack() as stack:
-        steps = []
-        for each in names:
-            command, pipe = [sys.executable, __file__, name, each], subprocess.PIPE
-            variables = baselines.environment(tuned=each.startswith("tuned"))
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
-            steps.append(stepper(stack.enter_context(worker), reports[each]))
+        steps = [start(stack, Path(__file__), name, each, reports[each]) for each in names]
         for step in steps * (2 + ROUNDS):
             step()
     return {n: statistics.median(r["seconds"] for r in reports[n][2:]) for n in names}

@@ -38,7 +38,15 @@ LEAST_SECONDS = 1.0  # of a race, so that quick steps get more rounds
 WORKER = Path(__file__).with_name("model_worker.py")
 
 
-def stepper(worker: subprocess.Popen[str], reports: list[dict[str, float]]) -> Callable[[], None]:
+def start(
+    stack: ExitStack, script: Path, model: str, contender: str, reports: list[dict[str, float]]
+) -> Callable[[], None]:
+    """Starts a worker. Each call of the result has it take a step, and adds its report."""
+    command, pipe = [sys.executable, str(script), model, contender], subprocess.PIPE
+    variables = baselines.environment(tuned=contender.startswith("tuned"))
+    worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
+    stack.enter_context(worker)
+
     def step() -> None:
         assert worker.stdin is not None
         assert worker.stdout is not None
@@ -59,12 +67,7 @@ def contenders(model: str) -> list[str]:
 def race(model: str, names: list[str], rounds: int) -> dict[str, Any]:
     reports: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
-        steps = {}
-        for name in reports:
-            command = [sys.executable, str(WORKER), model, name]
-            variables, pipe = baselines.environment(tuned=name.startswith("tuned")), subprocess.PIPE
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
-            steps[name] = stepper(stack.enter_context(worker), reports[name])
+        steps = {name: start(stack, WORKER, model, name, reports[name]) for name in names}
         for step in list(steps.values()) * WARM_UP:
             step()
         for layout in (False, True):  # in which dropout draws other masks
