@@ -35,8 +35,8 @@ class Skip(nn.Module):
         return torch.relu(self.body(x) + self.shortcut(x))
 
 
-def projection(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return normed(nn.Conv1d(inputs, outputs, 1, stride, bias=False), nn.Identity)
+def projection(cls: Any, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    return normed(cls(inputs, outputs, 1, stride, bias=False), nn.Identity)
 
 
 class Inception(nn.Module):
@@ -57,37 +57,32 @@ class Inception(nn.Module):
 
 def inception_time() -> nn.Module:
     def group(inputs: int) -> nn.Module:
-        return Skip(nn.Sequential(*map(Inception, (inputs, 128, 128))), projection(inputs, 128))
+        return Skip(
+            nn.Sequential(*map(Inception, (inputs, 128, 128))), projection(nn.Conv1d, inputs, 128)
+        )
 
     return classifier(128, group(3), group(128))
 
 
-def ecg_resnet() -> nn.Module:
-    conv = partial(nn.Conv1d, kernel_size=15, padding=7, bias=False)
-
-    def block(inputs: int, width: int) -> nn.Module:
+def basic_blocks(cls: Any, size: int, *widths: int) -> Iterator[nn.Module]:
+    """A ResNet's. One that doubles the width has a stride of 2."""
+    conv = partial(cls, kernel_size=size, padding=size // 2, bias=False)
+    for inputs, width in pairwise(widths):
         stride = width // inputs
         first, second = conv(inputs, width, stride=stride), conv(width, width)
-        shortcut = projection(inputs, width, stride) if stride > 1 else nn.Identity()
-        return Skip(nn.Sequential(normed(first), normed(second, nn.Identity)), shortcut)
+        shortcut = projection(cls, inputs, width, stride) if stride > 1 else nn.Identity()
+        yield Skip(nn.Sequential(normed(first), normed(second, nn.Identity)), shortcut)
 
-    blocks = [block(*pair) for pair in pairwise((64, 64, 128, 128, 256, 256))]
-    return classifier(256, normed(conv(12, 64, stride=2)), *blocks)
+
+def ecg_resnet() -> nn.Module:
+    stem = normed(nn.Conv1d(12, 64, 15, 2, 7, bias=False))
+    return classifier(256, stem, *basic_blocks(nn.Conv1d, 15, 64, 64, 128, 128, 256, 256))
 
 
 def cifar_resnet20() -> nn.Module:
-    conv = partial(nn.Conv2d, kernel_size=3, padding=1, bias=False)
-
-    def block(inputs: int, width: int) -> nn.Module:
-        stride = width // inputs
-        first, second = conv(inputs, width, stride=stride), conv(width, width)
-        narrow = normed(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.Identity)
-        body = nn.Sequential(normed(first), normed(second, nn.Identity))
-        return Skip(body, narrow if stride > 1 else nn.Identity())
-
-    blocks = [block(*pair) for pair in pairwise((16, 16, 16, 16, 32, 32, 32, 64, 64, 64))]
-    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-    return nn.Sequential(normed(conv(3, 16)), *blocks, *head)
+    stem = normed(nn.Conv2d(3, 16, 3, padding=1, bias=False))
+    blocks = basic_blocks(nn.Conv2d, 3, 16, 16, 16, 16, 32, 32, 32, 64, 64, 64)
+    return nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
 def fcn() -> nn.Module:
