@@ -194,11 +194,11 @@ Patch Pass::patch(Index index) const {
 
 Grouping Pass::grouping(bool per_sample) const {
   // A chunk gets fewer tiles where the strips alone would give many threads too little to share.
-  // With less than a block of them, storing its part of the gradient would outlast its products.
+  // With under half a block of them, storing its part of the gradient would outlast its products.
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
   const Index block = transforms() ? kMinTransformedBlockTiles : kMinBlockTiles;
   const Index items = target_lines * (shape.channel_groups > 1 ? 1 : source_strips);
-  const Index needed = std::min(ceil_div(kChunkItems, items), tiles / block);
+  const Index needed = std::min(ceil_div(kChunkItems, items), 2 * tiles / block);
   const Index chunks =
       std::clamp(std::max(tiles / (kBlocksPerChunk * block_tiles), needed), Index{1},
                  std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
