@@ -65,7 +65,7 @@ if X86:
     ISAS["avx2"] = (32, AVX2)
     ISAS["avx512"] = (64, [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"])
 if PORTABLE16:
-    ISAS = {"portable16": (64, ["-O1"]), **ISAS}
+    ISAS = {"portable16": (64, ["-O1", "-fno-inline"]), **ISAS}
     COMPILE_FLAGS.append("-DMKLDNN_BN_PORTABLE16")
 
 

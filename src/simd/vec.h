@@ -11,7 +11,11 @@
 #include "base/half.h"
 #include "norm/problem.h"
 
+#ifdef __NO_INLINE__  // in a build for tests, which then compiles several times as fast
+#define MKLDNN_BN_INLINE inline
+#else
 #define MKLDNN_BN_INLINE __attribute__((always_inline)) inline
+#endif
 #define MKLDNN_BN_INLINED __attribute__((always_inline))  // the same for a lambda
 
 namespace mkldnn_bn::simd {
