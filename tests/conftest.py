@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -22,6 +23,13 @@ def _seeded_and_restored():
     torch.set_num_threads(threads)
     mkldnn_bn.set_cache_limit(None)
     mkldnn_bn.disable()
+
+
+@pytest.fixture
+def recycled_memory():
+    """For a test whose float64 reference would spend most of its time on page faults. It must not
+    compare with stock's norms or convolutions, which `enable()` replaces."""
+    mkldnn_bn.enable()
 
 
 @pytest.fixture
@@ -63,6 +71,12 @@ def isa(request):
     select_isa(request.param)
     yield request.param
     select_isa(before)
+
+
+def pytest_collection_finish():
+    # Or the collector keeps walking all of torch's objects and all the tests.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_sessionfinish(session):

@@ -69,6 +69,7 @@ def test_constant_bfloat16_channel_gives_the_bias(isa, layout, value):
     assert (run(case, "simd")["output"] == case.bias.bfloat16().view(3, 1, 1)).all()
 
 
+@pytest.mark.usefixtures("recycled_memory")
 @pytest.mark.parametrize("mean", [0, 1000])
 def test_twenty_million_values_per_channel(mean):
     case = make_case((20, 2, 1000, 1000), mean=mean)

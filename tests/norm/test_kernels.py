@@ -73,6 +73,7 @@ def test_fused_kernels_match_the_formula(isa, dtype, activation, residual):
         check(make_case(shape, dtype=dtype, residual=residual, **options), "simd")
 
 
+@pytest.mark.usefixtures("recycled_memory")
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -99,6 +100,7 @@ def test_vectors_that_span_two_channels(isa, dtype):
 
 @pytest.mark.parametrize("needs", [LEAVES, ("residual",)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("recycled_memory")
 def test_short_runs_in_outputs_larger_than_the_cache(isa, dtype, needs):
     options = {"dtype": dtype, "activation": "leaky_relu", "residual": True, "needs": needs}
     for threads, shape in [(1, (23, 1001, 7, 7)), (2, (31, 363, 14, 14)), (2, (6000, 3, 11, 11))]:

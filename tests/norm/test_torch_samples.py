@@ -121,12 +121,11 @@ def check_convolution_samples():
         for sample in info.sample_inputs("cpu", torch.float32):
             tensors = enlarged(sample)
             wide = [t if t is None else t.detach().double().requires_grad_() for t in tensors]
-            expected = results_of(info.op, wide, sample.kwargs)
             with mkldnn_bn.enable(), recording() as records:
                 actual = results_of(info.op, tensors, sample.kwargs)
-            ran = any(record.engine != "torch" for record in records)
-            for pair in zip((actual[0], *actual[1]), (expected[0], *expected[1]), strict=True):
-                if ran:
+            if ran := any(record.engine != "torch" for record in records):
+                expected = results_of(info.op, wide, sample.kwargs)
+                for pair in zip((actual[0], *actual[1]), (expected[0], *expected[1]), strict=True):
                     assert_close(*pair, "simd", f"{info.name} {sample.kwargs}")
             assert actual[0].stride() == info.op(*tensors, **sample.kwargs).stride()
             yield ran

@@ -15,7 +15,8 @@ def examples(page):
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if examples(PAGES[name])))
 def test_examples_run(name, tmp_path):
     script = tmp_path / "example.py"
-    script.write_text("\n".join([*examples(PAGES[name]), "print('reached the end')"]))
+    hurry = "__import__('mkldnn_bn').compare.__kwdefaults__['seconds'] = 0"
+    script.write_text("\n".join([hurry, *examples(PAGES[name]), "print('reached the end')"]))
     assert "reached the end" in run_python(None, script).stdout
 
 
