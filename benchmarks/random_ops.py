@@ -66,7 +66,8 @@ def random_op(draw: random.Random, kind: str, channels: int) -> nn.Module:
         convolution = draw.choice([nn.Conv2d] * 3 + [nn.ConvTranspose2d])
         return convolution(channels, outputs, size, stride, size // 2, bias=False)
     if kind == "depthwise":
-        return nn.Conv2d(channels, channels, max(size, 3), stride, 1, groups=channels)
+        size = max(size, 3)
+        return nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels)
     if kind == "pool":
         window = draw.choice([(2,), (3, 2, 1), (5, 1, 2), ()])
         pool = draw.choice([nn.MaxPool2d, nn.AvgPool2d])
