@@ -188,13 +188,18 @@ struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
 
 template <class T, template <class> class Act>
 struct GradientSums : Activated<T, Act>, CentredSums<T> {
+  // Where g is worth keeping, and the residual's gradient holds it without rounding.
+  static constexpr bool kStores = sizeof(T) > 2 && !GradientSums::kPlain && !GradientSums::kMasked;
+
   MKLDNN_BN_INLINE GradientSums(const KernelArgs& a, Column<T> c)
       : Activated<T, Act>(a, c), CentredSums<T>(c[kCentre], c[kUnit]) {}
 
   template <class At>
   MKLDNN_BN_INLINE void operator()(At at) {
     const Vec<T> x = at.keep(at.read(this->args.input), this->centre);
-    this->add(at.keep(this->gradient(at, x)), x);
+    const Vec<T> g = at.keep(this->gradient(at, x));
+    if (kStores && this->args.grad_residual) at.write(this->args.grad_residual, g, false);
+    this->add(g, x);
   }
 };
 
@@ -233,6 +238,7 @@ Kernels passes() {
   result.moments = moments<T, Each>;
   result.normalize = map_tile<T, Each<Normalize<T, Act>>>;
   result.gradient_sums = reduce_tile<T, Each<GradientSums<T, Act>>>;
+  result.sums_store_g = GradientSums<T, Act>::kStores;
   result.input_gradient = map_tile<T, Each<InputGradient<T, Act>>>;
   result.parameter_sums = reduce_tile<T, Each<ParameterSums<T>>>;
   return result;

@@ -76,6 +76,7 @@ struct Kernels {
   Reduce gradient_sums;  // of g, and of g * (x - centre) * unit
   Map input_gradient;
   Reduce parameter_sums;  // the first is the gradient of PReLU's slope
+  bool sums_store_g;      // `gradient_sums` also writes g to `grad_residual`, if there is one
   VectorFunction value;
   VectorFunction gradient;
 };

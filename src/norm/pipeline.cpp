@@ -35,6 +35,13 @@ Pipeline::Pipeline(const Shape& shape, Index width, const KernelArgs& args)
   args_.table_stride = padded_ * copies_ + kMaxWidth;
   if (copies_ > 1) repeated_.resize(kTables * args_.table_stride * real_bytes_);
   args_.tables = copies_ > 1 ? repeated_.data() : constants_.data();
+  map_args_ = args_;
+}
+
+void Pipeline::map_from_stored_gradient() {
+  map_args_.grad_output = args_.grad_residual;
+  map_args_.grad_residual = nullptr;
+  map_args_.residual = nullptr;
 }
 
 void Pipeline::repeat_constants(Range channels) {
@@ -93,7 +100,7 @@ void Pipeline::run(Map map, int threads) {
   const bool lone_pass = phases_.size() == 1 && !args_.grad_output;
   const Index cached = std::max(kStreamBytesPerThread * threads, lone_pass ? kCachedEvalBytes : 0);
   const bool in_place = args_.output == args_.grad_output;  // so each line is in the cache anyway
-  args_.stream = bytes(shape_) * shape_.in_turn > cached && !in_place && can_stream(threads);
+  map_args_.stream = bytes(shape_) * shape_.in_turn > cached && !in_place && can_stream(threads);
   parallel(threads, [&](Worker worker) {
     const Range groups = tiling_.groups_of(worker);
     if (!tiling_.by_group(worker.team)) {
@@ -107,7 +114,7 @@ void Pipeline::run(Map map, int threads) {
       run_groups(map, groups, joins_runs(worker.team));
     }
     // Streaming stores are weakly ordered.
-    if (args_.stream) std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (map_args_.stream) std::atomic_thread_fence(std::memory_order_seq_cst);
   });
 }
 
@@ -134,7 +141,7 @@ void Pipeline::run_joined(Map map, Range groups) {
   if (groups.begin == groups.end) return;
   run_part(nullptr, tiling_.items_of_groups(groups), groups, {0, 1});
   for (Index image = 0; map && image < shape_.batch; ++image) {
-    map(args_, tiling_.across_groups(image, groups));
+    map(map_args_, tiling_.across_groups(image, groups));
   }
 }
 
@@ -157,7 +164,7 @@ void Pipeline::run_part(Map map, Range items, Range channels, Worker worker) {
   // After a sum over more than a bundle, what was read last is what the cache still holds.
   const bool bundled = worker.team == 1 && channels.end - channels.begin > lanes;
   tiling_.for_each_piece(items, phases_.size() > 1 && !bundled, [&](const Piece& piece) {
-    map(args_, piece.tile);
+    map(map_args_, piece.tile);
     if (piece.group + 1 < shape_.channel_blocks) return;
     clear_padding(shape_, args_.output, piece.positions);
     clear_padding(shape_, args_.grad_residual, piece.positions);

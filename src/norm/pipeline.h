@@ -47,6 +47,8 @@ class Pipeline {
   void then(ChannelStep step);
   // The steps that follow find its results in the tables.
   void then(Reduce reduce);
+  // The last sum leaves the gradient of z in `grad_residual`, and the map is to start from that.
+  void map_from_stored_gradient();
   // Runs the steps and then `map`, which may be null.
   void run(Map map, int threads);
   // How many of `threads` that wakes.
@@ -78,7 +80,8 @@ class Pipeline {
 
   Shape shape_;
   Tiling tiling_;
-  KernelArgs args_;
+  KernelArgs args_;  // of the sums
+  KernelArgs map_args_;
   Index padded_;
   Index copies_;  // of each channel in a row
   Index real_bytes_;
