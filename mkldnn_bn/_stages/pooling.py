@@ -151,14 +151,13 @@ def offer(op: Pooling) -> Offer | str:
 
 def _gains(op: Pooling) -> bool:
     """A narrow input leaves most of a vector empty, and a tiny image costs a call for few values.
-    In channels-last, torch is the faster where many windows overlap."""
+    In channels-last, torch's windows are quick: we match them only on an image too large for the
+    cache, in float32, and where few of them overlap. There the stage is worth its memory."""
     (_, channels, *sides), planar = op.input.shape, any(op.planar)
-    overlaps = (
-        math.prod(op.size) / math.prod(op.stride) if math.prod(op.output.shape[2:]) > 1 else 1
-    )
-    return (
-        channels >= (4 if planar else 16)
-        and math.prod(op.input.shape) >= 1 << 14
-        and math.prod(sides) >= 16
-        and (planar or overlaps <= 9)
-    )
+    values = math.prod(op.input.shape)
+    if channels < (4 if planar else 16) or values < 1 << 14 or math.prod(sides) < 16:
+        return False
+    if planar or math.prod(op.output.shape[2:]) == 1:
+        return True
+    is_large = values >= 1 << 22 and op.input.dtype == torch.float32
+    return (is_large or len(sides) > 2) and math.prod(op.size) <= 9 * math.prod(op.stride)

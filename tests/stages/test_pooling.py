@@ -12,6 +12,7 @@ from splits import shares
 from torch import nn
 from torch.nn import functional as F
 
+import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -96,6 +97,26 @@ def test_functions_fuse_as_modules_do():
 )
 def test_other_pools_stay_torchs(pool):
     check(*pooled(copy.deepcopy(pool), (2, 8, 20, 20)))
+
+
+@pytest.mark.parametrize(
+    ("pool", "side", "dtype", "is_ours"),
+    [
+        (nn.MaxPool2d(3, 2, 1), 128, torch.float32, True),
+        (nn.MaxPool2d(3, 2, 1), 128, torch.bfloat16, False),
+        (nn.MaxPool2d(5, 1, 2), 128, torch.float32, False),
+        (nn.AvgPool2d(2), 28, torch.float32, False),
+        (nn.AdaptiveAvgPool2d(1), 28, torch.bfloat16, True),
+    ],
+)
+def test_channels_last_pools_on_which_torch_is_faster_stay_torchs(
+    pool, side, dtype, is_ours, monkeypatch
+):
+    monkeypatch.undo()
+    model = mkldnn_bn.convert(nn.Sequential(nn.BatchNorm2d(64), nn.ReLU(), pool))
+    with recording() as records:
+        model(torch.randn(4, side, side, 64, dtype=dtype).movedim(-1, 1))
+    assert [record.engine for record in records if record.is_stage] == ["pooling"] * is_ours
 
 
 @pytest.mark.parametrize("window", [(9,), (0,), (2, 0), (2, 2, 2), (2, 2, -1), (2.0,)])
