@@ -210,9 +210,10 @@ void backward_in(const Problem& problem, Backward call) {
   if (needs_sums) add_gradient_sums<Real>(pipeline, kernels, problem, call, invstd);
   if (has_slope) add_slopes<Real>(pipeline, problem, call, invstd);
   if (needs_sums && kernels.sums_store_g && call.grad_residual && call.grad_input) {
-    // The activation is then not computed a second time, nor are the residual and dy read again.
+    // The activation is not computed a second time, and no pass has more than four streams.
     Problem plain = problem;
     plain.activation = Activation::none;
+    call.relu_bits = nullptr;
     pipeline.map_from_stored_gradient();
     return pipeline.run(kernels_for(plain, call).input_gradient, call.threads);
   }

@@ -188,8 +188,8 @@ struct ParameterSums : Activated<T, Identity>, ShortSums<T> {
 
 template <class T, template <class> class Act>
 struct GradientSums : Activated<T, Act>, CentredSums<T> {
-  // Where g is worth keeping, and the residual's gradient holds it without rounding.
-  static constexpr bool kStores = sizeof(T) > 2 && !GradientSums::kPlain && !GradientSums::kMasked;
+  // The input's gradient can then start from g, if storing does not round it.
+  static constexpr bool kStores = sizeof(T) > 2 && !GradientSums::kPlain;
 
   MKLDNN_BN_INLINE GradientSums(const KernelArgs& a, Column<T> c)
       : Activated<T, Act>(a, c), CentredSums<T>(c[kCentre], c[kUnit]) {}

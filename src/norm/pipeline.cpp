@@ -42,6 +42,7 @@ void Pipeline::map_from_stored_gradient() {
   map_args_.grad_output = args_.grad_residual;
   map_args_.grad_residual = nullptr;
   map_args_.residual = nullptr;
+  if (!shape_.masked) map_args_.relu_bits = nullptr;
 }
 
 void Pipeline::repeat_constants(Range channels) {
@@ -68,21 +69,21 @@ void Pipeline::then(Reduce reduce) {
 }
 
 bool Pipeline::can_stream(int team) const {
-  const auto addresses = reinterpret_cast<std::uintptr_t>(args_.output) |
-                         reinterpret_cast<std::uintptr_t>(args_.grad_residual);
+  const auto addresses = reinterpret_cast<std::uintptr_t>(map_args_.output) |
+                         reinterpret_cast<std::uintptr_t>(map_args_.grad_residual);
   if (addresses % kCacheLine != 0 || padded_ != shape_.channels) return false;
   // A vector of halves is a small part of a line. With two such streams in turn, some CPUs write
   // each line in pieces, which takes several times as long.
-  if (args_.output && args_.grad_residual && size_of(shape_.dtype) == 2) return false;
+  if (map_args_.output && map_args_.grad_residual && size_of(shape_.dtype) == 2) return false;
   const bool aligned_runs = shape_.channel_blocks == 1 || run_bytes() % kCacheLine == 0;
   if (shape_.lanes > 1) return aligned_runs && tiling_.has_whole_vectors();
   // One-lane runs are cut where they become aligned, unless a mask fixes where vectors start.
   const bool long_runs = run_bytes() >= kShortRunBytes || joins_runs(team);
-  return aligned_runs || (!args_.relu_bits && args_.output && long_runs);
+  return aligned_runs || (!map_args_.relu_bits && map_args_.output && long_runs);
 }
 
 bool Pipeline::joins_runs(int team) const {
-  return shape_.lanes == 1 && shape_.channel_blocks > 1 && !args_.relu_bits &&
+  return shape_.lanes == 1 && shape_.channel_blocks > 1 && !map_args_.relu_bits &&
          tiling_.by_group(team) && tiling_.run_length() >= tiling_.period() &&
          run_bytes() < kShortRunBytes;
 }
