@@ -70,7 +70,7 @@ def random_op(draw: random.Random, kind: str, channels: int) -> nn.Module:
         return nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels)
     if kind == "pool":
         window = draw.choice([(2,), (3, 2, 1), (5, 1, 2), ()])
-        pool = draw.choice([nn.MaxPool2d, nn.AvgPool2d])
+        pool: Any = draw.choice([nn.MaxPool2d, nn.AvgPool2d])
         return pool(*window) if window else nn.AdaptiveAvgPool2d(1)
     if kind == "cat":
         return nn.Conv2d(channels, outputs, 1, bias=False)

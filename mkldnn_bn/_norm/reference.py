@@ -54,7 +54,7 @@ class _Averager:
     def means(self, sums: Tensor) -> Tensor:
         rows = (sums.sum(2, keepdim=True) if self._pooled > 1 else sums) / self._count
         if self._samples <= 1:
-            return rows
+            return rows  # type: ignore[no-any-return]
         segments, zeros = self._segment_of_each(rows), torch.zeros_like(rows[: self._segments])
         counts = zeros.index_add(0, segments, torch.ones_like(rows))
         return (zeros.index_add(0, segments, rows) / counts)[segments]
