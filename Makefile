@@ -70,6 +70,8 @@ wheel: dist/built
 bench: .venv/package .venv-ecosystem/package
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/enabled.py > benchmarks/results/enabled.md
+	$(BIN)/python benchmarks/variants.py > benchmarks/results/variants.md
+	$(BIN)/python benchmarks/random_ops.py > benchmarks/results/random_ops.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
 	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
 	.venv-ecosystem/bin/python benchmarks/autocast.py > benchmarks/results/autocast.md
