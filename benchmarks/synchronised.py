@@ -6,6 +6,7 @@ torchrun --nproc-per-node=2 benchmarks/synchronised.py
 from collections.abc import Callable
 from functools import partial
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -34,24 +35,17 @@ def step(layer: nn.Module, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     return y, torch.autograd.grad(y, [x, *layer.parameters()], dy)[0]
 
 
-def two_collectives(channels: int) -> None:
-    for _ in range(2):
-        rows = torch.zeros(distributed.get_world_size(), 2 * channels, dtype=torch.float64)
-        distributed.all_to_all_single(torch.empty_like(rows), rows)
-
-
 def measure(shape: tuple[int, ...], memory_format: torch.memory_format) -> dict[str, float]:
     x, dy = (torch.randn(shape).contiguous(memory_format=memory_format) for _ in range(2))
     layers = {"local": mkldnn_bn.BatchNorm2d, "sync": mkldnn_bn.SyncBatchNorm, "plain": InTorchOps}
-    steps = {
+    steps: dict[str, Callable[[], Any]] = {
         name: partial(step, cls(shape[1]), x.requires_grad_(), dy) for name, cls in layers.items()
     }
     if disagreement(steps["sync"](), steps["plain"]()) > 1e-4:
         raise SystemExit(f"The two synchronised layers disagree on {shape}.")
     # Every rank must make the same calls, so their number is fixed. Each sample follows a
     # barrier, or it would include the other rank's lag in the sample before.
-    timed: dict[str, Callable[[], object]] = {**steps, "wire": partial(two_collectives, shape[1])}
-    timings = interleave(timed, 0, rounds=12, calls=1, before=distributed.barrier)
+    timings = interleave(steps, 0, rounds=12, calls=1, before=distributed.barrier)
     return {name: timing.seconds for name, timing in timings.items()}
 
 
@@ -59,17 +53,11 @@ def main() -> None:
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
     torch.manual_seed(distributed.get_rank())
-    rows = [["case", "unsynchronised ms", "2 collectives alone ms", "SyncBatchNorm", "torch ops"]]
+    rows = [["time over our unsynchronised layer's", "SyncBatchNorm", "the same in torch ops"]]
     for layout, memory_format in FORMATS.items():
-        ratios = []
-        for _, *sizes in RESNET50:
-            times = measure((BATCH, *sizes), memory_format)
-            ratios.append([times[name] / times["local"] for name in ("sync", "plain")])
-            case = f"{'x'.join(map(str, (BATCH, *sizes)))} {layout}"
-            milliseconds = [f"{times[name] * 1e3:.2f}" for name in ("local", "wire")]
-            rows.append([case, *milliseconds, *(f"{ratio:.2f}x" for ratio in ratios[-1])])
-        means = [f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True)]
-        rows.append([f"geometric mean, {layout}", "", "", *means])
+        times = [measure((BATCH, *sizes), memory_format) for _, *sizes in RESNET50]
+        means = (geometric_mean(t[name] / t["local"] for t in times) for name in ("sync", "plain"))
+        rows.append([layout, *(f"{mean:.2f}x" for mean in means)])
     if distributed.get_rank() == 0:
         print(format_table(rows))
     distributed.barrier()

@@ -14,7 +14,7 @@ from families import FAMILIES
 
 from mkldnn_bn._core.table import format_table
 from mkldnn_bn.bench import present
-from mkldnn_bn.bench.cases import LAYOUTS
+from mkldnn_bn.bench.cases import FORMATS
 from mkldnn_bn.bench.harness import Result, Run
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +27,24 @@ FURTHER = {
     "enable+meta_tensor": "`enable()`, on `MetaTensor`s",
     "tuned+channels_last+compiled": "tuned stock, compiled",
     "enable+channels_last+compiled": "`enable()`, compiled",
+}
+# Each row of the table of layers: its suite, its baseline, and which of the suite's cases it takes.
+LAYERS: dict[str, tuple[str, str, dict[str, str | None]]] = {
+    "Batch norm": ("resnet", "stock", {}),
+    "Batch norm + ReLU": ("relu", "stock", {}),
+    "Batch norm + SiLU": ("silu", "stock", {}),
+    "Batch norm, bfloat16": ("bfloat16", "stock", {}),
+    "Batch norm, frozen": ("inference", "stock", {"mode": "frozen"}),
+    "Batch norm, eval forward": ("inference", "stock", {"mode": "eval"}),
+    "Batch norm, over default stock": ("default", "stock", {}),
+    "Batch norm, over compiled stock": ("peers", "compile", {}),
+    "Group norm": ("norms", "stock", {"norm": "group", "activation": None}),
+    "Group norm + SiLU": ("norms", "stock", {"norm": "group", "activation": "silu"}),
+    "Instance norm + LeakyReLU": ("norms", "stock", {"norm": "instance"}),
+    "Ghost batches": ("norms", "stock", {"norm": "ghost"}),
+    "A mask": ("norms", "stock", {"norm": "masked"}),
+    "Small inputs": ("small", "stock", {"activation": None}),
+    "Small inputs + ReLU": ("small", "stock", {"activation": "relu"}),
 }
 
 
@@ -88,63 +106,44 @@ def headline() -> str:
     return format_table(rows)
 
 
-def by_layout(lines: dict[str, list[Result]]) -> str:
-    rows = [["Forward + backward, speed-up", "NCHW", "channels-last", "blocked"]]
-    for title, results in lines.items():
-        groups = ([r for r in results if r.case.layout == layout] for layout in LAYOUTS)
-        rows.append(
-            [title, *(f"{present.mean_ratio(g, 'stock'):.2f}x" if g else "" for g in groups)]
-        )
-    return format_table(rows)
+def mean_and_lowest(results: list[Result], peer: str) -> str:
+    lowest = min(result.ratio(peer) for result in results)
+    return f"{present.mean_ratio(results, peer):.2f}x ({lowest:.2f}x)"
 
 
 def layers() -> str:
-    titles = {"resnet": "", "relu": " + ReLU", "silu": " + SiLU", "bfloat16": ", bfloat16"}
-    lines = {f"Batch norm{title}, over tuned stock": load(suite) for suite, title in titles.items()}
-    return by_layout({**lines, "Batch norm, over default stock": load("default")})
-
-
-def lowest(suite: str) -> str:
-    """Each contender's geometric mean, and in brackets the shape where we do worst against it."""
-    groups = present.grouped(load(suite))
-    names = present.peers(load(suite))
-    rows = [["their time over ours: mean (lowest)", *names]]
-    for group, members in groups.items():
-        rows.append([group])
-        for name in names:
-            mean = present.mean_ratio(members, name)
-            worst = min(result.ratio(name) for result in members) if mean else 0
-            rows[-1].append(f"{mean:.2f}x ({worst:.2f}x)" if mean else "cannot run")
+    rows = [["speed-up: mean (worst shape)", "NCHW", "channels-last"]]
+    for title, (suite, peer, traits) in LAYERS.items():
+        chosen = [r for r in load(suite) if all(getattr(r.case, k) == v for k, v in traits.items())]
+        groups = ([r for r in chosen if r.case.layout == layout] for layout in FORMATS)
+        rows.append([title, *(mean_and_lowest(group, peer) for group in groups)])
     return format_table(rows)
 
 
-def opaque() -> str:
+def blocked() -> str:
     results = load("blocked")
     ratios = [result.ratio("ours_on_mkldnn") / result.ratio("mkldnn") for result in results]
+    speed_up = mean_and_lowest(results, "stock")
     return (
-        f"On `to_mkldnn()` tensors we are slower: our time is {geometric_mean(ratios):.2f}x "
-        "stock's in the mean, and "
-        f"{max(ratios):.2f}x on the worst shape."
+        f"On a `BlockedTensor` the speed-up over stock's NCHW is {speed_up}.\n"
+        f"On `to_mkldnn()` tensors we take {geometric_mean(ratios):.2f} times stock's time "
+        f"in the mean, and {max(ratios):.2f} times on the worst shape."
     )
 
 
 def machine() -> str:
     runs = {
-        "whole steps": MODELS["environment"],
-        "layers": Run.load(RESULTS / "default.json").environment,
+        "Layers": Run.load(RESULTS / "default.json").environment,
+        "Whole steps": MODELS["environment"],
     }
-    names = [name for name in runs["layers"] if name != "allocator"]
-    return format_table(
-        [["", *runs], *([name, *(run[name] for run in runs.values())] for name in names)]
-    )
+    line = "- {0}: version {mkldnn_bn}, torch {torch}, {instruction set}, {CPU}."
+    return "\n".join(line.format(title, **run) for title, run in runs.items())
 
 
 def block(name: str) -> str:
-    writers = {each.__name__: each for each in (headline, steps, further, layers, opaque, machine)}
+    writers = {each.__name__: each for each in (headline, steps, further, layers, blocked, machine)}
     if name in writers:
         return writers[name]()
-    if (RESULTS / f"{name}.json").exists():
-        return lowest(name)
     text = (RESULTS / f"{name}.md").read_text()
     return text[text.index("|") :].strip()
 
