@@ -90,6 +90,7 @@ void moments(const KernelArgs& args, const Tile& tile, double* first, double* se
     reduce_tile<T, Each<Moments<T>>>(args, tile, wide[0], wide[1]);
     for (; lane < end; ++lane) {
       if (in_range(lane)) continue;
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): each channel has its sums
       first[lane] = wide[0][lane];
       second[lane] = wide[1][lane];
     }
