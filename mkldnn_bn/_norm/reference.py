@@ -32,7 +32,7 @@ class _Averager:
         self._ones = [1] * len(sides)
         self._dims = [*([] if self._samples else [0]), *range(-len(sides), 0)]
         count = math.prod(sides) * (self._pooled if self._samples else batch)
-        self._count: Any = torch.sym_max(count, 1)
+        self._count: Any = max(count, 1)
         if self._mask is not None:
             self._count = self._mask.sum().clamp(min=1)
         self._segments = max(batch // self._samples, 1) if self._samples else 1
