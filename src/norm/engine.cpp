@@ -211,11 +211,10 @@ void backward_in(const Problem& problem, Backward call) {
   if (has_slope) add_slopes<Real>(pipeline, problem, call, invstd);
   if (needs_sums && kernels.sums_store_g && call.grad_residual && call.grad_input) {
     // The activation is not computed a second time, and no pass has more than four streams.
-    Problem plain = problem;
-    plain.activation = Activation::none;
-    call.relu_bits = nullptr;
+    const Bits bits = problem.shape.masked ? Bits::mask : Bits::none;
+    const Kernels plain = select_kernels(problem.shape.dtype, Activation::none, bits);
     pipeline.map_from_stored_gradient();
-    return pipeline.run(kernels_for(plain, call).input_gradient, call.threads);
+    return pipeline.run(plain.input_gradient, call.threads);
   }
   const bool writes = call.grad_input || call.grad_residual;
   pipeline.run(writes ? kernels.input_gradient : nullptr, call.threads);
