@@ -308,16 +308,12 @@ def test_float32_reference_route_keeps_its_accuracy(route, scale, mean):
     def ours(x):
         return mkldnn_bn.batch_norm(x, None, None, training=True)
 
-    def exact(x):
-        var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
-        return (x - mean) * (var + 1e-5).rsqrt()
-
     if route == "func":
         y, pull_back = func.vjp(ours, x)
         (dx,) = pull_back(dy)
     else:
         y = ours(x.requires_grad_())
         (dx,) = torch.autograd.grad(y, x, dy, create_graph=True)
-    expected, pull_back = func.vjp(exact, x.double())
+    expected, pull_back = func.vjp(lambda x: formula(x, None, None, training=True), x.double())
     assert_close(y + 1, expected + 1, "simd")
     assert_close(dx, *pull_back(dy.double()), "simd")
