@@ -123,9 +123,8 @@ def data_parallel():
     fused = fused_activations(ours, torch.randn(2, 3, 5, 5).double())
     assert fused == ["silu", "relu", None, "relu"]  # the shortcut's layer runs last
     parallel = DistributedDataParallel(ours)
-    x = check_step(parallel, ours, stock)
-    if RANKS == 2:  # each rank compiles for itself, and a third would trace the same graphs
-        check_step(torch.compile(parallel, backend="aot_eager"), ours, stock)
+    for model in (parallel, torch.compile(parallel, backend="aot_eager")):
+        x = check_step(model, ours, stock)
     assert type(mkldnn_bn.revert(ours)[1]) is nn.SyncBatchNorm
 
     unsynchronised = [mkldnn_bn.convert(copy.deepcopy(stock)), copy.deepcopy(stock)]
