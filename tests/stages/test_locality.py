@@ -129,6 +129,20 @@ class TestAnyGeometry:
                 assert_close(got, expected, "simd")
 
 
+@pytest.mark.usefixtures("alone", "isa")
+@pytest.mark.parametrize("dilation", [6, 12, 24])
+@pytest.mark.parametrize("shape", [(2, 32, 64, 64), (2, 32, 96)])
+def test_widely_dilated_filter_adds_every_tap_on_flat_data(dilation, shape):
+    conv = getattr(nn, f"Conv{len(shape) - 2}d")(32, 32, 3, padding=dilation, dilation=dilation)
+    ours, stock, x = pair(Bare(conv), shape)
+    x, dy = x.fill_(1), torch.ones(shape)
+    with recording() as records:
+        actual = results(ours, x, dy)
+    assert stages_in(records) == [("winograd", "forward"), ("winograd", "backward")]
+    for got, expected in zip(actual, results(stock, x.double(), dy), strict=True):
+        assert_close(got, expected, "simd")
+
+
 def ran_winograd(ours, x, call=None):
     with recording() as records:
         found = step(ours, x, call)

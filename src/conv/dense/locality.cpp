@@ -261,9 +261,9 @@ void Locality::sum(Index index, Index first, Index strips, Lookahead& ahead) con
   const Index lanes = pass_.lanes, channels = pass_.source_width();
   const Index strip = found_[index].sums * lanes;
   for (Index i = 0; i < strips; ++i) std::fill_n(sums(index, i), lanes, 0.F);
-  Index begin = 1;
-  for (const Run& run : pass_.direct_links.runs) {  // one for each phase
-    const Index end = ends_[run.phase], term = run.links.begin * channels;
+  for (const Run& run : pass_.direct_links.runs) {
+    const Index begin = run.phase == 0 ? 1 : ends_[run.phase - 1], end = ends_[run.phase];
+    const Index term = run.links.begin * channels;
     if (begin == end) continue;
     kernels_.multiply({source(0),
                        {windows_ + begin - 1, end - begin},
@@ -273,12 +273,11 @@ void Locality::sum(Index index, Index first, Index strips, Lookahead& ahead) con
                        strips,
                        0,
                        lanes,
-                       false,
+                       !run.is_first,
                        kTermsPerSum,
                        0,
                        0},
                       ahead);
-    begin = end;
   }
 }
 
