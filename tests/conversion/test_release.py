@@ -1,4 +1,7 @@
-"""What each release offered and stored is still there. The files in tests/data come from them."""
+"""What each release offered and stored is still there. The files in tests/data come from them.
+
+Their names count the releases, so those with 0_4 are from version 0.2.0.
+"""
 
 import inspect
 import json
@@ -14,7 +17,7 @@ from mkldnn_bn.bench.scaling import Scaling
 DATA = ROOT / "tests/data"
 API = {
     (release, name): entry
-    for release in ("0_1", "0_2", "0_3")
+    for release in ("0_1", "0_2", "0_3", "0_4")
     for name, entry in json.loads((DATA / f"api_{release}.json").read_text()).items()
 }
 
@@ -36,7 +39,7 @@ def test_public_name_takes_the_arguments_that_it_took(release, name):
         assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in parameters[count:])
 
 
-@pytest.mark.parametrize(("release", "kinds"), [("0_1", 6), ("0_2", 7), ("0_3", 8)])
+@pytest.mark.parametrize(("release", "kinds"), [("0_1", 6), ("0_2", 7), ("0_3", 8), ("0_4", 11)])
 def test_every_kind_of_pickled_model_loads(release, kinds):
     assert len(check_stored_models(f"models_{release}.pt")) == kinds
 
@@ -54,16 +57,18 @@ def test_pickled_layers_keep_their_settings():
         assert rebuilt == 2 * (kind == "save_memory"), kind
 
 
-def test_pickled_models_keep_their_norms_and_their_choice_of_winograd():
-    for kind, entry in torch.load(DATA / "models_0_3.pt", weights_only=False).items():
+@pytest.mark.parametrize("release", ["0_3", "0_4"])
+def test_pickled_models_keep_their_norms_and_their_choice_of_winograd(release):
+    for kind, entry in torch.load(DATA / f"models_{release}.pt", weights_only=False).items():
         with recording() as records:
             entry["model"](entry["input"])
         assert [r.kind for r in records if not r.is_stage] == entry["kinds"], kind
         assert [r.engine for r in records].count("winograd") == entry["winograd"], kind
 
 
-def test_stored_comparison_of_a_model_loads(command):
-    path = DATA / "bench_format_2.json"
+@pytest.mark.parametrize("name", ["bench_format_2.json", "bench_format_2_of_0_4.json"])
+def test_stored_comparison_of_a_model_loads(command, name):
+    path = DATA / name
     rows = json.loads(path.read_text())["rows"]
     assert [(row.name, row.timing.seconds) for row in mkldnn_bn.Comparison.load(path)] == [
         (row["name"], row["timing"]["seconds"]) for row in rows
