@@ -39,12 +39,12 @@ struct Product {
   // With one strip, only these lanes of the result may be wanted. The others keep their values.
   Index first_lane;
   Index end_lane;
-  bool add;             // to what the result holds
-  Index terms_per_sum;  // in registers; the result then takes that part
+  bool add = false;                    // to what the result holds
+  Index terms_per_sum = kTermsPerSum;  // in registers; the result then takes that part
   // Unless it is 0, the floats to the next product's scalars, and all are fetched ahead of their
   // use.
-  Index next_scalars;
-  Index next_vectors;  // the same for its vectors, which are always fetched
+  Index next_scalars = 0;
+  Index next_vectors = 0;  // the same for its vectors, which are always fetched
 };
 
 // The lines that a transform reads or writes. Vector k of line (s, i) lies at

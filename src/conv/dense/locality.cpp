@@ -261,23 +261,18 @@ void Locality::sum(Index index, Index first, Index strips, Lookahead& ahead) con
   const Index lanes = pass_.lanes, channels = pass_.source_width();
   const Index strip = found_[index].sums * lanes;
   for (Index i = 0; i < strips; ++i) std::fill_n(sums(index, i), lanes, 0.F);
-  for (const Run& run : pass_.direct_links.runs) {
+  const Links& links = pass_.direct_links;
+  for (const Run& run : links.runs) {
     const Index begin = run.phase == 0 ? 1 : ends_[run.phase - 1], end = ends_[run.phase];
-    const Index term = run.links.begin * channels;
-    if (begin == end) continue;
-    kernels_.multiply({source(0),
-                       {windows_ + begin - 1, end - begin},
-                       {terms_ + term, run.links.size() * channels},
-                       {weights(first) + term * lanes, weights_strip_},
-                       {sums(index, 0) + begin * lanes, strip},
-                       strips,
-                       0,
-                       lanes,
-                       !run.is_first,
-                       kTermsPerSum,
-                       0,
-                       0},
-                      ahead);
+    const Product whole{source(0),
+                        {windows_ + begin - 1, end - begin},
+                        {terms_, links.count() * channels},
+                        {weights(first), weights_strip_},
+                        {sums(index, 0) + begin * lanes, strip},
+                        strips,
+                        0,
+                        lanes};
+    if (begin < end) kernels_.multiply(links.part_of(whole, run, lanes), ahead);
   }
 }
 

@@ -249,27 +249,28 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
 
 Product Sweeper::product(const Panel& panel, const Part& part, const Run& run,
                          float* weights) const {
-  const Index lanes = pass_.lanes, count = channels_.size(), term = run.links.begin * count;
+  const Index lanes = pass_.lanes, count = channels_.size();
   const Offset* seeing = seeing_ + 2 * run.links.begin;
   const Range tiles =
       skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]} : Range{0, panel.tiles};
   Matrix target = target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin);
   target.data += tiles.begin * lanes;
-  weights += (part.strips.begin - task_.slice.begin) * strip_ + run.point * point_ + term * lanes;
-  return {
-      source_.at(run.point),
-      {tile_offsets_ + tiles.begin, tiles.size()},
-      {term_offsets_ + part.group * pass_.links.count() * count + term, run.links.size() * count},
-      {weights, strip_},
-      target,
-      part.strips.size(),
-      part.lanes.begin,
-      part.lanes.end,
-      !run.is_first,
-      pass_.transforms() ? kTransformedTermsPerSum : kTermsPerSum,
-      source_.is_large ? source_.at(1) - source_.at(0) : 0,
-      pass_.links.runs.size() > 1 ? run.links.size() * count * lanes
-                                  : panel.strips.size() * strip_};
+  weights += (part.strips.begin - task_.slice.begin) * strip_ + run.point * point_;
+  const Index terms = pass_.links.count() * count;
+  const Product whole{source_.at(run.point),
+                      {tile_offsets_ + tiles.begin, tiles.size()},
+                      {term_offsets_ + part.group * terms, terms},
+                      {weights, strip_},
+                      target,
+                      part.strips.size(),
+                      part.lanes.begin,
+                      part.lanes.end,
+                      false,
+                      pass_.transforms() ? kTransformedTermsPerSum : kTermsPerSum,
+                      source_.is_large ? source_.at(1) - source_.at(0) : 0,
+                      pass_.links.runs.size() > 1 ? run.links.size() * count * lanes
+                                                  : panel.strips.size() * strip_};
+  return pass_.links.part_of(whole, run, lanes);
 }
 
 void Sweeper::multiply(const Panel& panel) {
