@@ -64,6 +64,12 @@ def any_size(monkeypatch):
     planning.decide.cache_clear()
 
 
+@pytest.fixture
+def alone(any_size, monkeypatch):
+    """The same without a norm, and under `enable()`."""
+    monkeypatch.setattr(planning, "least_gain", Gain.ALONE)
+
+
 @pytest.fixture(params=_C.available_isas())
 def isa(request):
     """Each build of the kernels that this CPU can run."""

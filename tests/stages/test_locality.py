@@ -12,18 +12,11 @@ from helpers import assert_close, error
 from torch import nn
 
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import planning
-from mkldnn_bn._stages.interface import Gain
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
-
-
-@pytest.fixture
-def alone(any_size, monkeypatch):
-    monkeypatch.setattr(planning, "least_gain", Gain.ALONE)
 
 
 class Bare(nn.Module):

@@ -16,8 +16,13 @@ struct Algorithm {
 
 static constexpr Index points(Algorithm algorithm) { return algorithm.tile + algorithm.taps - 1; }
 
+// Whether each output reads nothing outside its own window. In a tile of two, only the point zero
+// reads the first position and only infinity the last, and each of those serves one output.
+static constexpr bool is_local(Algorithm algorithm) { return algorithm.tile <= 2; }
+
 // Each costs five small kernels for each instruction set.
-constexpr std::array<Algorithm, 14> kAlgorithms{{{1, 1},
+constexpr std::array<Algorithm, 17> kAlgorithms{{{1, 1},
+                                                 {2, 2},
                                                  {3, 2},
                                                  {4, 2},
                                                  {5, 2},
@@ -25,12 +30,14 @@ constexpr std::array<Algorithm, 14> kAlgorithms{{{1, 1},
                                                  {3, 3},
                                                  {4, 3},
                                                  {6, 3},
+                                                 {2, 4},
                                                  {3, 4},
                                                  {4, 4},
                                                  {5, 4},
                                                  {2, 5},
                                                  {4, 5},
-                                                 {5, 5}}};
+                                                 {5, 5},
+                                                 {2, 6}}};
 constexpr std::size_t kDirect = 0;
 constexpr Index kMaxPoints = 9;
 // Rounding grows with the points, and that of two axes multiplies.
@@ -42,7 +49,7 @@ constexpr double kFinitePoints[kMaxPoints + 1][kMaxPoints - 1] = {
     {},
     {},
     {},
-    {},
+    {0, 1},
     {0, 1, -1},
     {0, 0.75, -0.75, 1.75},
     {0, 0.6875, -0.6875, 1.4375, -1.4375},

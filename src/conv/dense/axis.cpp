@@ -1,6 +1,7 @@
 #include "axis.h"
 
 #include <functional>
+#include <limits>
 #include <map>
 
 namespace mkldnn_bn::dense {
@@ -49,7 +50,14 @@ Axis::Axis(const Slide& given, Method method, bool whole_runs)
     taps_.push_back({k, phase, s.scatters ? (phase - offset) / phases : offset, 0});
   }
   source_first_ = std::min(taps_.front().step, taps_.back().step);
-  const Index extent = std::abs(taps_.front().step - taps_.back().step) / spacing + 1;
+  Index extent = std::abs(taps_.front().step - taps_.back().step) / spacing + 1;
+  fills_a_piece_ = ceil_div(extent, source_stride) >= algorithm().taps;
+  // The absent taps that fill up the pieces come last, unless the future lies there.
+  if (s.future > 0 && !is_direct()) {
+    const Index absent = round_up(extent, source_stride * algorithm().taps) - extent;
+    source_first_ -= absent * spacing;
+    extent += absent;
+  }
   for (Tap& tap : taps_) {
     const Index place = (tap.step - source_first_) / spacing;
     tap.step = place / source_stride;
@@ -81,13 +89,36 @@ Axis Axis::direct() const {
 
 bool Axis::fits() const {
   const auto [tile, taps] = algorithm();
-  return reach == taps || (reach > taps && tile == taps);
+  return fills_a_piece_ && (pieces == 1 || taps % tile == 0);
+}
+
+Range Axis::places(Index phase, bool with_absent) const {
+  Range found{std::numeric_limits<Index>::max(), 0};
+  const Index length = algorithm().taps;
+  for (const Term& term : terms) {
+    for (Index i = 0; i < length && (phase == kAbsent || term.phase == phase); ++i) {
+      if (term.taps[i] == kAbsent && !with_absent) continue;
+      const Index place = (term.piece * length + i) * views + term.view;
+      found = {std::min(found.begin, place), std::max(found.end, place + 1)};
+    }
+  }
+  return {std::min(found.begin, found.end), found.end};
+}
+
+bool Axis::keeps_order() const {
+  if (slide.future == 0) return true;
+  const Range read = support(kAbsent);
+  return is_local(algorithm()) && std::all_of(terms.begin(), terms.end(), [&](const Term& term) {
+           const Range own = window(term.phase);
+           return slide.future > 0 ? own.end == read.end : own.begin == read.begin;
+         });
 }
 
 Line Axis::source_line(const Span& span) const {
   const auto [tile, taps] = algorithm();
   return {source_first_ + span.first * tile * source_period_ + span.lattice, source_period_,
-          views * together, (span.tiles + pieces - 1) * tile + taps - 1, slide.source};
+          views * together, (span.tiles + tiles_before(pieces - 1)) * tile + taps - 1,
+          slide.source};
 }
 
 Line Axis::target_line(const Span& span) const {

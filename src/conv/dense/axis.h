@@ -24,6 +24,9 @@ struct Slide {
   Index dilation;
   Index padding;
   bool scatters;  // the source is the side of i, as in a transposed convolution
+  // If the axis may be causal, 1 or -1: the direction in which an output must not read past its
+  // window, even for a rounding.
+  int future = 0;
 };
 
 constexpr Index kAbsent = -1;
@@ -32,7 +35,7 @@ constexpr Index kAbsent = -1;
 struct Term {
   Index phase;
   Index view;
-  Index piece;              // it reads the source's tile that lies this many after the target's
+  Index piece;              // counts from the filter's first
   std::vector<Index> taps;  // as many as the algorithm has, of which some may be kAbsent
 
   // False where its transform is zero whatever the filter.
@@ -99,14 +102,23 @@ class Axis {
 
   [[nodiscard]] Algorithm algorithm() const { return kAlgorithms[method.algorithm]; }
   [[nodiscard]] bool is_direct() const { return method.algorithm == kDirect; }
-  // Whether the algorithm suits the filter. Pieces must be as long as a tile to share its
-  // transform.
+  // Whether the algorithm suits the filter. Pieces must be a whole number of tiles long to share
+  // the source's transform.
   [[nodiscard]] bool fits() const;
+  // The places of the ring that one phase's taps lie on, or with kAbsent those of all phases. They
+  // count from a step's own, along one lattice.
+  [[nodiscard]] Range window(Index phase) const { return places(phase, false); }
+  // The same with the absent taps, whose places an algorithm reads too.
+  [[nodiscard]] Range support(Index phase) const { return places(phase, true); }
+  // False if the axis may be causal, and some output reads the future.
+  [[nodiscard]] bool keeps_order() const;
   [[nodiscard]] Index tiles() const { return ceil_div(steps, algorithm().tile); }
   // A slot holds one tile of one view or lattice of the source.
-  [[nodiscard]] Index slots(Index tiles) const { return (tiles + pieces - 1) * views * together; }
+  [[nodiscard]] Index slots(Index tiles) const {
+    return (tiles + tiles_before(pieces - 1)) * views * together;
+  }
   [[nodiscard]] Index slot(const Term& term) const {
-    return term.piece * views * together + term.view;
+    return tiles_before(term.piece) * views * together + term.view;
   }
   [[nodiscard]] Line source_line(const Span& span) const;
   [[nodiscard]] Line target_line(const Span& span) const;
@@ -143,8 +155,14 @@ class Axis {
   };
 
   void make_terms();
+  [[nodiscard]] Range places(Index phase, bool with_absent) const;
+  // A piece reads the source's tile that lies this many after the target's.
+  [[nodiscard]] Index tiles_before(Index piece) const {
+    return piece * algorithm().taps / algorithm().tile;
+  }
 
   std::vector<Tap> taps_;
+  bool fills_a_piece_;
   Index source_period_;
   Index target_period_;
   Index source_first_;

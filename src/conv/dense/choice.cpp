@@ -1,5 +1,6 @@
 #include "choice.h"
 
+#include <functional>
 #include <limits>
 
 namespace mkldnn_bn::dense {
@@ -78,7 +79,8 @@ std::vector<Axis> candidates(const Slide& slide, bool may_transform, bool whole_
       Axis axis(slide, {algorithm, true, shifted}, whole_runs);
       // The most points round twice as much as one fewer, which only a long filter repays.
       if (points(axis.algorithm()) == kMaxPoints && axis.pieces == 1) continue;
-      if (axis.fits() && (!shifted || axis.phases > 1)) found.push_back(std::move(axis));
+      if (axis.fits() && (axis.is_direct() || axis.keeps_order()) && (!shifted || axis.phases > 1))
+        found.push_back(std::move(axis));
     }
   }
   return found;
@@ -103,6 +105,9 @@ Chosen choose(const Convolution& c, Index lanes, double handicap) {
             std::minmax({points(rows.algorithm()), points(columns.algorithm())});
         if (fewer > 1 && more > kMaxPointsOnTwoAxes) continue;
         const Axes axes{planes, rows, columns};
+        // The check of locality looks at a direct axis too.
+        if (more > 1 && !std::all_of(axes.begin(), axes.end(), std::mem_fn(&Axis::keeps_order)))
+          continue;
         Counts counts;
         for (const Axis& axis : axes) counts.multiply_by(axis, skips_padding(axes));
         const double cost = cycles(c, lanes, counts, more > 1);

@@ -17,28 +17,14 @@ std::array<Index, 3> steps_of(const std::array<Line, 3>& lines) {
   return {lines[1].length() * lines[2].length(), lines[2].length(), 1};
 }
 
-// The places of an axis's taps, from a step's own on: those of one phase, or with kAbsent all.
-Range window_of(const Axis& axis, Index phase) {
-  Range window{std::numeric_limits<Index>::max(), 0};
-  for (const Term& term : axis.terms) {
-    const auto length = static_cast<Index>(term.taps.size());
-    for (Index i = 0; i < length && (phase == kAbsent || term.phase == phase); ++i) {
-      const Index place = (term.piece * length + i) * axis.views + term.view;
-      if (term.taps[i] == kAbsent) continue;
-      window = {std::min(window.begin, place), std::max(window.end, place + 1)};
-    }
-  }
-  return {std::min(window.begin, window.end), window.end};
-}
-
 // The windows of two steps share a place, so if both are constant then they are equal.
 bool windows_overlap(const Axis& axis, Range pairs) { return pairs.size() >= axis.views; }
 
 // The first places of the neighbours that must be equal for a window to count as constant. A phase
 // with one tap goes by the window of all phases, since its tile's rounding comes from those.
 Range pairs_of(const Axis& axis, Index phase) {
-  Range window = window_of(axis, phase);
-  if (window.size() < 2) window = window_of(axis, kAbsent);
+  Range window = axis.window(phase);
+  if (window.size() < 2) window = axis.window(kAbsent);
   return {window.begin, window.end - 1};
 }
 
@@ -162,10 +148,14 @@ void Locality::reduce(const Patch& patch, const float* from, std::array<Extent, 
 }
 
 void Locality::list_extents(const Axis& axis, Index outputs, Extent kind) const {
-  const auto [tile, taps] = axis.algorithm();
+  // The steps that share their rounding.
+  const Index tile = is_local(axis.algorithm()) ? 1 : axis.algorithm().tile;
   for (Index phase = 0; phase < axis.phases; ++phase) {
-    Range places = kind == Extent::pairs ? pairs_of(axis, phase) : window_of(axis, phase);
-    if (kind == Extent::tile) places = {0, (axis.pieces * tile + taps - 1) * axis.views};
+    Range places = kind == Extent::pairs ? pairs_of(axis, phase) : axis.window(phase);
+    if (kind == Extent::tile) {
+      places = axis.support(phase);
+      places.end += (tile - 1) * axis.views;
+    }
     for (Index step = 0; step * axis.phases * axis.together < outputs; ++step) {
       const Index first = (kind == Extent::tile ? step - step % tile : step) * axis.views;
       for (Index lattice = 0; lattice < axis.together; ++lattice) {

@@ -138,6 +138,7 @@ class Dense final : public Stage {
     for (Slide& slide : backward.slides) {
       std::swap(slide.source, slide.target);
       slide.scatters = !slide.scatters;
+      slide.future = -slide.future;
     }
     const Chosen there = choose(forward, simd::lanes(), handicap);
     const Chosen back = choose(backward, simd::lanes(), handicap);
@@ -230,12 +231,20 @@ Split Dense::split(int threads, bool backward, bool per_sample) const {
   return shares;
 }
 
+// A causal layer pads its input itself, or pads both ends and drops the last outputs. One with a
+// square, odd filter masks some taps instead.
+bool may_be_causal(const Filter& f, std::size_t axis) {
+  const bool square = f.size[1] == f.size[2] && f.size[1] % 2 == 1 && f.padding[1] == f.padding[2];
+  if (f.size[axis] == 1 || (square && axis > 0)) return false;
+  return f.padding[axis] == 0 || f.padding[axis] >= (f.size[axis] - 1) * f.dilation[axis];
+}
+
 std::unique_ptr<Dense> make_dense(const Image& input, bool planar_output, Sizes inputs,
                                   Sizes outputs, const Filter& f, double handicap) {
   Convolution forward{input.batch, input.channels, f.channels, f.groups, {}};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    forward.slides[i] = {inputs[i],     outputs[i],   f.size[i],   f.stride[i],
-                         f.dilation[i], f.padding[i], f.transposed};
+    forward.slides[i] = {inputs[i],     outputs[i],   f.size[i],    f.stride[i],
+                         f.dilation[i], f.padding[i], f.transposed, may_be_causal(f, i) ? 1 : 0};
   }
   const Image output{input.batch, f.channels,    outputs[0] * outputs[1],
                      outputs[2],  planar_output, input.dtype};
