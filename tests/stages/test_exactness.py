@@ -31,6 +31,93 @@ def exact(*tensors, **options):
     return results(*(each.double() for each in tensors), **options)
 
 
+def integers(shape, low, high):
+    return torch.randint(low, high + 1, shape).float()
+
+
+def one_hot(shape, dim=1):
+    return torch.zeros(shape).scatter_(dim, torch.rand(shape).argmax(dim, keepdim=True), 1)
+
+
+def discs():
+    side = torch.arange(-4.0, 5).square()
+    return (side[:, None] + side <= 16).float().repeat(16, 16, 1, 1)
+
+
+FIXED_POINT = {
+    "erosion": lambda: (integers((2, 16, 48, 48), 0, 1), discs()),
+    "motifs": lambda: (one_hot((8, 16, 500)), one_hot((64, 16, 12))),
+    "signs": lambda: (torch.randn(8, 64, 16, 16).sign(), torch.randn(64, 64, 3, 3).sign()),
+    "bytes": lambda: (integers((8, 64, 16, 16), 0, 255), integers((64, 64, 3, 3), -128, 127)),
+    "patches": lambda: (
+        integers((2, 8, 48, 48), 0, 255),
+        one_hot((32, 8 * 49)).view(32, 8, 7, 7),
+    ),
+    "sixteenths": lambda: (integers((8, 32, 16, 16), 0, 9), integers((32, 32, 3, 3), 1, 9) / 16),
+}
+
+
+@pytest.mark.parametrize("kind", FIXED_POINT)
+def test_fixed_point_filter_is_exact_in_all_three_passes(kind):
+    x, weight = FIXED_POINT[kind]()
+    padding = weight.shape[-1] // 2
+    dy = integers(results(x, weight, padding=padding)[0].shape, -2, 2)
+    found = (run(x, weight, dy, padding=padding) for run in (ours, exact))
+    for got, expected in zip(*found, strict=True):
+        assert torch.equal(got.double(), expected)
+
+
+def test_integer_data_gives_a_learned_filter_an_exact_gradient():
+    x, dy = integers((8, 32, 16, 16), 0, 255), torch.ones(8, 32, 16, 16)
+    weight = torch.randn(32, 32, 3, 3)
+    assert torch.equal(ours(x, weight, dy, padding=1)[2], exact(x, weight, dy, padding=1)[2])
+
+
+def test_learned_filter_keeps_its_transforms():
+    x, weight = torch.randn(8, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    weight[5], weight[:, 7], weight[1, 2, 0, 0] = 0, 0, 0  # dead channels, and a zero by chance
+    with mkldnn_bn.enable(winograd=False):
+        (direct,) = results(x, weight, padding=1)
+    assert not torch.equal(ours(x, weight, padding=1)[0], direct)
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_weight_that_is_not_finite_acts_as_in_a_direct_sum(value):
+    x, weight = torch.rand(8, 32, 16, 16), torch.randn(32, 32, 3, 3)
+    x[:4], weight[29, 30, 1, 2] = 0, value
+    torch.testing.assert_close(
+        ours(x, weight)[0][:, 29], exact(x, weight)[0][:, 29].float(), equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("channel", ["output", "input"])
+@pytest.mark.parametrize("count", [1, 16])
+def test_mask_of_some_channels_lets_nothing_through(channel, count):
+    x, weight = torch.randn(8, 32, 16, 16), torch.randn(32, 32, 3, 3)
+    dy = torch.zeros_like(x)
+    if channel == "output":
+        weight[:count, :, 2], dy[:, :count, 8] = 0, torch.randn(8, count, 16)
+    else:
+        weight[:, :count, 2], dy[:, :, 8] = 0, torch.randn(8, 32, 16)
+    dx = ours(x, weight, dy, padding=1)[1][:, :count]
+    assert not dx[:, :, 9].any()
+    assert dx[:, :, 8].all()
+
+
+def test_mask_is_found_in_a_channel_that_is_pruned_but_for_one_filter():
+    x, weight = torch.randn(8, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    weight[3, 1:], weight[3, 0, 2, 2] = 0, 0
+    before = ours(x, weight, padding=1)[0]
+    x[..., 9, 9] += 1
+    assert torch.equal(ours(x, weight, padding=1)[0][:, 3, 8, 8], before[:, 3, 8, 8])
+
+
+def test_pruned_filter_gives_zeros_on_a_one_hot_input():
+    weight = torch.randn(32, 32, 3, 3) * (torch.rand(32, 32, 3, 3) < 0.5)
+    x = one_hot((8, 32 * 256)).view(8, 32, 16, 16) * 0.3
+    assert torch.equal(ours(x, weight, padding=1)[0] == 0, exact(x, weight, padding=1)[0] == 0)
+
+
 # The filter's size, and the options of the call.
 CAUSAL = [
     *[((size,), {}) for size in (2, 3, 4, 5, 6, 7, 8, 11, 15)],

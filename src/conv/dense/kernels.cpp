@@ -8,6 +8,8 @@
 namespace mkldnn_bn::dense {
 namespace {
 
+MKLDNN_BN_INLINE V magnitude_of(V value) { return bit_cast<V>(bit_cast<Words>(value) & ~0U >> 1U); }
+
 // Lane i of the result is the sum of the lanes of `vector(first + i)`. Every lane adds in the same
 // order, so equal vectors have equal sums.
 template <std::size_t Count, class Vector, std::size_t... I>
@@ -24,9 +26,7 @@ MKLDNN_BN_INLINE V lane_sums(Vector vector, Index first, std::index_sequence<I..
 
 template <class Vector>
 MKLDNN_BN_INLINE void add_lane_magnitudes(Index count, float* sums, Vector vector) {
-  const auto magnitude = [&](Index i) {
-    return bit_cast<V>(bit_cast<Words>(vector(i)) & ~0U >> 1U);
-  };
+  const auto magnitude = [&](Index i) { return magnitude_of(vector(i)); };
   for (Index i = 0; i < count; i += kLanes) {
     const V found = lane_sums<kLanes>(magnitude, i, std::make_index_sequence<kLanes>{});
     store(sums + i, load<V>(sums + i) + found);
@@ -78,6 +78,31 @@ bool has_repeats(const float* values, Index count, Index step) {
   return to_bits(found) != 0;
 }
 
+Spread spread(const float* values, Index count) {
+  const V infinity = splat<V>(__builtin_inf());
+  V least = infinity, largest{}, sum{};
+  Index i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const V a = magnitude_of(at(values + i, 0)), b = magnitude_of(at(values + i, 1));
+    least = at_most(least, at_most(a, b));
+    largest = at_least(largest, at_least(a, b));
+    sum += a + b;
+  }
+  for (; i < count; i += kLanes) {
+    const V a = magnitude_of(first_of(values + i, count - i));
+    least = at_most(least, first_lanes<V>(lesser(count - i, kLanes)) ? a : infinity);
+    largest = at_least(largest, a);
+    sum += a;
+  }
+  Spread result{least[0], 0, 0};
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    if (least[lane] < result.least) result.least = least[lane];
+    if (largest[lane] > result.largest) result.largest = largest[lane];
+    result.sum += sum[lane];
+  }
+  return result;
+}
+
 void select(const float* vectors, Offsets choices, float* to) {
   for (Index i = 0; i < choices.count; ++i) {
     if (choices.data[i] >= 0) store(to + i * kLanes, at(vectors, choices.data[i]));
@@ -112,6 +137,7 @@ Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
           add_distances,
           survey,
           has_repeats,
+          spread,
           select};
 }
 

@@ -74,6 +74,13 @@ struct Magnitudes {
   Index nonzero;
 };
 
+// Of the magnitudes of any values. NaN shows in the sum.
+struct Spread {
+  float least;
+  float largest;
+  float sum;
+};
+
 struct Kernels {
   void (*multiply)(const Product&, Lookahead&);
   // About how many multiplications of vectors lie between two fetches.
@@ -88,6 +95,7 @@ struct Kernels {
   Magnitudes (*survey)(float* values, Index count, float limit);
   // Whether a value that is not zero equals the one `step` further on.
   bool (*has_repeats)(const float* values, Index count, Index step);
+  Spread (*spread)(const float* values, Index count);
   // to[i] = vectors[choices[i]], where that choice is not negative.
   void (*select)(const float* vectors, Offsets choices, float* to);
 };

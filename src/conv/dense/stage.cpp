@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/dispatch.h"
+#include "exactness.h"
 #include "norm/channels.h"
 #include "sweeper.h"
 
@@ -100,7 +101,7 @@ class Dense final : public Stage {
 
   void forward(const fused::Forward& operands) const override {
     if (by_samples && operands.per_sample()) return by_samples->forward(operands);
-    const Pass& cut = for_weight(operands.weight).forward;
+    const Pass& cut = passes_for(operands).forward;
     const Grouping grouping = cut.grouping(operands.per_sample());
     fused::ForwardIo io(*this, operands, grouping.groups);
     run(io, {cut, grouping, io, operands.weight}, true);
@@ -147,9 +148,18 @@ class Dense final : public Stage {
             {there.cycles, back.cycles}};
   }
 
-  // A transform would let the values under a masked tap reach the outputs, through its rounding.
-  [[nodiscard]] const Directions& for_weight(const void* weight) const {
-    return transforms() && has_masked_tap(weight_, weight) ? direct_ : chosen_;
+  [[nodiscard]] const Directions& passes_for(const fused::Operands& operands) const {
+    const bool direct =
+        transforms() && needs_direct_sums(weight_, operands.weight, operands.threads);
+    return direct ? direct_ : chosen_;
+  }
+
+  // Whether the weight's gradient is a sum of products of integers.
+  [[nodiscard]] bool has_exact_gradient(const fused::Backward& operands) const {
+    const bool as_given = !operands.prologue.problem && operands.parts.empty();
+    return operands.grad_weight && as_given &&
+           are_fixed_point({operands.input, positions(input) * input.channels},
+                           {operands.grad_output, positions(output) * output.channels});
   }
 
   // Makes all that `operands` asks for. Returns whether the weight's gradient is finite.
@@ -179,7 +189,8 @@ class Dense final : public Stage {
 // pass can make the parameters' too, and is the better where the input is narrow.
 void Dense::backward(const fused::Backward& operands) const {
   if (by_samples && operands.per_sample()) return by_samples->backward(operands);
-  const Directions& passes = for_weight(operands.weight);
+  const Directions& passes =
+      transforms() && has_exact_gradient(operands) ? direct_ : passes_for(operands);
   const bool together = operands.writes() && passes.cycles[1] < 2 * passes.cycles[0];
 
   fused::Backward first = operands, second = operands.only_parameters();

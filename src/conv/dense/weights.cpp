@@ -159,22 +159,6 @@ void Weights::to_gradient(float* from, Index point, Index strip, Range channels,
   move(gradient, strip, channels, true);
 }
 
-bool has_masked_tap(const WeightLayout& w, const void* weight) {
-  const auto is_used = [&](Index tap) {
-    for (Index outer = 0; outer < w.outer; ++outer) {
-      const Index first = outer * w.inner * w.taps + tap * w.tap_step();
-      for (Index inner = 0; inner < w.inner; ++inner) {
-        if (read_as<float>(weight, first + inner * w.inner_step()) != 0) return true;
-      }
-    }
-    return false;
-  };
-  for (Index tap = 0; tap < w.taps; ++tap) {
-    if (!is_used(tap)) return true;
-  }
-  return false;
-}
-
 bool flush_noise(const WeightLayout& w, void* gradient, float noise, Worker worker) {
   constexpr Index kFilters = 32;  // that are looked over together
   constexpr float kInfinity = std::numeric_limits<float>::infinity();

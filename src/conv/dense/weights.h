@@ -35,9 +35,6 @@ class Weights {
   float* half_;    // the same, with its rows at their points
 };
 
-// Whether some tap is zero in every channel.
-bool has_masked_tap(const WeightLayout& layout, const void* weight);
-
 // A tap of a gradient that is less than this part of its filter's largest may be nothing but the
 // rounding of a transform. Optimisers such as Adam would take a full step on it.
 constexpr float kTransformNoise = 1.F / (1 << 18);

@@ -1,0 +1,23 @@
+// Finds the operands on which a transform would round what a direct convolution gets exactly.
+#pragma once
+
+#include "kernels.h"
+#include "pass.h"
+
+namespace mkldnn_bn::dense {
+
+// Some float32 values in memory.
+struct Values {
+  const void* data;
+  Index count;
+};
+
+// Whether both hold integers of at most 16 bits, or such integers times a power of two. Their
+// products then add up exactly. Other data fails the test within a few values.
+bool are_fixed_point(Values first, Values second = {nullptr, 0});
+
+// Whether a filter must run directly: it is fixed-point, masked or pruned, or it holds NaN,
+// infinity, or a value so large that its rounding would drown the others.
+bool needs_direct_sums(const WeightLayout& layout, const void* weight, int threads);
+
+}  // namespace mkldnn_bn::dense
