@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_close
+from helpers import assert_close, error
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -116,6 +116,56 @@ def test_pruned_filter_gives_zeros_on_a_one_hot_input():
     weight = torch.randn(32, 32, 3, 3) * (torch.rand(32, 32, 3, 3) < 0.5)
     x = one_hot((8, 32 * 256)).view(8, 32, 16, 16) * 0.3
     assert torch.equal(ours(x, weight, padding=1)[0] == 0, exact(x, weight, padding=1)[0] == 0)
+
+
+def sparse(shape, share):
+    return torch.randn(shape) * (torch.rand(shape) < share)
+
+
+def one_position(shape):
+    dy = torch.zeros(shape)
+    dy[..., 20] = torch.randn(shape[:-1])
+    return dy
+
+
+ZEROS = {
+    "sparse": lambda: (sparse((8, 64, 32, 32), 0.01), sparse((8, 64, 32, 32), 0.01)),
+    "one-hot": lambda: (one_hot((8, 32, 100)), one_position((8, 32, 100))),
+    "one row": lambda: (F.pad(torch.randn(8, 32, 1, 40), (0, 0, 0, 39)), torch.randn(8, 32, 40, 40)),
+}
+
+
+@pytest.mark.parametrize("kind", ZEROS)
+def test_weight_whose_products_are_all_zero_has_no_gradient(kind):
+    x, dy = ZEROS[kind]()
+    weight = torch.randn(x.shape[1], x.shape[1], *[3] * (x.dim() - 2))
+    got, expected = (run(x, weight, dy, padding=1)[2] for run in (ours, exact))
+    assert (expected == 0).any()
+    assert torch.equal(got == 0, expected == 0)
+    assert_close(got, expected, "simd")
+
+
+@pytest.mark.parametrize("height", [10, 30, 1e2, 1e3, 1e6])
+def test_spikes_that_share_no_window_leave_the_weights_gradient_accurate(height):
+    x, dy, weight = torch.randn(8, 64, 240), torch.randn(8, 64, 240), torch.randn(64, 64, 3)
+    x[:, :, 48::48] *= height
+    dy[:, :, 50::48] *= height
+    got, expected = (run(x, weight, dy, padding=1)[2] for run in (ours, exact))
+    assert_close(got, expected, "simd")
+    assert height < 1e3 or error(got, expected) < 1e-6  # these are summed directly
+
+
+def test_log_normal_data_leaves_the_weights_gradient_accurate():
+    x, dy = ((3 * torch.randn(8, 64, 240)).exp() for _ in range(2))
+    weight = torch.randn(64, 64, 3)
+    assert error(*(run(x, weight, dy, padding=1)[2] for run in (ours, exact))) < 3e-6
+
+
+def test_spike_reaches_only_the_taps_that_pair_it_with_something():
+    x, dy = torch.randn(2, 8, 32, 16, 16)
+    weight, x[3, 7, 0, 5] = torch.randn(32, 32, 3, 3), 1e20
+    got, expected = (run(x, weight, dy, padding=1)[2] for run in (ours, exact))
+    assert_close(got[:, :, 2], expected[:, :, 2], "simd")
 
 
 # The filter's size, and the options of the call.

@@ -57,4 +57,15 @@ constexpr double kFinitePoints[kMaxPoints + 1][kMaxPoints - 1] = {
     {0, 0.5, -0.5, 1, -1, 2, -2},
     {0, 0.46875, -0.46875, 0.875, -0.875, 1.3125, -1.3125, 3.125}};
 
+// The factor of one tap in a filter's value at one of `count` points, which is not infinity.
+static constexpr double tap_factor(Index count, Index point, Index tap) {
+  const double* at = kFinitePoints[count];
+  double factor = 1;
+  for (Index k = 0; k < tap; ++k) factor *= at[point];
+  for (Index other = 0; other + 1 < count; ++other) {
+    if (other != point) factor /= at[point] - at[other];
+  }
+  return factor;
+}
+
 }  // namespace mkldnn_bn::dense

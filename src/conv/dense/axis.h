@@ -171,6 +171,11 @@ class Axis {
 
 using Axes = std::array<Axis, 3>;  // planes, rows and columns
 
+inline std::array<Index, 3> phase_along_axes(const Axes& axes, Index phase) {
+  return {phase / axes[2].phases / axes[1].phases, phase / axes[2].phases % axes[1].phases,
+          phase % axes[2].phases};
+}
+
 // Whether each link leaves out the tiles for which it sees only padding.
 bool skips_padding(const Axes& axes);
 

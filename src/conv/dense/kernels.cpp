@@ -103,6 +103,71 @@ Spread spread(const float* values, Index count) {
   return result;
 }
 
+MKLDNN_BN_INLINE float sum_of_lanes(V value) {
+  float sum = 0;
+  for (Index lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+MKLDNN_BN_INLINE float largest_lane(V value) {
+  float largest = 0;
+  for (Index lane = 0; lane < kLanes; ++lane)
+    largest = value[lane] > largest ? value[lane] : largest;
+  return largest;
+}
+
+bool find_doubts(const Filters& given) {
+  const Filters f = given;
+  V total{}, largest_tap{}, least_taps[kMaxFilters];
+  for (Index i = 0; i < f.count; ++i) {
+    float* points = f.points + i * kLanes;
+    const auto term = [&](Index point) {
+      return f.gains[point] * magnitude_of(load<V>(points + f.point_offsets.data[point]));
+    };
+    V scale = term(f.point_offsets.count - 1);
+    for (Index point = 0; point + 1 < f.point_offsets.count; point += 2) {
+      scale = at_least(scale, at_least(term(point), term(point + 1)));
+    }
+    store(points, scale);
+    total += scale;
+    V least = splat<V>(__builtin_inf()), largest{};
+    for (Index tap = 0; tap < f.tap_offsets.count; ++tap) {
+      const V value = magnitude_of(at(f.taps + f.tap_offsets.data[tap], i));
+      least = at_most(least, value);
+      largest = at_least(largest, value);
+    }
+    least_taps[i] = least;
+    largest_tap = at_least(largest_tap, largest);
+  }
+  // A filter's points may all cancel by chance, and their rounding does not. So it gets at least
+  // the scale that its two channels have in the other filters.
+  const V shares = total / sum_of_lanes(total);
+  const float limit = largest_lane(largest_tap) * f.largest_scale;
+  Condition<V> any{};
+  for (Index i = 0; i < f.count; ++i) {
+    const V own = at(f.points, i), usual = shares * sum_of_lanes(own);
+    const V scale = (own > 0) & (usual > own) ? usual : own;
+    const V doubt = scale > limit                       ? splat<V>(__builtin_inf())
+                    : least_taps[i] < scale * kLeastTap ? scale
+                                                        : V{};
+    store(f.points + i * kLanes, doubt);
+    any |= doubt > 0;
+  }
+  return to_bits(any) != 0;
+}
+
+void correlate(const Pairs& p, const float* scale, float* sums) {
+  const V unit = 1 / at_least(splat<V>(0x1p-120), load<V>(scale));
+  V sum{}, squares{};
+  for (Index i = 0; i < p.sources.count; ++i) {
+    const V product = p.scalars[p.sources.data[i]] * load<V>(p.vectors + p.targets[i]);
+    sum += product;
+    squares += product * unit * (product * unit);
+  }
+  store(sums, at(sums, 0) + sum);
+  store(sums + kLanes, at(sums, 1) + squares);
+}
+
 void select(const float* vectors, Offsets choices, float* to) {
   for (Index i = 0; i < choices.count; ++i) {
     if (choices.data[i] >= 0) store(to + i * kLanes, at(vectors, choices.data[i]));
@@ -138,6 +203,8 @@ Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
           survey,
           has_repeats,
           spread,
+          find_doubts,
+          correlate,
           select};
 }
 

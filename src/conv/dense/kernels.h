@@ -81,6 +81,32 @@ struct Spread {
   float sum;
 };
 
+// Some filters of a weight's gradient, at their points and as taps. Filter i's vector for a point
+// or a tap lies i vectors after that one's offset.
+struct Filters {
+  float* points;
+  Offsets point_offsets;
+  const float* gains;  // for each point, the most that it is multiplied by on its way to a tap
+  const float* taps;
+  Offsets tap_offsets;
+  Index count;
+  float largest_scale;  // over the largest tap of them all. Beyond it, the rounding is too large.
+};
+
+constexpr Index kMaxFilters = 8;  // which pass through the first-level cache together
+
+// A filter's scale is the largest of its points times their gains, and a transform rounds its taps
+// by up to 1e-6 of that. A tap below this part of the scale may be nothing but rounding.
+constexpr float kLeastTap = 0x1p-17F;
+
+// The products of one tap: scalars[sources[i]] * the vector at vectors + targets[i].
+struct Pairs {
+  const float* scalars;
+  Offsets sources;
+  const float* vectors;
+  const Offset* targets;
+};
+
 struct Kernels {
   void (*multiply)(const Product&, Lookahead&);
   // About how many multiplications of vectors lie between two fetches.
@@ -96,6 +122,11 @@ struct Kernels {
   // Whether a value that is not zero equals the one `step` further on.
   bool (*has_repeats)(const float* values, Index count, Index step);
   Spread (*spread)(const float* values, Index count);
+  // Overwrites each filter's first point: with infinity if its scale is too large, with the scale
+  // if a tap is too small, and otherwise with zero. Returns whether any is not zero.
+  bool (*find_doubts)(const Filters&);
+  // Adds the products to one vector of `sums`, and to the next their squares, in units of `scale`.
+  void (*correlate)(const Pairs&, const float* scale, float* sums);
   // to[i] = vectors[choices[i]], where that choice is not negative.
   void (*select)(const float* vectors, Offsets choices, float* to);
 };

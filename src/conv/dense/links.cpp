@@ -1,27 +1,29 @@
 #include "links.h"
 
+#include <cmath>
+
 namespace mkldnn_bn::dense {
 namespace {
 
 using Terms = std::array<const Term*, 3>;
 
 std::vector<Terms> terms_of(const Axes& axes, Index phase) {
-  const Index columns = axes[2].phases, rows = axes[1].phases;
+  const auto along = phase_along_axes(axes, phase);
   std::vector<Terms> found;
   for (const Term& plane : axes[0].terms) {
-    if (plane.phase != phase / columns / rows) continue;
+    if (plane.phase != along[0]) continue;
     for (const Term& row : axes[1].terms) {
-      if (row.phase != phase / columns % rows) continue;
+      if (row.phase != along[1]) continue;
       for (const Term& column : axes[2].terms) {
-        if (column.phase == phase % columns) found.push_back({&plane, &row, &column});
+        if (column.phase == along[2]) found.push_back({&plane, &row, &column});
       }
     }
   }
   return found;
 }
 
-Link link_of(const Axes& axes, const Terms& terms, std::array<Index, 3> pitches) {
-  Link link{0, {}, {}};
+Link link_of(const Axes& axes, Index phase, const Terms& terms, std::array<Index, 3> pitches) {
+  Link link{phase, 0, {}, {}};
   for (std::size_t i = 0; i < axes.size(); ++i) {
     link.slots[i] = axes[i].slot(*terms[i]);
     link.slot += link.slots[i] * pitches[i];
@@ -36,6 +38,13 @@ Link link_of(const Axes& axes, const Terms& terms, std::array<Index, 3> pitches)
   return link;
 }
 
+double gain(Algorithm algorithm, Index point) {
+  const Index count = points(algorithm);
+  if (point + 1 == count) return 1;
+  return std::max(std::abs(tap_factor(count, point, 0)),
+                  std::abs(tap_factor(count, point, algorithm.taps - 1)));
+}
+
 }  // namespace
 
 Links::Links(const Axes& axes, std::array<Index, 3> pitches)
@@ -43,6 +52,10 @@ Links::Links(const Axes& axes, std::array<Index, 3> pitches)
   const Index rows = dense::points(axes[1].algorithm());
   const Index columns = dense::points(axes[2].algorithm());
   points = rows * columns;
+  for (Index point = 0; point < points; ++point) {
+    gains.push_back(static_cast<float>(gain(axes[1].algorithm(), point / columns) *
+                                       gain(axes[2].algorithm(), point % columns)));
+  }
   const bool apart = skips_padding(axes);
   for (Index phase = 0; phase < axes[0].phases * axes[1].phases * axes[2].phases; ++phase) {
     const std::vector<Terms> found = terms_of(axes, phase);
@@ -62,7 +75,13 @@ Links::Links(const Axes& axes, std::array<Index, 3> pitches)
         ++link;
       }
     }
-    for (const Terms& terms : found) all.push_back(link_of(axes, terms, pitches));
+    for (const Terms& terms : found) all.push_back(link_of(axes, phase, terms, pitches));
+  }
+  slots_of_taps.resize(axes[0].slide.size * axes[1].slide.size * axes[2].slide.size);
+  for (const Link& link : all) {
+    for (const Index tap : link.taps) {
+      if (tap != kAbsent) slots_of_taps[tap] = link.slot;
+    }
   }
 }
 

@@ -8,6 +8,7 @@ namespace mkldnn_bn::dense {
 
 // One term of each axis. At each point, a link is a matrix product over the channels.
 struct Link {
+  Index phase;
   Index slot;                  // where it reads, from a tile's own slot on
   std::array<Index, 3> slots;  // the same along each axis
   std::vector<Index> taps;     // [row][column] of the algorithms' filter; some may be kAbsent
@@ -38,7 +39,9 @@ struct Links {
   Index points;
   std::vector<Link> all;  // in the order of their phases
   std::vector<Run> runs;
-  Index products = 0;  // the links of all runs
+  std::vector<float> gains;          // for each point, the largest factor that a tap has in it
+  std::vector<Index> slots_of_taps;  // of the link that has each tap of the weight
+  Index products = 0;                // the links of all runs
 };
 
 }  // namespace mkldnn_bn::dense

@@ -13,10 +13,6 @@ constexpr float kLargest = 0x1p100F;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr Offset kZero = 0;  // the sum for a window of zeros
 
-std::array<Index, 3> steps_of(const std::array<Line, 3>& lines) {
-  return {lines[1].length() * lines[2].length(), lines[2].length(), 1};
-}
-
 // The windows of two steps share a place, so if both are constant then they are equal.
 bool windows_overlap(const Axis& axis, Range pairs) { return pairs.size() >= axis.views; }
 
@@ -38,8 +34,8 @@ Locality::Locality(const Pass& pass, const Kernels& kernels, const Tensors& tens
       slice_(slice),
       source_steps_(steps_of(pass.largest.source)),
       target_steps_(steps_of(pass.largest.target)),
-      inputs_(pass.largest.source[0].length() * source_steps_[0]),
-      outputs_(pass.largest.target[0].length() * target_steps_[0]),
+      inputs_(places_in(pass.largest.source)),
+      outputs_(places_in(pass.largest.target)),
       source_strip_(padded(inputs_ * pass.lanes)),
       weights_strip_(padded(pass.direct_links.count() * pass.source_width() * pass.lanes)),
       tolerated_(pass.backward ? kToleratedInGradients : kTolerated) {
@@ -171,15 +167,7 @@ void Locality::read_source(const Patch& patch) {
   if (!std::exchange(has_terms_, true)) {
     pass_.direct_links.fill_offsets(terms_, {0, pass_.source_width()}, pass_.lanes, source_strip_);
   }
-  const Index plane_floats = source_steps_[0] * pass_.lanes;
-  for (Index plane = 0; plane < patch.source[0].length(); ++plane) {
-    const Plane from = tensors_.source(patch, plane);
-    for (Index strip = 0; strip < pass_.source_strips; ++strip) {
-      float* to = source(strip) + plane * plane_floats;
-      if (from.has_padding) std::fill_n(to, plane_floats, 0.F);
-      tensors_.read(from, strip, {to, source_steps_[1] * pass_.lanes});
-    }
-  }
+  tensors_.read_source(patch, {0, pass_.source_strips}, {source_, source_strip_});
 }
 
 void Locality::find_flat(const Patch& patch, std::size_t axis) const {
@@ -205,16 +193,15 @@ void Locality::assign_sums(const Patch& patch, Index index, const Survey& survey
   Offset* choices = choices_ + index * outputs_;
   Offset sums = 1;
   for (Index phase = 0; phase < pass_.phases; ++phase) {
-    const Sizes first{phase / axes[2].phases / axes[1].phases,
-                      phase / axes[2].phases % axes[1].phases, phase % axes[2].phases};
-    // Along each axis: the outputs, and the places back to the last step's if that can be shared.
-    Sizes count{}, back{};
+    const Sizes first = phase_along_axes(axes, phase);
+    // Along each axis, the places back to the last step's output, if its sum can be shared.
+    Sizes back{};
     for (std::size_t i = 0; i < 3; ++i) {
-      count[i] = patch.target[i].length() / axes[i].phases;
       const bool shares = windows_overlap(axes[i], pairs_of(axes[i], first[i]));
       back[i] = shares ? patch.target[i].inner * target_steps_[i] : 0;
     }
-    const auto choose = [&](Index output, const Sizes& at) -> Offset {
+    const auto choose = [&](const Window& window) -> Offset {
+      const Index output = window.output;
       const float magnitude = in_window_[output];
       if (magnitude == 0) return kZero;
       bool direct = survey.has_outliers &&
@@ -222,25 +209,17 @@ void Locality::assign_sums(const Patch& patch, Index index, const Survey& survey
       for (std::size_t i = 3; survey.has_repeats && i-- > 0;) {
         if (variation_[i][output] != 0) continue;
         direct = true;
-        if (back[i] > 0 && at[i] >= axes[i].together && variation_[i][output - back[i]] == 0) {
+        if (back[i] > 0 && window.at[i] >= axes[i].together &&
+            variation_[i][output - back[i]] == 0) {
           return choices[output - back[i]];
         }
       }
       if (!direct) return kAbsent;
-      Index window = 0;
-      for (std::size_t i = 0; i < 3; ++i) window += at[i] * axes[i].views * source_steps_[i];
-      windows_[sums - 1] = window * pass_.lanes;
+      windows_[sums - 1] = window.source * pass_.lanes;
       return sums++;
     };
-    for (Sizes at{}; at[0] < count[0]; ++at[0]) {
-      for (at[1] = 0; at[1] < count[1]; ++at[1]) {
-        Index output = (at[0] * axes[0].phases + first[0]) * target_steps_[0] +
-                       (at[1] * axes[1].phases + first[1]) * target_steps_[1] + first[2];
-        for (at[2] = 0; at[2] < count[2]; ++at[2], output += axes[2].phases) {
-          choices[output] = choose(output, at);
-        }
-      }
-    }
+    for_each_window(pass_, patch, phase,
+                    [&](const Window& window) { choices[window.output] = choose(window); });
     ends_[phase] = sums;
   }
   found_[index].sums = sums;

@@ -71,6 +71,7 @@ class Pass {
        WeightLayout weight, bool backward);
 
   [[nodiscard]] Patch patch(Index index) const;
+  [[nodiscard]] Patch patch_of(Index image, const std::array<Span, 3>& spans) const;
   // With `per_sample`, no group spans two samples.
   [[nodiscard]] Grouping grouping(bool per_sample) const;
   [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }
@@ -102,7 +103,6 @@ class Pass {
  private:
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
   [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
-  [[nodiscard]] Patch patch_of(Index image, const std::array<Span, 3>& spans) const;
   [[nodiscard]] Index parts(std::size_t axis) const {
     return cuts[axis].parts * axes[axis].lattices / axes[axis].together;
   }

@@ -61,24 +61,16 @@ bool run(fused::Io& io, const Call& call, bool makes_target) {
   if (pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
   const Schedule schedule(call, io.threads, {makes_target, call.grad_weight != nullptr});
   if (schedule.floats > std::numeric_limits<Offset>::max()) throw std::bad_alloc();
+  std::atomic<bool> finite = true;
   const auto work = [&](Worker worker, float* memory) {
     for (const Sweep& sweep : schedule.sweeps) {
       Scratch scratch(memory);
-      Sweeper(call, sweep, scratch)
-          .run(worker, call.bias_sums && &sweep == &schedule.sweeps.back());
+      const bool adds_bias = call.bias_sums && &sweep == &schedule.sweeps.back();
+      if (!Sweeper(call, sweep, scratch).run(worker, adds_bias)) finite = false;
     }
   };
-  std::atomic<bool> finite = true;
   io.run(schedule.floats, work, [&](Worker worker, float* /*scratch*/) {
-    if (!call.grad_weight) return;
-    if (call.grouping.chunks > 1) {
-      add_chunks(call, worker);
-      worker.barrier();
-    }
-    const float noise = pass.transforms() ? kTransformNoise : 0;
-    if (pass.weight.taps > 1 && !flush_noise(pass.weight, call.grad_weight, noise, worker)) {
-      finite = false;
-    }
+    if (call.grad_weight && call.grouping.chunks > 1) add_chunks(call, worker);
   });
   return finite;
 }

@@ -50,9 +50,11 @@ Sweeper::Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch)
   if (sweep.makes.target && pass_.transforms()) {
     locality_.emplace(pass_, kernels_, tensors_, sweep.slice, scratch);
   }
+  if (sweep.makes.gradient && pass_.transforms())
+    doubts_.emplace(pass_, kernels_, tensors_, scratch);
 }
 
-void Sweeper::run(Worker worker, bool adds_bias) {
+bool Sweeper::run(Worker worker, bool adds_bias) {
   source_.prepare();
   target_.prepare();
   sweep_.for_each_task(worker, [&](const Task& task) {
@@ -67,6 +69,7 @@ void Sweeper::run(Worker worker, bool adds_bias) {
       walk(call_.grouping.of_chunks({chunk, chunk + 1}), chunk);
     }
   });
+  return finite_;
 }
 
 template <class Prepare>
@@ -114,7 +117,8 @@ void Sweeper::walk(Range patches, Index chunk) {
       if (makes.target) write_target(strips, block);
     }
     if (makes.gradient && ((i + 1) % kBlocksPerSum == 0 || i + 1 == blocks)) {
-      store_gradient(chunk, i >= kBlocksPerSum);
+      const Index first = part_of(patches, i - i % kBlocksPerSum, blocks).begin;
+      store_gradient(chunk, {first, block.end}, i >= kBlocksPerSum);
     }
   }
 }
@@ -313,12 +317,15 @@ void Sweeper::write_target(Range strips, Range patches) {
   }
 }
 
-void Sweeper::store_gradient(Index chunk, bool add) {
+void Sweeper::store_gradient(Index chunk, Range patches, bool add) {
   void* to =
       chunk == 0 ? call_.grad_weight : call_.chunk_gradients + (chunk - 1) * pass_.weight.size();
   for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
-    weights_.to_gradient(gradient_points_ + (strip - task_.slice.begin) * strip_, point_, strip,
-                         channels_, to, add);
+    float* sums = gradient_points_ + (strip - task_.slice.begin) * strip_;
+    if (weights_.from_points(sums, point_, channels_.size()) && doubts_) {
+      doubts_->settle(sums, strip, channels_, patches, weights_);
+    }
+    finite_ &= weights_.store(strip, channels_, to, add);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "doubts.h"
 #include "locality.h"
 #include "sweep.h"
 #include "tiles.h"
@@ -26,8 +27,9 @@ class Sweeper {
   // With no memory in `scratch`, it only finds out how much it needs.
   Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch);
 
-  // With `adds_bias`, it also sums the output's gradient for the bias's.
-  void run(Worker worker, bool adds_bias);
+  // With `adds_bias`, it also sums the output's gradient for the bias's. Returns whether its
+  // part of the weight's gradient is finite.
+  bool run(Worker worker, bool adds_bias);
 
  private:
   // Some strips of the target, for one block.
@@ -58,7 +60,7 @@ class Sweeper {
   [[nodiscard]] Product product(const Panel& panel, const Part& part, const Run& run,
                                 float* weights) const;
   void write_target(Range strips, Range patches);
-  void store_gradient(Index chunk, bool add);
+  void store_gradient(Index chunk, Range patches, bool add);
   // Those of the task's strips that `done` does not hold already.
   template <class Prepare>
   void prepare_weights(Range& done, Prepare prepare);
@@ -76,6 +78,7 @@ class Sweeper {
   const SourceTiles source_;
   const TargetTiles target_;
   std::optional<Locality> locality_;
+  std::optional<Doubts> doubts_;
   float* weight_points_;
   float* gradient_points_;
   Offset* tile_offsets_;
@@ -89,6 +92,7 @@ class Sweeper {
   Task task_{};
   Range next_{};      // those in `next_patches_`
   Range channels_{};  // the task's, of each group of the source
+  bool finite_ = true;
   bool adds_bias_ = false;
   bool keeps_source_ = false;  // for the shortcut that reads it too
   Range transformed_{};        // the strips whose weights are at their points

@@ -45,6 +45,30 @@ void Tensors::read(const Plane& plane, Index strip, Ring to) const {
   }
 }
 
+void Tensors::read_whole(const Plane& plane, Range strips, Matrix to,
+                         std::array<Index, 3> steps) const {
+  for (Index strip = strips.begin; strip < strips.end; ++strip, to.data += to.strip) {
+    if (plane.has_padding) std::fill_n(to.data, steps[0] * pass_.lanes, 0.F);
+    read(plane, strip, {to.data, steps[1] * pass_.lanes});
+  }
+}
+
+void Tensors::read_source(const Patch& patch, Range strips, Matrix to) const {
+  const auto steps = steps_of(pass_.largest.source);
+  for (Index plane = 0; plane < patch.source[0].length();
+       ++plane, to.data += steps[0] * pass_.lanes) {
+    read_whole(source(patch, plane), strips, to, steps);
+  }
+}
+
+void Tensors::read_target(const Patch& patch, Range strips, Matrix to) const {
+  const auto steps = steps_of(pass_.largest.target);
+  for (Index plane = 0; plane < patch.target[0].length();
+       ++plane, to.data += steps[0] * pass_.lanes) {
+    read_whole(target(patch, plane), strips, to, steps);
+  }
+}
+
 void Tensors::write(Ring from, const Plane& plane, Index strip, Index group) const {
   for (const Rectangle* r = plane.begin; r != plane.end; ++r) {
     io_.write(part(from, *r), in_strip(r->origin, strip), r->rows, group,

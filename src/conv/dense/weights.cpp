@@ -1,7 +1,6 @@
 #include "weights.h"
 
 #include <cmath>
-#include <limits>
 
 #include "base/dispatch.h"
 #include "norm/channels.h"
@@ -9,7 +8,6 @@
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kChannels = 8;  // that are transformed together, inside the first-level cache
 constexpr Offset kStart = 0;
 
 // The offsets of the lines of one link's filter, along its rows and along its columns.
@@ -17,7 +15,7 @@ struct Starts {
   Starts(const Links& links, Index lanes, Index point)
       : rows(kAlgorithms[links.row_algorithm]),
         columns(kAlgorithms[links.column_algorithm]),
-        tap(kChannels * lanes) {
+        tap(kMaxFilters * lanes) {
     for (Index i = 0; i < kMaxPoints; ++i) {
       of_columns[i] = static_cast<Offset>(i * tap);
       of_rows[i] = static_cast<Offset>(i * columns.taps * tap);
@@ -43,8 +41,9 @@ Weights::Weights(const Pass& pass, const Kernels& kernels, Index channels, Scrat
       rows_(simd::select_kernels(
           fused::Choice{DType::float32, !lanes_are_adjacent_, Activation::none})),
       taps_(scratch.take(channels * pass.weight.taps * pass.lanes)),
-      filter_(scratch.take(pass.links.points * kChannels * pass.lanes)),
-      half_(scratch.take(pass.links.points * kChannels * pass.lanes)) {}
+      earlier_(scratch.take(channels * pass.weight.taps * pass.lanes)),
+      filter_(scratch.take(pass.links.points * kMaxFilters * pass.lanes)),
+      half_(scratch.take(pass.links.points * kMaxFilters * pass.lanes)) {}
 
 Lines Weights::lines_of_tap(Index tap, Index first, Index channels) const {
   const bool by_tap = lanes_are_outer_ && pass_.weight.channels_last;
@@ -53,7 +52,8 @@ Lines Weights::lines_of_tap(Index tap, Index first, Index channels) const {
           0};
 }
 
-void Weights::move(const void* weight, Index strip, Range channels, bool stores) const {
+void Weights::move(const void* weight, Index strip, Range channels, float* taps,
+                   bool stores) const {
   constexpr Index size = sizeof(float);
   const WeightLayout& w = pass_.weight;
   const Index first = strip * pass_.lanes, count = channels.size();
@@ -68,23 +68,25 @@ void Weights::move(const void* weight, Index strip, Range channels, bool stores)
       rows = {0, w.taps, count};
     }
   } else {
-    if (first % w.inner + lanes > w.inner) return move_each_value(weight, strip, channels, stores);
+    if (first % w.inner + lanes > w.inner)
+      return move_each_value(weight, strip, channels, taps, stores);
     place.data += (first / w.inner * pass_.source_width() + channels.begin) * outer +
                   first % w.inner * w.inner_step() * size;
     place.step = (lanes_are_adjacent_ ? w.tap_step() : w.taps) * size;
     rows = {0, count, w.taps};
   }
-  const Ring ring{taps_, rows.width * pass_.lanes};
+  const Ring ring{taps, rows.width * pass_.lanes};
   stores ? rows_.store(ring, rows, place) : rows_.load(place, rows, ring);
 }
 
 // For lanes of several groups, which are not evenly spaced.
-void Weights::move_each_value(const void* weight, Index strip, Range channels, bool stores) const {
+void Weights::move_each_value(const void* weight, Index strip, Range channels, float* taps,
+                              bool stores) const {
   const WeightLayout& w = pass_.weight;
   for (Index lane = 0; lane < pass_.lanes; ++lane) {
     const Index own = strip * pass_.lanes + lane;
     const bool exists = own < pass_.shape.target_channels;
-    float* value = taps_ + lane;
+    float* value = taps + lane;
     for (Index c = channels.begin; c < channels.end; ++c) {
       Index index = (own / w.inner * pass_.source_width() + c) * w.inner * w.taps +
                     own % w.inner * w.inner_step();
@@ -102,12 +104,12 @@ void Weights::to_points(const void* weight, Index strip, Range channels, const L
   const Transform copy = kernels_.transforms[kDirect].filter_to_points;
   const Starts at(links, lanes, point);
   const Index row = at.columns.taps * at.tap;
-  move(weight, strip, channels, false);
+  move(weight, strip, channels, taps_, false);
   for (const Link& link : links.all) {
     if (links.points == 1)
       copy(lines_of_tap(link.taps[0], 0, count), {to, &kStart, lanes, 0}, 1, count);
-    for (Index first = 0; links.points > 1 && first < count; first += kChannels) {
-      const Index some = std::min(kChannels, count - first);
+    for (Index first = 0; links.points > 1 && first < count; first += kMaxFilters) {
+      const Index some = std::min(kMaxFilters, count - first);
       float* place = filter_;
       for (const Index tap : link.taps) {
         if (tap == kAbsent) std::fill_n(place, at.tap, 0.F);
@@ -126,71 +128,63 @@ void Weights::to_points(const void* weight, Index strip, Range channels, const L
   }
 }
 
-void Weights::to_gradient(float* from, Index point, Index strip, Range channels, void* gradient,
-                          bool add) const {
+bool Weights::from_points(float* from, Index point, Index channels) const {
   const Links& links = pass_.links;
-  const Index lanes = pass_.lanes, count = channels.size();
+  const Index lanes = pass_.lanes;
+  const Transform copy = kernels_.transforms[kDirect].filter_to_points;
   const Starts at(links, lanes, point);
   const Index row = at.columns.taps * at.tap;
-  if (add) move(gradient, strip, channels, false);
+  Offset points_at[kMaxPoints * kMaxPoints], taps_at[kMaxPoints * kMaxPoints];
+  for (Index i = 0; i < links.points; ++i) points_at[i] = static_cast<Offset>(i * point);
   // A tap that sees only padding is in no link.
-  if (!add) std::fill_n(taps_, count * pass_.weight.taps * lanes, 0.F);
-  const auto add_to = [&](Index tap, Index first, Index some, float* sums) {
-    kernels_.accumulate({sums, &kStart, lanes, 0}, lines_of_tap(tap, first, count), 1, some);
-  };
+  if (pass_.direct_links.count() < pass_.weight.taps)
+    std::fill_n(taps_, channels * pass_.weight.taps * lanes, 0.F);
+  // Threads may share out the source's strips, and the filters that are judged together must not
+  // depend on that.
+  const Index together = std::min(kMaxFilters, lanes);
+  // Long filters have larger scales on ordinary data.
+  const float largest_scale = std::max(at.rows.taps, at.columns.taps) > 3 ? 12 : 5;
+  bool in_doubt = false;
   for (const Link& link : links.all) {
-    if (links.points == 1) add_to(link.taps[0], 0, count, from);
-    for (Index first = 0; links.points > 1 && first < count; first += kChannels) {
-      const Index some = std::min(kChannels, count - first);
+    if (links.points == 1)
+      copy({from, &kStart, lanes, 0}, lines_of_tap(link.taps[0], 0, channels), 1, channels);
+    for (Index first = 0; links.points > 1 && first < channels; first += together) {
+      const Index some = std::min(together, channels - first);
       kernels_.transforms[links.column_algorithm].points_to_filter(
           {from + first * lanes, at.of_points, lanes, point}, {half_, at.of_rows, lanes, at.tap},
           points(at.rows), some);
       kernels_.transforms[links.row_algorithm].points_to_filter(
           {half_, at.of_columns, lanes, row}, {filter_, at.of_columns, lanes, row}, at.columns.taps,
           some);
-      float* place = filter_;
+      Index place = 0, present = 0;
       for (const Index tap : link.taps) {
-        if (tap != kAbsent) add_to(tap, first, some, place);
+        if (tap != kAbsent) {
+          copy({filter_ + place, &kStart, lanes, 0}, lines_of_tap(tap, first, channels), 1, some);
+          taps_at[present++] = static_cast<Offset>(place);
+        }
         place += at.tap;
       }
+      in_doubt |= kernels_.find_doubts({from + first * lanes,
+                                        {points_at, links.points},
+                                        links.gains.data(),
+                                        filter_,
+                                        {taps_at, present},
+                                        some,
+                                        largest_scale});
     }
-    from += count * lanes;
+    from += channels * lanes;
   }
-  move(gradient, strip, channels, true);
+  return in_doubt;
 }
 
-bool flush_noise(const WeightLayout& w, void* gradient, float noise, Worker worker) {
-  constexpr Index kFilters = 32;  // that are looked over together
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  const Index blocks = ceil_div(w.inner, kFilters);
-  const Range items = worker.share(w.outer * blocks);
-  float nan_if_not_finite = 0;
-  for (Index item = items.begin; item < items.end; ++item) {
-    const Index first = item % blocks * kFilters, filters = std::min(kFilters, w.inner - first);
-    float* data =
-        static_cast<float*>(gradient) + item / blocks * w.inner * w.taps + first * w.inner_step();
-    float least = kInfinity, most = 0;
-    for (Index run = 0; run < (w.channels_last ? w.taps : 1); ++run) {
-      const float* values = data + run * w.tap_step();
-#pragma omp simd reduction(min : least) reduction(max : most) reduction(+ : nan_if_not_finite)
-      for (Index i = 0; i < filters * w.inner_step(); ++i) {
-        const float magnitude = std::abs(values[i]);
-        least = magnitude < least ? magnitude : least;
-        most = magnitude > most ? magnitude : most;
-        nan_if_not_finite += magnitude * 0;
-      }
-    }
-    for (Index i = 0; least < most * noise && i < filters; ++i, data += w.inner_step()) {
-      float largest = 0;
-      for (Index tap = 0; tap < w.taps; ++tap) {
-        largest = std::max(largest, std::abs(data[tap * w.tap_step()]));
-      }
-      for (Index tap = 0; tap < w.taps; ++tap) {
-        if (std::abs(data[tap * w.tap_step()]) < largest * noise) data[tap * w.tap_step()] = 0;
-      }
-    }
+bool Weights::store(Index strip, Range channels, void* gradient, bool add) const {
+  const Index lanes = pass_.lanes, vectors = channels.size() * pass_.weight.taps;
+  if (add) {
+    move(gradient, strip, channels, earlier_, false);
+    kernels_.accumulate({earlier_, &kStart, lanes, 0}, {taps_, &kStart, lanes, 0}, 1, vectors);
   }
-  return nan_if_not_finite == 0;
+  move(gradient, strip, channels, taps_, true);
+  return pass_.weight.taps == 1 || std::isfinite(kernels_.spread(taps_, vectors * lanes).sum);
 }
 
 }  // namespace mkldnn_bn::dense

@@ -15,14 +15,21 @@ class Weights {
   // `point` is the floats from one point to the next.
   void to_points(const void* weight, Index strip, Range channels, const Links& links, float* to,
                  Index point) const;
-  // With `add`, it adds to what `gradient` holds.
-  void to_gradient(float* from, Index point, Index strip, Range channels, void* gradient,
-                   bool add) const;
+  // Takes a gradient back from its points, and holds it. Returns whether a filter is in doubt. The
+  // first point then has the filters' scales, as `Kernels::find_doubts` gives them.
+  bool from_points(float* from, Index point, Index channels) const;
+  // One vector of what it holds.
+  [[nodiscard]] float* tap(Index tap, Index channel, Index channels) const {
+    return lines_of_tap(tap, channel, channels).data;
+  }
+  // Stores that, or adds it to what `gradient` has. Returns whether it is finite.
+  bool store(Index strip, Range channels, void* gradient, bool add) const;
 
  private:
-  // Between the weight and `taps_`.
-  void move(const void* weight, Index strip, Range channels, bool stores) const;
-  void move_each_value(const void* weight, Index strip, Range channels, bool stores) const;
+  // Between the weight and `taps`.
+  void move(const void* weight, Index strip, Range channels, float* taps, bool stores) const;
+  void move_each_value(const void* weight, Index strip, Range channels, float* taps,
+                       bool stores) const;
   [[nodiscard]] Lines lines_of_tap(Index tap, Index first, Index channels) const;
 
   const Pass& pass_;
@@ -31,15 +38,9 @@ class Weights {
   const bool lanes_are_adjacent_;
   const fused::Kernels rows_;
   float* taps_;
-  float* filter_;  // [row][column][channel], for a few channels of one link
-  float* half_;    // the same, with its rows at their points
+  float* earlier_;  // a gradient that `taps_` is added to
+  float* filter_;   // [row][column][channel], for a few channels of one link
+  float* half_;     // the same, with its rows at their points
 };
-
-// A tap of a gradient that is less than this part of its filter's largest may be nothing but the
-// rounding of a transform. Optimisers such as Adam would take a full step on it.
-constexpr float kTransformNoise = 1.F / (1 << 18);
-
-// Sets such taps of a worker's filters to zero. Returns whether all are finite.
-bool flush_noise(const WeightLayout& layout, void* gradient, float noise, Worker worker);
 
 }  // namespace mkldnn_bn::dense

@@ -19,11 +19,13 @@ struct Coefficients {
   bool paired[kMaxPoints]{};
 };
 
+constexpr bool is_near(double a, double b) { return (a - b) * (a - b) <= 1e-28 * a * a; }
+
 constexpr Coefficients with_pairs(Coefficients m) {
   for (Index row = 0; row + 1 < m.rows; ++row) {
     bool mirrored = true;
     for (Index k = 0; k < m.columns; ++k) {
-      mirrored = mirrored && m.at[row + 1][k] == (k % 2 ? -m.at[row][k] : m.at[row][k]);
+      mirrored = mirrored && is_near(m.at[row + 1][k], k % 2 ? -m.at[row][k] : m.at[row][k]);
     }
     if (!mirrored) continue;
     for (Index k = 0; k < m.columns; ++k) {
@@ -39,13 +41,11 @@ constexpr Coefficients with_pairs(Coefficients m) {
 // from the others.
 constexpr Coefficients evaluation(Index count, Index columns, bool scaled) {
   Coefficients m{count, columns};
-  const double* point = kFinitePoints[count];
   for (Index row = 0; row + 1 < count; ++row) {
-    double power = 1, distances = 1;
-    for (Index other = 0; scaled && other + 1 < count; ++other) {
-      if (other != row) distances *= point[row] - point[other];
+    double power = 1;
+    for (Index k = 0; k < columns; ++k, power *= kFinitePoints[count][row]) {
+      m.at[row][k] = scaled ? tap_factor(count, row, k) : power;
     }
-    for (Index k = 0; k < columns; ++k, power *= point[row]) m.at[row][k] = power / distances;
   }
   m.at[count - 1][columns - 1] = 1;
   return with_pairs(m);
