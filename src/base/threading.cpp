@@ -3,6 +3,8 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <cfenv>
+
 namespace mkldnn_bn {
 namespace {
 
@@ -35,8 +37,17 @@ int threads_for(Index bytes, int threads) { return bytes < kSerialBytes ? 1 : th
 void parallel(int threads, const std::function<void(Worker)>& body) {
   if (threads <= 1 || lost_threads || omp_in_parallel()) return body({0, 1});
   watch_for_fork();
+  // `torch.set_flush_denormal` reaches only the thread that calls it.
+  femode_t callers;
+  fegetmode(&callers);
 #pragma omp parallel num_threads(threads)
-  body({omp_get_thread_num(), omp_get_num_threads()});
+  {
+    femode_t own;
+    fegetmode(&own);
+    fesetmode(&callers);
+    body({omp_get_thread_num(), omp_get_num_threads()});
+    fesetmode(&own);
+  }
 }
 
 FixedTeam::FixedTeam(int threads)

@@ -32,7 +32,8 @@ int threads_for(Index bytes, int threads);
 // If so, torch may have started OpenMP's threads in the parent, and any team would wait for ever.
 bool was_forked();
 
-// Runs `body`, which must not throw, on every thread of a team.
+// Runs `body`, which must not throw, on every thread of a team, in the caller's floating-point
+// mode.
 void parallel(int threads, const std::function<void(Worker)>& body);
 
 // Makes OpenMP's default team one that will really start, for as long as it lives. oneDNN's

@@ -204,3 +204,18 @@ def test_merging_sums_does_not_grow_with_the_tensor(channels, memory_format):
     for size in ((32, 56), (3200, 56), (1, 20000)):
         shape = (size[0], channels, size[1], size[1])
         assert Geometry.of(shape, torch.float32, 0, memory_format).native.chunks() <= 2 * 768
+
+
+def test_workers_take_the_callers_treatment_of_subnormal_numbers():
+    torch.set_num_threads(2)
+    layer = mkldnn_bn.BatchNorm2d(16).eval()
+    x = torch.full((8, 16, 64, 64), 1e-40)
+    assert layer(x).all()  # OpenMP's threads have now started
+    torch.set_flush_denormal(True)
+    try:
+        flushed = layer(x)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed.any()
+    assert layer(x).all()
+    assert (x * 2).all()  # torch's own ops find the threads as they were
