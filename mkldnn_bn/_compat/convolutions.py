@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,13 @@ def reason_to_leave() -> str | None:
     if _is_faster_than_float32(precision := _precision("mkldnn", "conv")):
         return f"fp32_precision lets torch compute it in {precision}"
     return None
+
+
+def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether oneDNN's weight gradient may write out of bounds (its issue 6035). It does so for a
+    strided 1 x 1 filter with fewer input channels than a vector."""
+    widest_vector = 16
+    return max(weight_shape[2:]) == 1 < max(stride) and weight_shape[1] < widest_vector
 
 
 def runs_on_onednn(shape: tuple[int, ...], weight_shape: tuple[int, ...], *geometry: Any) -> bool:

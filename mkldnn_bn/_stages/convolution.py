@@ -42,6 +42,12 @@ class Convolution(StageOp):
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     @property
+    def crashes_torch(self) -> bool:
+        return not self.planar[1] and convolutions.overruns_in_channels_last(
+            self.weight.shape, self.stride
+        )
+
+    @property
     def saves_a_copy(self) -> bool:
         return any(self.uneven)
 
@@ -49,6 +55,9 @@ class Convolution(StageOp):
         extra = [n for after in reversed(self.uneven) for n in (0, after)]
         geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)
         padded = F.pad(input, extra) if any(extra) else input
+        if self.crashes_torch:
+            # With an axis of length 1, `contiguous` could leave strides that mean channels-last.
+            padded, weight = (each.flatten().view(each.shape) for each in (padded, weight))
         dx, dw, db = torch.ops.aten.convolution_backward(
             dy, padded, weight, self.output.shape[1:2], *geometry, self.groups, needs
         )

@@ -8,7 +8,7 @@ import torch
 
 from .._native import library, stages
 from .convolution import Convolution
-from .interface import Gain, Offer
+from .interface import Gain, Offer, Sizes
 
 # How many times Winograd's estimated cost counts beside the direct one. Where the two are close,
 # the direct one is the faster in practice. Tests change it.
@@ -29,7 +29,8 @@ _LEAST_CYCLES_ALONE = 200_000
 def offer(op: Convolution) -> Offer | str:
     if op.input.dtype != torch.float32:
         return "it runs in bfloat16"
-    if math.prod(op.size) > _MAX_TAPS or math.prod(op.stride) > _MAX_PHASES:
+    stride = _stride(op)
+    if math.prod(op.size) > _MAX_TAPS or (math.prod(stride) > _MAX_PHASES and not op.crashes_torch):
         return "its filter or its stride is very large"
     axes = zip(op.spans, op.stride, op.dilation, strict=True)
     if any(span > _MAX_SPAN_WITH_HOLES and min(rest) > 1 for span, *rest in axes):
@@ -40,7 +41,7 @@ def offer(op: Convolution) -> Offer | str:
         (False, False) if _is_linear(op) else op.planar,
         groups=op.groups,
         size=op.size,
-        stride=op.stride,
+        stride=stride,
         dilation=op.dilation,
         padding=op.padding,
         transposed=op.transposed,
@@ -48,7 +49,14 @@ def offer(op: Convolution) -> Offer | str:
         handicap=HANDICAP if op.may_transform else math.inf,
     )
     name = "winograd" if kernels.transforms else "direct" if max(op.size) > 1 else "pointwise"
-    return Offer(name, kernels, _gain(op, kernels))
+    return Offer(name, kernels, Gain.ALONE if op.crashes_torch else _gain(op, kernels))
+
+
+def _stride(op: Convolution) -> Sizes:
+    """A filter that takes only one step needs no stride longer than the padded side."""
+    longer = (op.output if op.transposed else op.input).shape[2:]
+    axes = zip(op.stride, longer, op.padding, strict=True)
+    return tuple(min(stride, side + 2 * padding + 1) for stride, side, padding in axes)
 
 
 def _is_linear(op: Convolution) -> bool:

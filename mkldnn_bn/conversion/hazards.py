@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from torch import nn
 
-_WIDEST_VECTOR = 16
+from .._compat.convolutions import overruns_in_channels_last
 
 
 def channels_last_hazard(model: nn.Module) -> str | None:
-    """oneDNN's weight gradient writes out of bounds for such a convolution (its issue 6035).
-
-    Whether it does depends on the CPU, and advice outlives the machine that it was given on.
-    """
+    """Whether torch's own kernel crashes depends on the CPU, and advice outlives the machine that
+    it was given on."""
     for name, module in model.named_modules():
         if (
             isinstance(module, (nn.Conv2d, nn.Conv3d))
-            and max(module.weight.shape[2:]) == 1 < max(module.stride)
-            and module.weight.shape[1] < _WIDEST_VECTOR
+            and overruns_in_channels_last(module.weight.shape, module.stride)
             and module.weight.requires_grad
         ):
             return (

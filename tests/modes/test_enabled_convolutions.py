@@ -2,10 +2,11 @@
 
 import copy
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
-from chains import LAYOUTS, penalty, step
+from chains import LAYOUTS, Bare, penalty, step
 from geometries import random_convolution
 from helpers import assert_close, to_layout
 from torch import nn
@@ -209,3 +210,31 @@ def test_one_models_refusal_of_transforms_holds_in_backward_too(use, fuse):
 
 def test_enable_shows_a_notebook_what_it_did():
     assert repr(mkldnn_bn.enable()) == "<mkldnn_bn is enabled>"
+
+
+@pytest.mark.parametrize("route", ["enable", "convert"])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(8, 16, 1, 2), (8, 8, 64, 64)),
+        (lambda: nn.Conv2d(3, 4, 1, 2), (2, 3, 4, 4)),
+        (lambda: nn.Conv2d(3, 16, 1, 16), (2, 3, 64, 64)),
+        (lambda: nn.Conv2d(3, 16, 1, 100), (2, 3, 64, 64)),
+        (lambda: nn.Conv2d(16, 16, 1, 4, groups=16), (4, 16, 32, 32)),
+        (lambda: nn.ConvTranspose2d(16, 3, 1, 2, output_padding=1), (4, 16, 16, 16)),
+        (lambda: nn.Conv3d(4, 16, 1, 2), (2, 4, 16, 16, 16)),
+    ],
+)
+def test_we_take_every_convolution_on_which_torch_writes_out_of_bounds(make, shape, route):
+    stock, x = Bare(make()), torch.randn(shape)
+    model, last = copy.deepcopy(stock), to_layout(x, "channels_last")
+    with mkldnn_bn.enable() if route == "enable" else nullcontext(), recording() as records:
+        model = mkldnn_bn.convert(model) if route == "convert" else model
+        first, second = step(model, last), step(model, last, lambda x: squared_penalty(model, x))
+    assert convolutions(records)[:2] == [("pointwise", "forward"), ("pointwise", "backward")]
+    assert_like_float64(first, stock, x)
+    assert_like_float64(second, stock, x, squared_penalty)
+
+
+def squared_penalty(model, x):
+    return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from chains import LAYOUTS, pair, stages_in, step
+from chains import LAYOUTS, Bare, pair, stages_in, step
 from geometries import random_convolution
 from helpers import assert_close, error
 from torch import nn
@@ -17,17 +17,6 @@ pytestmark = [
     pytest.mark.usefixtures("any_size"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
-
-
-class Bare(nn.Module):
-    """Fused code that runs only a convolution."""
-
-    def __init__(self, conv):
-        super().__init__()
-        self.conv, self.unused = conv, nn.BatchNorm1d(1, affine=False, track_running_stats=False)
-
-    def forward(self, x):
-        return self.conv(x)
 
 
 def results(model, x, dy):

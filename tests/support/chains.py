@@ -36,6 +36,17 @@ def chain(stage, channels, bias=False, **options):
     return around(STAGES[stage](channels, bias=bias), **options)
 
 
+class Bare(nn.Module):
+    """Fused code that runs only a convolution."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.conv, self.unused = conv, nn.BatchNorm1d(1, affine=False, track_running_stats=False)
+
+    def forward(self, x):
+        return self.conv(x)
+
+
 class Gated(nn.Module):
     """Squeeze-and-excite, as torchvision writes it."""
 
