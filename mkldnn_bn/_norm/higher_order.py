@@ -59,6 +59,15 @@ def formula_of(
     return reference.Formula(operands, options, statistics)
 
 
+def laid_out(gradient: Tensor, signature: plans.Signature) -> Tensor:
+    """As in stock: like the input, except that group norm's follows the output's gradient."""
+    if signature.reduction.samples == 1 and not signature.reduction.averaged:
+        return gradient
+    if signature.geometry.layout == "channels_last":  # `vmap` does not know that memory format
+        return gradient.movedim(1, -1).contiguous().movedim(-1, 1)
+    return gradient.contiguous()
+
+
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     """The gradients of the input, weight, bias, residual and slope."""
     plan, state, saved = forward.plan, forward.state, forward.saved
@@ -72,7 +81,11 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     def like_input(tensor: Tensor) -> Tensor:
         if opaque:
             return tensor.to_mkldnn()
-        return from_dense(tensor, geometry.block) if geometry.block else tensor
+        return (
+            from_dense(tensor, geometry.block)
+            if geometry.block
+            else laid_out(tensor, plan.signature)
+        )
 
     dy = dense(grad_output)
     unread = saved.input is None

@@ -73,8 +73,9 @@ def backward(
         found = found._replace(residual=dx if needs.residual else None)
     shares: Any
     shares, by_weight, by_bias = formula.gradients(dx, of_norm, plan.signature.vector_dtype)[:3]
-    if parts and shares is not None:
-        shares = shares.split([each.shape[1] for each in parts], 1)
+    if shares is not None:
+        shares = higher_order.laid_out(shares, plan.signature)
+        shares = shares.split([each.shape[1] for each in parts], 1) if parts else shares
     return found._replace(input=shares, norm_weight=by_weight, norm_bias=by_bias)
 
 

@@ -131,7 +131,10 @@ def one_position(shape):
 ZEROS = {
     "sparse": lambda: (sparse((8, 64, 32, 32), 0.01), sparse((8, 64, 32, 32), 0.01)),
     "one-hot": lambda: (one_hot((8, 32, 100)), one_position((8, 32, 100))),
-    "one row": lambda: (F.pad(torch.randn(8, 32, 1, 40), (0, 0, 0, 39)), torch.randn(8, 32, 40, 40)),
+    "one row": lambda: (
+        F.pad(torch.randn(8, 32, 1, 40), (0, 0, 0, 39)),
+        torch.randn(8, 32, 40, 40),
+    ),
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from chains import LAYOUTS, around, check, pair, penalty, stages_in, step, with_channels
 from geometries import random_convolution
-from helpers import assert_close
+from helpers import assert_close, to_layout
 from torch import nn
 
 import mkldnn_bn
@@ -178,3 +178,14 @@ def test_torchs_settings_keep_convolutions_with_torch(setting, value):
     finally:
         setattr(owner, setting, before)
     assert (row.engine, setting in row.reason) == (("torch", True) if acts else ("winograd", False))
+
+
+@pytest.mark.parametrize("weight_layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, nn.BatchNorm2d, lambda c: nn.GroupNorm(4, c)])
+@pytest.mark.parametrize("padding_mode", ["zeros", "circular"])  # a stage, and torch's op
+def test_gradient_with_a_graph_has_stocks_strides(norm, layout, weight_layout, padding_mode):
+    conv = nn.Conv2d(16, 16, 3, padding=1, padding_mode=padding_mode)
+    ours, stock, x = pair(nn.Sequential(norm(16), nn.SiLU(), conv), (4, 16, 12, 12), weight_layout)
+    x = to_layout(x, layout).requires_grad_()
+    assert penalty(ours, x).stride() == penalty(stock.float(), x).stride()
