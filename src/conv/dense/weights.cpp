@@ -142,8 +142,8 @@ bool Weights::from_points(float* from, Index point, Index channels) const {
   // Threads may share out the source's strips, and the filters that are judged together must not
   // depend on that.
   const Index together = std::min(kMaxFilters, lanes);
-  // Long filters have larger scales on ordinary data.
-  const float largest_scale = std::max(at.rows.taps, at.columns.taps) > 3 ? 12 : 5;
+  // The more taps a filter has, the larger its scale is on ordinary data.
+  const float largest_scale = at.rows.taps * at.columns.taps > 3 ? 12 : 5;
   bool in_doubt = false;
   for (const Link& link : links.all) {
     if (links.points == 1)
