@@ -8,7 +8,6 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 
 from .._core.call import Operands, Options
-from .._native.geometry import memory_format_of
 from .._norm import fx
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, Layer
@@ -94,7 +93,7 @@ class Frozen(Fusable):
             and (self._promotes or input.dtype == dtype)
             and all(v.shape == input.shape[1:2] and v.dtype == dtype and v.is_cpu for v in vectors)
             and not (vectors[2].requires_grad or vectors[3].requires_grad)
-            and input.is_contiguous(memory_format=memory_format_of(input))
+            and (input.is_contiguous() or input.movedim(1, -1).is_contiguous())
         )
 
     def _call(self, input: Any) -> tuple[Operands, Options]:

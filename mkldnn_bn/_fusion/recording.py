@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS
-from .._native.geometry import dense_geometry, hollow, memory_format_of
+from .._native.geometry import dense_geometry, hollow, lies_in, memory_format_of
 from .._norm import aten_group
 from .._stages import planning
 from .._stages.interface import StagePlan
@@ -122,7 +122,7 @@ def _format_of(node: Any) -> torch.memory_format:
 def _lies_as(node: Node, memory_format: torch.memory_format) -> bool:
     if node.norm is not None and not node.like.is_contiguous():
         return _format_of(node) == memory_format
-    return bool(node.like.is_contiguous(memory_format=memory_format))
+    return lies_in(node.like, memory_format)
 
 
 def _can_join(*norms: Any) -> bool:

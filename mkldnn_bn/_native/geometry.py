@@ -96,11 +96,18 @@ def _layout_name(block: int, memory_format: torch.memory_format) -> str:
     return "contiguous" if memory_format == torch.contiguous_format else "channels_last"
 
 
+def lies_in(tensor: Tensor, memory_format: torch.memory_format) -> bool:
+    """`is_contiguous`, which under `vmap` knows only the contiguous format."""
+    if memory_format != torch.contiguous_format and _compat.functorch_active():
+        return tensor.movedim(1, -1).is_contiguous()
+    return tensor.is_contiguous(memory_format=memory_format)
+
+
 def memory_format_of(input: Tensor) -> torch.memory_format:
     """The format of stock's output."""
     if input.dim() not in CHANNELS_LAST or input.is_contiguous():
         return torch.contiguous_format
-    if input.is_contiguous(memory_format=CHANNELS_LAST[input.dim()]):
+    if lies_in(input, CHANNELS_LAST[input.dim()]):
         return CHANNELS_LAST[input.dim()]
     return _compat.suggest_memory_format(input)
 

@@ -4,12 +4,13 @@ import copy
 import random
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 
 import pytest
 import torch
 from graphs import Network
-from helpers import error, load_module, randomised, to_layout
+from helpers import assert_close, error, load_module, randomised, to_layout
 from tolerances import TOLERANCES
 
 import mkldnn_bn
@@ -87,3 +88,20 @@ def test_converted_network_does_what_it_did(batch, tmp_path, any_size):
         )
         >= 2
     )
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_ensemble_of_converted_networks_under_vmap(layout, tmp_path):
+    for seed in range(20):
+        network = Network(seed)
+        if ".item()" in network.source or "checkpoint(" in network.source:  # which vmap refuses
+            continue
+        (path := tmp_path / f"graph_{seed}.py").write_text(network.source)
+        make = getattr(load_module(path), network.name)
+        members = [randomised(make()).eval() for _ in range(2)]
+        x = to_layout(torch.randn(network.shape, dtype=torch.float64), layout)
+        call = partial(torch.func.functional_call, mkldnn_bn.convert(make().eval()), args=x)
+        outputs = torch.vmap(call)(torch.func.stack_module_state(members))
+        for index, member in enumerate(members):
+            for got, expected in zip(outputs, member(x), strict=True):
+                assert_close(got[index], expected, "model")
