@@ -17,7 +17,7 @@ _RELIED_ON = originals.of(F, "batch_norm") + tuple(
 )
 
 
-class Converted(modules.Layer):
+class Converted(modules.StandIn):
     def forward(self, input: modules.Input) -> modules.Input:  # type: ignore[override]
         if not torch.jit.is_scripting():
             return self._normalize_as_patched(input)  # type: ignore

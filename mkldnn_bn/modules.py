@@ -202,8 +202,8 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
-        if self.activation is not None:
-            parts.append(f"activation={self.activation!r}")
+        if self._activation is not None:
+            parts.append(f"activation={self._activation!r}")
         if self._activation and (name := activations.KINDS[self._activation].parameter):
             parts.append(f"{name}={self._parameter}")
         if self.skip_nonfinite:
@@ -259,6 +259,27 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
     def _wanted_moments(self) -> int:
         whole = self.training and not self._frozen and self._ghost_batch_size is None
         return OF_BATCH if whole else NO_MOMENTS
+
+
+class _OwnActivation:
+    """Absent unless the layer applies an activation itself, as one from an old pickle may."""
+
+    def __get__(self, layer: Layer | None, cls: type | None = None) -> Any:
+        if layer is None:
+            return self
+        if layer._activation is None:
+            raise AttributeError("activation")  # so that `Module` looks among the children
+        return layer._activation
+
+
+class StandIn(Layer):
+    """A layer that `convert` made. Containers probe their layers for an `activation`, so like the
+    stock layer it has none, and one that a user sets is an ordinary attribute."""
+
+    activation = _OwnActivation()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super(Layer, self).__setattr__(name, value)
 
 
 class BatchNorm1d(Layer, nn.BatchNorm1d):

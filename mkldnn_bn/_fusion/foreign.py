@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from .._core.call import Operands, Options
 from .._norm import fx
 from ..layout import PLAIN_TYPES
-from ..modules import Fusable, Layer
+from ..modules import Fusable, StandIn
 from . import context, derived
 
 DEFAULT_EPS = 1e-5  # of a frozen class that has no attribute for it
@@ -25,7 +25,7 @@ def _drop_and_act(layer: nn.Module) -> tuple[nn.Module, ...]:
     return tuple(getattr(layer, name) for name in ("drop", "act") if hasattr(layer, name))
 
 
-class WithDropAndAct(Layer):
+class WithDropAndAct(StandIn):
     """timm's `BatchNormAct2d`: batch norm, then its children `drop` and `act`."""
 
     if TYPE_CHECKING:  # TorchScript cannot read these

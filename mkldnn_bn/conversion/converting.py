@@ -129,7 +129,7 @@ def revert(model: Model) -> Model:
 
 def _check_is_stock(name: str, layer: Layer) -> None:
     for option in ("activation", "ghost_batch_size", "renorm"):
-        if (value := getattr(layer, option)) is not None:
+        if (value := getattr(layer, f"_{option}")) is not None:
             raise ValueError(
                 f"Layer {name!r} was built with {option}={value!r}, which no stock layer can "
                 f"apply. Set its {option} to None"

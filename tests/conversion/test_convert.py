@@ -182,6 +182,17 @@ def test_layer_with_an_activation_attribute_of_the_users_is_left_alone():
     assert type(mkldnn_bn.convert(layer).activation) is nn.Tanh
 
 
+@pytest.mark.parametrize("value", [nn.Tanh(), torch.tanh, "relu"])
+@pytest.mark.parametrize("sync", [False, True])
+def test_converted_layer_has_no_activation_attribute_until_a_user_sets_one(value, sync):
+    ours, stock = both(nn.BatchNorm2d(3), sync=sync)
+    assert not hasattr(ours, "activation")
+    ours.activation = value
+    assert_same_step(ours, stock, images())
+    assert ours.activation is value
+    assert mkldnn_bn.revert(ours).activation is value
+
+
 def test_layer_without_a_counter_runs_in_eval_mode():
     stock = randomised(nn.BatchNorm2d(3)).eval()
     del stock.num_batches_tracked

@@ -490,7 +490,7 @@ def test_sequential_fuses_through_identity_and_nesting():
     layers = [nn.BatchNorm2d(3), nn.Identity(), nn.ReLU6(), inner, nn.LeakyReLU(0.2)]
     ours, stock = both(nn.Sequential(*layers, nn.BatchNorm2d(3), nn.Tanh()))
     assert fusions(ours, images()) == ("relu6", "leaky_relu")
-    assert [m.activation for m in ours.modules() if hasattr(m, "activation")] == [None] * 3
+    assert not any(hasattr(module, "activation") for module in ours.modules())
     assert_same_step(ours, stock, images())
 
 
