@@ -1,5 +1,7 @@
 """Drop-in replacements for torch's batch-norm layers."""
 
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -199,6 +201,19 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
             raise checks.cannot_combine("renorm", "ghost_batch_size")
         if renorm and not self.track_running_stats:
             raise checks.cannot_combine("renorm", "track_running_stats=False")
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """`nn.SyncBatchNorm.convert_sync_batchnorm` puts a stock layer in the place of ours, and
+        this is the only call by which we can tell."""
+        options = ("_activation", "_ghost_batch_size", "_renorm", "_frozen", "skip_nonfinite")
+        if lost := [name.lstrip("_") for name in options if getattr(self, name)]:  # noqa: SIM102
+            if sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
+                raise ValueError(
+                    f"convert_sync_batchnorm would drop this layer's {' and '.join(lost)} setting, "
+                    "which torch's SyncBatchNorm lacks. Use mkldnn_bn.convert(model, sync=True), "
+                    "or first remove the setting and call mkldnn_bn.revert(model)."
+                )
+        return super().named_children()
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]

@@ -193,6 +193,19 @@ def test_converted_layer_has_no_activation_attribute_until_a_user_sets_one(value
     assert mkldnn_bn.revert(ours).activation is value
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"activation": "relu"}, {"ghost_batch_size": 2}, {"renorm": (2, 1)}, {"skip_nonfinite": True}],
+)
+def test_torchs_conversion_to_sync_batch_norm_drops_no_option(options):
+    model = nn.Sequential(mkldnn_bn.BatchNorm2d(3, **options))
+    with pytest.raises(ValueError, match=f"would drop this layer's {next(iter(options))}"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[0]) is mkldnn_bn.BatchNorm2d
+    plain = nn.SyncBatchNorm.convert_sync_batchnorm(mkldnn_bn.BatchNorm2d(3))
+    assert type(plain) is nn.SyncBatchNorm
+
+
 def test_layer_without_a_counter_runs_in_eval_mode():
     stock = randomised(nn.BatchNorm2d(3)).eval()
     del stock.num_batches_tracked
