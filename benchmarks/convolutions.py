@@ -50,7 +50,7 @@ def speed_up(
         torch.autograd.grad(module(x), leaves, gradient)
 
     def switch(name: str) -> None:
-        _overrides.serve(name == "ours")
+        _overrides.serve(convolutions=name == "ours")
         step()  # the first call after that is slow, and a program makes it once
 
     with recording() as records:

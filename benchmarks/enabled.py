@@ -16,7 +16,7 @@ def ratio(case: Case) -> float:
     step = Contenders(case).stock()
 
     def switch(name: str) -> None:
-        _overrides.serve(name == "on")
+        _overrides.serve(norms=name == "on")
         step()  # the first call after that is slow, and a program makes it once
 
     timings = interleave({"on": step, "off": step}, 0.8, prepare=switch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from contextlib import AbstractContextManager, ExitStack
+from typing import NamedTuple
 
 from . import _overrides
 from ._native import arena
@@ -14,7 +15,19 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+
+
+class Parts(NamedTuple):
+    """The arguments of `enable`."""
+
+    winograd: bool = True
+    convolutions: bool = True
+    norms: bool = True
+    arena: bool = True
+
+
 _enabled = False
+_parts = Parts()
 
 
 def is_enabled() -> bool:
@@ -29,23 +42,25 @@ class _Switch(ExitStack):
 
 
 def switch(
-    on: bool, *, winograd: bool | None = None, keep_idle: bool = False
+    on: bool, *, parts: Parts | None = None, keep_idle: bool = False
 ) -> AbstractContextManager[object]:
-    """`winograd` stays as it is if it is None. With `keep_idle` the arena keeps its memory, for a
+    """`parts` stay as they are if that is None. With `keep_idle` the arena keeps its memory, for a
     caller that will soon switch back."""
-    global _enabled
+    global _enabled, _parts
     with _lock:
         restore = _Switch()
-        before = transforms.is_allowed_everywhere()
-        restore.callback(switch, _enabled, winograd=before, keep_idle=keep_idle)
-        transforms.allow_everywhere(before if winograd is None else winograd)
-        arena.serve_torch(on, keep_idle)
-        _overrides.serve(on)
-        _enabled = on
+        restore.callback(switch, _enabled, parts=_parts, keep_idle=keep_idle)
+        parts = parts or _parts
+        transforms.allow_everywhere(parts.winograd)
+        arena.serve_torch(on and parts.arena, keep_idle)
+        _overrides.serve(norms=on and parts.norms, convolutions=on and parts.convolutions)
+        _enabled, _parts = on, parts
     return restore
 
 
-def enable(*, winograd: bool = True) -> AbstractContextManager[object]:
+def enable(
+    *, winograd: bool = True, convolutions: bool = True, norms: bool = True, arena: bool = True
+) -> AbstractContextManager[object]:
     """Speeds up every model in the process, and changes none of them.
 
     torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch,
@@ -54,12 +69,15 @@ def enable(*, winograd: bool = True) -> AbstractContextManager[object]:
 
     Args:
         winograd: if False, no convolution of any model is computed through Winograd's transforms.
+        convolutions: if False, torch keeps its convolutions. A converted model's stay ours.
+        norms: the same for its batch, group and instance norm.
+        arena: if False, torch's tensors come from its own allocator.
 
     Example:
         >>> with mkldnn_bn.enable():
         ...     loss = nn.Conv2d(3, 8, 3)(torch.randn(8, 3, 64, 64)).sum()
     """
-    return switch(True, winograd=bool(winograd))
+    return switch(True, parts=Parts._make(map(bool, (winograd, convolutions, norms, arena))))
 
 
 def disable() -> AbstractContextManager[object]:
@@ -69,4 +87,4 @@ def disable() -> AbstractContextManager[object]:
         >>> _ = mkldnn_bn.enable()
         >>> _ = mkldnn_bn.disable()
     """
-    return switch(False, winograd=True)
+    return switch(False, parts=Parts())

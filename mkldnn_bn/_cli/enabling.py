@@ -41,10 +41,11 @@ def _say(text: str) -> None:
 
 def start(options: list[str]) -> None:
     """Takes the options of `run`."""
-    process.enable(winograd="--no-winograd" not in options)
+    wanted = {name: f"--no-{name}" not in options for name in process.Parts._fields}
+    process.enable(**wanted)
     if "--verbose" not in options:
         return
-    parts = ["the arena"] * (not arena.install())
+    parts = ["the arena"] * (wanted["arena"] and not arena.install())
     parts += [f"the {library.isa()} kernels"] * _overrides.is_serving()
     _say(f"enabled {' and '.join(parts) or 'nothing'} under torch {torch.__version__}")
     settings.record_everywhere(tally := _Tally())

@@ -11,11 +11,14 @@ from types import ModuleType
 
 from .startup import sitecustomize
 
-USAGE = "python -m mkldnn_bn run [--verbose] [--no-winograd] (SCRIPT | -m MODULE) [ARGS ...]"
+USAGE = "python -m mkldnn_bn run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
 SUMMARY = "start a program with enable() on"
 _OPTIONS = {
     "--verbose": "say what was enabled, and what ran",
     "--no-winograd": "compute no convolution through Winograd's transforms",
+    "--no-convolutions": "leave torch's convolutions to torch",
+    "--no-norms": "leave torch's norms to torch",
+    "--no-arena": "leave torch's memory to its own allocator",
 }
 
 

@@ -43,10 +43,6 @@ def allow_everywhere(allowed: bool) -> None:
     _refused_everywhere = not allowed
 
 
-def is_allowed_everywhere() -> bool:
-    return not _refused_everywhere
-
-
 def is_allowed(weight: Tensor) -> bool:
     """A weight that was computed could be any model's, and so counts as one that refuses."""
     if _refused_everywhere or not _refusals:

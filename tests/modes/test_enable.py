@@ -242,3 +242,21 @@ def start(x):
 print(os.wait()[1], len(torch.jit.wait(start(torch.randn(9, 3)))))
 """)
     assert run_python(None, script, timeout=120).stdout.split() == ["0", "9"]
+
+
+@pytest.mark.parametrize("off", ["convolutions", "norms", "arena"])
+def test_each_part_has_a_switch(off):
+    def parts_that_run():
+        with recording() as records:
+            model(x).sum().backward()
+        before, block = mkldnn_bn.cache_info().live_bytes, torch.empty(1 << 20)
+        found = {"convolutions" if record.is_convolution else "norms" for record in records}
+        return found | (
+            {"arena"} if mkldnn_bn.cache_info().live_bytes >= before + block.nbytes else set()
+        )
+
+    model, x = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)), torch.randn(4, 32, 24, 24)
+    with mkldnn_bn.enable():
+        with mkldnn_bn.enable(**{off: False}):
+            assert parts_that_run() == {"convolutions", "norms", "arena"} - {off}
+        assert parts_that_run() == {"convolutions", "norms", "arena"}
