@@ -23,7 +23,13 @@ std::vector<Terms> terms_of(const Axes& axes, Index phase) {
 }
 
 Link link_of(const Axes& axes, Index phase, const Terms& terms, std::array<Index, 3> pitches) {
-  Link link{phase, 0, {}, {}};
+  Link link{phase, {}, 0, {}, {}};
+  const Index rows = points(axes[1].algorithm()), columns = points(axes[2].algorithm());
+  for (Index point = 0; point < rows * columns; ++point) {
+    if (terms[1]->reaches(point / columns, rows) && terms[2]->reaches(point % columns, columns)) {
+      link.points.push_back(point);
+    }
+  }
   for (std::size_t i = 0; i < axes.size(); ++i) {
     link.slots[i] = axes[i].slot(*terms[i]);
     link.slot += link.slots[i] * pitches[i];
@@ -58,24 +64,21 @@ Links::Links(const Axes& axes, std::array<Index, 3> pitches)
   }
   const bool apart = skips_padding(axes);
   for (Index phase = 0; phase < axes[0].phases * axes[1].phases * axes[2].phases; ++phase) {
-    const std::vector<Terms> found = terms_of(axes, phase);
+    const Index first = count();
+    for (const Terms& terms : terms_of(axes, phase))
+      all.push_back(link_of(axes, phase, terms, pitches));
     for (Index point = 0; point < points; ++point) {
-      Index link = count();
-      runs.push_back({point, phase, {link, link}, true});
-      for (const Terms& terms : found) {
-        if (terms[1]->reaches(point / columns, rows) &&
-            terms[2]->reaches(point % columns, columns)) {
-          Range& last = runs.back().links;
-          if (last.begin == last.end) last = {link, link};
-          if (last.end != link || (apart && last.size() > 0))
-            runs.push_back({point, phase, {link, link}, false});
-          ++runs.back().links.end;
-          ++products;
-        }
-        ++link;
+      runs.push_back({point, phase, {first, first}, true});
+      for (Index link = first; link < count(); ++link) {
+        if (!std::binary_search(all[link].points.begin(), all[link].points.end(), point)) continue;
+        Range& last = runs.back().links;
+        if (last.begin == last.end) last = {link, link};
+        if (last.end != link || (apart && last.size() > 0))
+          runs.push_back({point, phase, {link, link}, false});
+        ++runs.back().links.end;
+        ++products;
       }
     }
-    for (const Terms& terms : found) all.push_back(link_of(axes, phase, terms, pitches));
   }
   slots_of_taps.resize(axes[0].slide.size * axes[1].slide.size * axes[2].slide.size);
   for (const Link& link : all) {

@@ -9,6 +9,7 @@ namespace mkldnn_bn::dense {
 // One term of each axis. At each point, a link is a matrix product over the channels.
 struct Link {
   Index phase;
+  std::vector<Index> points;   // those that it reaches
   Index slot;                  // where it reads, from a tile's own slot on
   std::array<Index, 3> slots;  // the same along each axis
   std::vector<Index> taps;     // [row][column] of the algorithms' filter; some may be kAbsent

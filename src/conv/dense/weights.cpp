@@ -135,7 +135,7 @@ bool Weights::from_points(float* from, Index point, Index channels) const {
   const Starts at(links, lanes, point);
   const Index row = at.columns.taps * at.tap;
   Offset points_at[kMaxPoints * kMaxPoints], taps_at[kMaxPoints * kMaxPoints];
-  for (Index i = 0; i < links.points; ++i) points_at[i] = static_cast<Offset>(i * point);
+  float gains[kMaxPoints * kMaxPoints];
   // A tap that sees only padding is in no link.
   if (pass_.direct_links.count() < pass_.weight.taps)
     std::fill_n(taps_, channels * pass_.weight.taps * lanes, 0.F);
@@ -146,6 +146,11 @@ bool Weights::from_points(float* from, Index point, Index channels) const {
   const float largest_scale = at.rows.taps * at.columns.taps > 3 ? 12 : 5;
   bool in_doubt = false;
   for (const Link& link : links.all) {
+    Index reached = 0;  // the other points hold anything, and lead only to absent taps
+    for (const Index each : link.points) {
+      points_at[reached] = static_cast<Offset>(each * point);
+      gains[reached++] = links.gains[each];
+    }
     if (links.points == 1)
       copy({from, &kStart, lanes, 0}, lines_of_tap(link.taps[0], 0, channels), 1, channels);
     for (Index first = 0; links.points > 1 && first < channels; first += together) {
@@ -165,8 +170,8 @@ bool Weights::from_points(float* from, Index point, Index channels) const {
         place += at.tap;
       }
       in_doubt |= kernels_.find_doubts({from + first * lanes,
-                                        {points_at, links.points},
-                                        links.gains.data(),
+                                        {points_at, reached},
+                                        gains,
                                         filter_,
                                         {taps_at, present},
                                         some,
