@@ -81,6 +81,16 @@ bool reads_all(const Pass& pass) {
          std::all_of(pass.axes.begin(), pass.axes.end(), std::mem_fn(&Axis::reads_all));
 }
 
+Convolution reversed(Convolution convolution) {
+  std::swap(convolution.source_channels, convolution.target_channels);
+  for (Slide& slide : convolution.slides) {
+    std::swap(slide.source, slide.target);
+    slide.scatters = !slide.scatters;
+    slide.future = -slide.future;
+  }
+  return convolution;
+}
+
 class Dense final : public Stage {
  public:
   Dense(const Image& input, const Image& output, const Convolution& forward, WeightLayout weight,
@@ -89,7 +99,7 @@ class Dense final : public Stage {
         weight_(weight),
         chosen_(directions(forward, handicap)),
         direct_(chosen_.transforms() ? directions(forward, kNever) : chosen_),
-        plain_(pass(forward, plain_axes(forward), false)) {}
+        plain_(gathering(forward)) {}
 
   void forward(const fused::Forward& operands) const override {
     if (by_samples && operands.per_sample()) return by_samples->forward(operands);
@@ -125,14 +135,15 @@ class Dense final : public Stage {
     return {convolution, axes, image, weight_, backward};
   }
 
+  // The direct pass that has no zeros but the padding's.
+  [[nodiscard]] Pass gathering(const Convolution& forward) const {
+    const bool backward = forward.slides[0].scatters;
+    const Convolution convolution = backward ? reversed(forward) : forward;
+    return pass(convolution, plain_axes(convolution), backward);
+  }
+
   [[nodiscard]] Directions directions(const Convolution& forward, double handicap) const {
-    Convolution backward = forward;
-    std::swap(backward.source_channels, backward.target_channels);
-    for (Slide& slide : backward.slides) {
-      std::swap(slide.source, slide.target);
-      slide.scatters = !slide.scatters;
-      slide.future = -slide.future;
-    }
+    const Convolution backward = reversed(forward);
     const Chosen there = choose(forward, simd::lanes(), handicap);
     const Chosen back = choose(backward, simd::lanes(), handicap);
     return {pass(forward, there.axes, false),
