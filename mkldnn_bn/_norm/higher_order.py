@@ -11,6 +11,7 @@ from .. import _compat
 from .._core import activations
 from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans
+from .._native.geometry import Geometry
 from ..layout import BlockedTensor, from_dense, to_dense
 from . import reference
 
@@ -68,44 +69,46 @@ def laid_out(gradient: Tensor, signature: plans.Signature) -> Tensor:
     return gradient.contiguous()
 
 
+def dense(tensor: Tensor, geometry: Geometry) -> Tensor:
+    """One of a call's tensors, which may be blocked or opaque."""
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return to_dense(BlockedTensor(tensor, geometry.shape)) if geometry.block else tensor
+
+
+def _like_input(tensor: Tensor, forward: Forward) -> Tensor:
+    if plans.is_opaque(forward.saved.input):
+        return tensor.to_mkldnn()
+    signature = forward.plan.signature
+    block = signature.geometry.block
+    return from_dense(tensor, block) if block else laid_out(tensor, signature)
+
+
+def passed_relu(forward: Forward) -> Tensor:
+    """Only the kernels can read ReLU's bits: they are the residual's gradient if dy is all ones."""
+    plan, state, saved, *_ = forward
+    geometry = plan.signature.geometry
+    with torch.no_grad(), _compat.outside_transforms():
+        ones = _like_input(torch.ones(geometry.shape, dtype=geometry.dtype, device="cpu"), forward)
+        *_, passed = plans.backward(plan, state.backward, saved, ones, (False, False, False, True))
+        assert passed is not None
+        return dense(passed, geometry) != 0
+
+
 def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     """The gradients of the input, weight, bias, residual and slope."""
-    plan, state, saved = forward.plan, forward.state, forward.saved
-    geometry, opaque = plan.signature.geometry, plans.is_opaque(saved.input)
-
-    def dense(tensor: Tensor) -> Tensor:
-        if geometry.block and not opaque:
-            return to_dense(BlockedTensor(tensor, geometry.shape))
-        return tensor.to_dense() if opaque else tensor
-
-    def like_input(tensor: Tensor) -> Tensor:
-        if opaque:
-            return tensor.to_mkldnn()
-        return (
-            from_dense(tensor, geometry.block)
-            if geometry.block
-            else laid_out(tensor, plan.signature)
-        )
-
-    dy = dense(grad_output)
-    unread = saved.input is None
-    input = torch.zeros(geometry.shape, device="cpu").to(dy.dtype) if unread else dense(saved.input)
+    plan, saved, geometry = forward.plan, forward.saved, forward.plan.signature.geometry
+    dy = dense(grad_output, geometry)
+    input, residual = (None if each is None else dense(each, geometry) for each in saved[:2])
+    input = torch.zeros(geometry.shape, device="cpu").to(dy.dtype) if input is None else input
     if saved.relu_bits is not None:
-        # Only the kernels can read the bits: they are the residual's gradient if dy is all ones.
-        with torch.no_grad(), _compat.outside_transforms():
-            ones = like_input(torch.ones(geometry.shape, dtype=geometry.dtype, device="cpu"))
-            *_, passed = plans.backward(
-                plan, state.backward, saved, ones, (False, False, False, True)
-            )
-            assert passed is not None
-            blocked = dense(passed) == 0
-        dy = torch.where(blocked, 0, dy)
+        dy = torch.where(passed_relu(forward), dy, 0)
         forward = forward._replace(plan=plans.with_activation(plan, activations.NONE))
-    formula = formula_of(forward, input, None if saved.residual is None else dense(saved.residual))
+    formula = formula_of(forward, input, residual)
     dx, dw, db, dr = formula.gradients(dy, needs, plan.signature.vector_dtype)
     ds = None
     if forward.slope is not None:
         ds = formula.slope_gradient(dy)
         ds = (ds if forward.slope.numel() > 1 else ds.sum()).reshape(forward.slope.shape)
-    dx, dr = (None if each is None else like_input(each) for each in (dx, dr))
+    dx, dr = (None if each is None else _like_input(each, forward) for each in (dx, dr))
     return dx, dw, db, dr, ds
