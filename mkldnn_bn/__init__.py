@@ -20,6 +20,7 @@ if (
     from .layout import BlockedTensor, to_blocked, to_dense
     from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
     from .process import disable, enable
+    from .verification import Verification, verify
 
 __all__ = [
     "BatchNorm1d",
@@ -30,6 +31,7 @@ __all__ = [
     "Comparison",
     "Report",
     "SyncBatchNorm",
+    "Verification",
     "__version__",
     "batch_norm",
     "cache_info",
@@ -49,4 +51,5 @@ __all__ = [
     "to_blocked",
     "to_dense",
     "unfreeze",
+    "verify",
 ]

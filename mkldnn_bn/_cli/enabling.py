@@ -13,6 +13,9 @@ from .. import _overrides, process
 from .._core import settings
 from .._native import arena, library
 from .._stages.aten import LEFT
+from ..verification import Verifier
+
+_VERIFIED_CALLS = 4  # of each shape, in each direction
 
 
 class _Tally(list[settings.Record]):
@@ -43,6 +46,9 @@ def start(options: list[str]) -> None:
     """Takes the options of `run`."""
     wanted = {name: f"--no-{name}" not in options for name in process.Parts._fields}
     process.enable(**wanted)
+    if "--verify" in options:
+        settings.verify_everywhere(verifier := Verifier(_VERIFIED_CALLS))
+        atexit.register(lambda: _say(str(verifier.found)))
     if "--verbose" not in options:
         return
     parts = ["the arena"] * (wanted["arena"] and not arena.install())

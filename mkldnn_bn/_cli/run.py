@@ -15,6 +15,7 @@ USAGE = "python -m mkldnn_bn run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
 SUMMARY = "start a program with enable() on"
 _OPTIONS = {
     "--verbose": "say what was enabled, and what ran",
+    "--verify": "check the first calls of each shape against float64, and report at the end",
     "--no-winograd": "compute no convolution through Winograd's transforms",
     "--no-convolutions": "leave torch's convolutions to torch",
     "--no-norms": "leave torch's norms to torch",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -272,3 +273,27 @@ def outside_transforms() -> Iterator[None]:
     """New tensors are ordinary ones here, with memory that a pointer reaches."""
     with _disable_functorch(), _disable_modes():
         yield
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops run as they are written here, and neither autograd nor any mode sees them."""
+    with (
+        outside_transforms(),
+        without_handlers(),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
+
+
+def running_modules() -> list[nn.Module]:
+    """Those whose call this thread is in, the innermost first."""
+    modules, frame = [], sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and isinstance(
+            frame.f_locals.get("self"), nn.Module
+        ):
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules

@@ -14,6 +14,7 @@ from .activations import public_name
 from .call import Operands, Options, Reduction
 
 ENGINES = ("auto", "simd", "onednn")
+STOCK = "stock"  # stands for the module of a call that came through torch's own op
 
 
 # The time of convolutions, by the shapes of their input and weight.
@@ -47,6 +48,7 @@ class Record(NamedTuple):
 
 class _Settings(threading.local):
     records: list[Record] | None = None
+    verifier: Any = None  # is told of each call of the kernels, with its tensors
 
     def __init__(self) -> None:
         self.engine = "auto"
@@ -117,6 +119,14 @@ def recording(records: list[Record] | None = None) -> Iterator[list[Record]]:
 
 def record_everywhere(records: list[Record]) -> None:
     _Settings.records = records
+
+
+def verifying(verifier: Any) -> AbstractContextManager[None]:
+    return _Override("verifier", verifier)
+
+
+def verify_everywhere(verifier: Any) -> None:
+    _Settings.verifier = verifier
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,21 @@ class Plan:
     native: _C.Plan
     relu_bits_bytes: int
     saved: _C.TensorSpec  # of the statistics that torch's own op saves
+
+    def ran_forward(
+        self,
+        state: NormState,
+        operands: Operands,
+        output: Tensor,
+        layer: object,
+        branch: Any = None,
+    ) -> None:
+        """Tells whoever is watching. With `branch`, the residual is that prepared call's input."""
+        if settings.current.records is not None:
+            own = None if layer is settings.STOCK else layer
+            self.record("forward", state, operands.residual is not None, own)
+        if (verifier := settings.current.verifier) is not None:
+            verifier.norm_forward(self, state, operands, output, layer, branch)
 
     def record(
         self, direction: str, state: NormState, residual: bool, layer: object = None

@@ -76,8 +76,7 @@ def forward(
         return None
 
     output, _, state = result
-    if settings.current.records is not None:
-        plan.record("forward", state, False)
+    plan.ran_forward(state, operands, output, settings.STOCK)
     if not training:
         return output, input.new_empty(0, dtype=vectors), input.new_empty(0, dtype=vectors)
     return output, *aten_saved.statistics(plan, state)
@@ -122,7 +121,7 @@ def backward(
         if not _fits(plan, weight, first, second):
             return None
         state = _prepare(plan, input, weight, first, second)
-    return aten_saved.backward(plan, state, input, grad_output, needs)
+    return aten_saved.backward(plan, state, input, weight, grad_output, needs)
 
 
 def _prepare(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._core import checks
+from .._core import checks, settings
 from .._core.activations import NONE
 from .._core.call import Gradients, Operands, Options, Reduction
 from .._native import plans
@@ -80,7 +80,7 @@ def forward(
     output, _, state = _compat.profiled(
         FORWARD, plan.native.forward, operands, options, False, None, None
     ) or _compat.profiled(FORWARD, plans.forward, plan, operands, options)
-    plan.record("forward", state, False)
+    plan.ran_forward(state, operands, output, settings.STOCK)
     return output, *aten_saved.statistics(plan, state)
 
 
@@ -102,7 +102,7 @@ def backward(
         if any((t.shape, t.dtype) != (shape, plan.signature.vector_dtype) for t in (mean, invstd)):
             return None
         state = _resumed(plan, Operands(input, weight), mean, invstd)
-    return aten_saved.backward(plan, state, input, grad_output, needs)  # type: ignore[arg-type]
+    return aten_saved.backward(plan, state, input, weight, grad_output, needs)  # type: ignore[arg-type]
 
 
 def _resumed(plan: plans.Plan, operands: Operands, mean: Tensor, invstd: Tensor) -> plans.NormState:

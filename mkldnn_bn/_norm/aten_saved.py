@@ -12,9 +12,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import _compat
+from .._core import settings
 from .._core.call import Gradients, Saved
 from .._native import plans
 from .._native.plans import BACKWARD, NormState, Plan
+from .higher_order import Forward
 
 
 class _Forward(NamedTuple):
@@ -40,11 +42,20 @@ def state_of(plan: Plan, mean: Tensor, invstd: Tensor, weight: Tensor | None) ->
 
 
 def backward(
-    plan: Plan, state: NormState, input: Tensor, grad_output: Tensor, needs: Sequence[bool]
+    plan: Plan,
+    state: NormState,
+    input: Tensor,
+    weight: Tensor | None,
+    grad_output: Tensor,
+    needs: Sequence[bool],
 ) -> Gradients:
     arguments = (Saved(input), grad_output, (*needs, False))
     gradients: Gradients = _compat.profiled(
         BACKWARD, state.backward, *arguments, None
     ) or _compat.profiled(BACKWARD, plans.backward, plan, state.backward, *arguments)
     plan.record("backward", state, False)
+    if (verifier := settings.current.verifier) is not None:
+        verifier.norm_backward(
+            Forward(plan, state, Saved(input), weight, None), grad_output, gradients
+        )
     return gradients[:3]

@@ -77,8 +77,7 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     )
     if result is None:
         return None
-    if current.records is not None:
-        plan.record("forward", result[2], operands.residual is not None, options.layer)
+    plan.ran_forward(result[2], operands, result[0], options.layer)
     output: Tensor = joined(operands, (plan, result, None)) if differentiated else result[0]
     return output
 
@@ -132,7 +131,7 @@ def finish(operands: Operands, options: Options) -> Tensor:
         operands = _savable(operands)
     arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
     result = _compat.profiled(FORWARD, plans.finish, *arguments)
-    plan.record("forward", result[2], operands.residual is not None, options.layer)
+    plan.ran_forward(result[2], operands, result[0], options.layer, branch)
     return joined(operands, (plan, result, prepared.ranks)) if differentiated else result[0]
 
 
@@ -170,7 +169,7 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
     if operands.input is given and not given.is_mkldnn and not ranks:
         _remember(given, options, plan)
     output, _, state = result
-    plan.record("forward", state, operands.residual is not None, options.layer)
+    plan.ran_forward(state, operands, output, options.layer)
     if differentiated:
         output = joined(operands, (plan, result, ranks))
     return (
@@ -255,6 +254,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
         if settings.current.records is not None:
             plan.record("backward", state, added)
+        if (verifier := settings.current.verifier) is not None and grad_output is not None:
+            forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
+            slopes = [plans.table(state, "slopes")[1]] * needs[4]
+            verifier.norm_backward(forward, grad_output, (*gradients, *slopes))
         if needs[4] and grad_output is not None:
             grad_slope = plans.table(state, "slopes")[1].sum_to_size(slope.shape)
             return (*gradients, grad_slope.to(slope.dtype, copy=True), None)

@@ -19,6 +19,7 @@ from .._core.call import Gradients, Operands, Options, Reduction, Saved
 from .._native import plans
 from .._native.geometry import dense_geometry, memory_format_of
 from . import reference, running
+from .higher_order import Forward
 
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
 _OPTIONS = (
@@ -176,7 +177,7 @@ def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
     output, _, state = _compat.profiled(
         plans.FORWARD, plans.forward, plan, call.operands, call.options
     )
-    plan.record("forward", state, call.operands.residual is not None)
+    plan.ran_forward(state, call.operands, output, None)
     return output, plans.table(state, "statistics").clone()
 
 
@@ -193,6 +194,9 @@ def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
         plans.BACKWARD, plans.backward, plan, state.backward, *arguments
     )
     plan.record("backward", state, operands.residual is not None)
+    if (verifier := settings.current.verifier) is not None:
+        forward = Forward(plan, state, arguments[0], operands.weight, None, mask=operands.mask)
+        verifier.norm_backward(forward, call.grad_output, (*others, grad_residual))
     if grad_residual is call.grad_output:  # an op may not return its input
         grad_residual = _like_input(call).copy_(grad_residual)
     return _filled((*others, grad_residual), call)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._compat import checkpointing
+from .._core import settings
 from .._core.call import Operands
 from .._native import plans
 from ..layout import is_eager_cpu
@@ -43,6 +44,8 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
         with _compat.outside_transforms():
             arguments = (plan, Operands(input), state, False)
             output: Tensor = _compat.profiled("mkldnn_bn::rebuild", plans.finish, *arguments)[0]
+        if (verifier := settings.current.verifier) is not None:
+            verifier.norm_forward(plan, state, Operands(input), output, None, None)
         return output
 
     return rebuild

@@ -9,10 +9,12 @@ from torch import Tensor, distributed
 
 from .. import _compat
 from .._core import settings
+from .._core.activations import NONE
 from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans, stages
 from .._native.memory import conform
 from . import eager, standard
+from .higher_order import Forward
 
 # gloo aborts the process when ranks send messages of different sizes. So a call's first message has
 # one size, whatever the call is, and says what it is. It has room for 1024 channels.
@@ -157,7 +159,12 @@ class MkldnnBnSharedNorm(torch.autograd.Function):
         if ranks.shares_sums:
             ranks.share_sums(state)
         if needs[0]:
+            verifier = settings.current.verifier
+            behind = None if verifier is None else gradient.clone()
             state.finish_gradient(conform(input, signature.geometry), gradient)
+            if verifier is not None:
+                bare = Forward(plans.with_activation(plan, NONE), state, Saved(input), None, None)
+                verifier.norm_backward(bare, behind, (gradient, None, None, None))
         gradients = zip((gradient, *parameters, None), needs, strict=True)
         return tuple(each if need else None for each, need in gradients)
 

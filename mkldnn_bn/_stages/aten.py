@@ -40,7 +40,9 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) 
     _record("forward", plan, input)
     if plan is None:
         return None
-    output: Tensor = plan.forward(Leaves(input, weight=weight, bias=bias), None, PLAIN).output
+    output: Tensor = plan.forward(
+        Leaves(input, weight=weight, bias=bias), None, PLAIN, settings.STOCK
+    ).output
     return output
 
 

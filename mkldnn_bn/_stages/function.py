@@ -51,7 +51,7 @@ def run(plan: StagePlan, module: Any, source: Tensor | Prologue, ending: Ending 
     else:
         copies = plan.op.saves_a_copy and torch.is_grad_enabled()
         leaves = Leaves(source.clone() if copies else source, weight=weight, bias=bias)
-    results = plan.forward(_in_parts(leaves, parts, norm), norm, ending)
+    results = plan.forward(_in_parts(leaves, parts, norm), norm, ending, module or before)
     if settings.current.records is not None:
         after = getattr(ending.reader, "stock_layer", ending.reader)
         plan.record("forward", leaves, norm, (before, module, after))

@@ -99,8 +99,13 @@ class StagePlan:
     native: NativePlan
     like_output: Tensor  # has the output's shape, strides and dtype
 
-    def forward(self, leaves: Leaves, norm: AppliedNorm | None, ending: Ending) -> Results:
-        return Results._make(self._call("", self.native.forward, leaves, norm, ending))
+    def forward(
+        self, leaves: Leaves, norm: AppliedNorm | None, ending: Ending, module: object = None
+    ) -> Results:
+        results = Results._make(self._call("", self.native.forward, leaves, norm, ending))
+        if (verifier := settings.current.verifier) is not None:
+            verifier.stage_forward(self, leaves, norm, ending.slope, results, module)
+        return results
 
     def backward(
         self,
@@ -112,7 +117,10 @@ class StagePlan:
         slope: float | None = None,
     ) -> Leaves:
         arguments = (leaves, results, incoming, needs, norm, slope)
-        return Leaves._make(self._call("_backward", self.native.backward, *arguments))
+        found = Leaves._make(self._call("_backward", self.native.backward, *arguments))
+        if (verifier := settings.current.verifier) is not None:
+            verifier.stage_backward(self, leaves, results, incoming, norm, slope, found)
+        return found
 
     def _call(self, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
         """Under a profiler, the call has a name, and `explain` learns its time."""

@@ -111,6 +111,7 @@ void bind_plans(py::module_& module) {
         return py::buffer_info(state.row(NormState::kParameters), state.size());
       })
       .def_property_readonly("engine", [](const NormState& state) { return name_of(state.engine); })
+      .def_property_readonly("eps", [](const NormState& state) { return state.plan().problem.eps; })
       .def_readonly("count", &NormState::count)
       .def_property_readonly("channels", &NormState::channels)
       .def("restrict_to", &NormState::restrict_to)

@@ -24,7 +24,8 @@ def test_public_functions_have_an_example_that_runs():
     code = """
         import doctest, torch, mkldnn_bn
         from torch import nn
-        for name in set(mkldnn_bn.__all__) - {"CacheInfo", "Comparison", "Report", "__version__"}:
+        results = {"CacheInfo", "Comparison", "Report", "Verification", "__version__"}
+        for name in set(mkldnn_bn.__all__) - results:
             text = getattr(mkldnn_bn, name).__doc__
             example = doctest.DocTestParser().get_doctest(text, globals(), name, None, None)
             assert example.examples, name

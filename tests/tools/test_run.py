@@ -156,6 +156,17 @@ def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engi
     assert report.count(f"ran 2 x {engine} forward") == 2
 
 
+def test_verify_checks_the_first_calls_of_each_shape(tmp_path):
+    code = """
+        import torch
+        conv = torch.nn.Conv2d(32, 32, 3)
+        for batch in [4] * 9 + [5]:
+            torch.nn.BatchNorm2d(32)(conv(torch.randn(batch, 32, 24, 24))).sin().sum().backward()
+    """
+    report = run_script(tmp_path, code, "--verify", "--no-norms").stderr
+    assert "All 10 calls of mkldnn_bn's kernels agree with float64" in report
+
+
 @pytest.mark.parametrize("target", ["link/../train.py", "./train.pyc"])
 def test_unusual_path_runs_what_python_runs(tmp_path, target):
     (tmp_path / "elsewhere/deep").mkdir(parents=True)
