@@ -1,6 +1,7 @@
 """`enable()` puts our back ends under torch's own convolution, and changes nothing else."""
 
 import copy
+import gc
 import random
 from contextlib import nullcontext
 
@@ -205,7 +206,10 @@ def test_one_models_refusal_of_transforms_holds_in_backward_too(use, fuse):
         _, ran = enabled_step(model, x, lambda x, model=model: call(model, x))
         assert ran == [("direct", "forward"), ("direct", "backward")]
     assert enabled_step(conv(), x)[1] == BOTH
-    assert enabled_step(mkldnn_bn.revert(refusing)[0], x)[1] == BOTH or use != "hook"
+    del model  # the copy, whose refusal would hold for any computed weight
+    gc.collect()
+    mkldnn_bn.revert(refusing)
+    assert enabled_step(refusing, x, lambda x: call(refusing, x))[1] == BOTH
 
 
 def test_enable_shows_a_notebook_what_it_did():

@@ -6,7 +6,17 @@ import random
 
 import pytest
 import torch
-from chains import LAYOUTS, around, check, pair, penalty, stages_in, step, with_channels
+from chains import (
+    LAYOUTS,
+    SERIAL_VALUES,
+    around,
+    check,
+    pair,
+    penalty,
+    stages_in,
+    step,
+    with_channels,
+)
 from geometries import random_convolution
 from helpers import assert_close, to_layout
 from torch import nn
@@ -23,6 +33,8 @@ pytestmark = [
 
 def check_any(model, shape, layout, engines):
     """It runs as a stage, with the same bits on another number of threads. Returns its engine."""
+    values = math.prod(shape) + copy.deepcopy(model)(torch.randn(shape)).numel()
+    shape = (shape[0] * (SERIAL_VALUES // values + 1), *shape[1:])
     ours, stock, x = pair(model, shape, layout)
     torch.set_num_threads(7)
     with recording() as records:

@@ -10,6 +10,7 @@ import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 
 LAYOUTS = ["contiguous", "channels_last"]
+SERIAL_VALUES = 96 << 8  # with fewer in its input and output, a stage runs on one thread
 # A typical module of each back end, for some number of input channels.
 STAGES = {
     "depthwise": lambda c, **options: nn.Conv2d(c, c, 5, 2, 2, groups=c, **options),
