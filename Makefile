@@ -6,15 +6,16 @@ BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find src -type f)
 BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
-# The tests of splits run no kernel.
+# The tests of splits run no kernel, and the odd cases spend their time in float64.
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
-  tests/norm/test_family.py $(filter-out %/test_splits.py,$(wildcard tests/stages/test_*.py)) \
+  tests/norm/test_family.py $(filter-out %/test_splits.py %/test_odd_cases.py,$(wildcard tests/stages/test_*.py)) \
   tests/memory/test_arena_properties.py tests/sanitizer
 # These try our C++, our launcher or our examples, and not how we meet torch, so one torch is enough
 # for them. For the same reason the oldest torch gets one build of the kernels.
 OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
-  stages/test_winograd.py stages/test_depthwise.py memory/test_arena_bound.py \
+  stages/test_winograd.py stages/test_depthwise.py stages/test_exactness.py \
+  stages/test_odd_cases.py memory/test_arena_bound.py \
   memory/test_arena_properties.py tools/test_run.py tools/test_command_line.py tools/test_docs.py \
   tools/test_training.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.

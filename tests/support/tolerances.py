@@ -45,6 +45,9 @@ ELEMENTWISE = {
     "first_losses": {"rtol": 1e-4, "atol": 0},
     "exact": {"rtol": 0, "atol": 0},
 }
+# Where the terms of a sum cancel, it may be off by this part of their magnitudes, in any order of
+# adding them.
+CANCELLATION = 2**-20
 # Nearer to a kink than this, float32 and float64 may disagree about the side.
 KINK_MARGIN = 1e-4
 
