@@ -72,12 +72,15 @@ class Norm:
 
     def output(self, residual: Tensor | None = None) -> Expected:
         """Before the activation."""
-        scaled, term = self.normalized * self._weight, 0 if residual is None else residual.double()
+        scaled, term = (
+            self.normalized * self._weight,
+            self._bias.new_zeros(()) if residual is None else residual.double(),
+        )
 
         def slack() -> Tensor:
             # float32 rounds the mean, and what remains of it joins the bias.
             remainder = (self._mean * self.scale).abs() * 2**-23
-            return ROUNDING * (scaled.abs() + self._bias.abs() + remainder + abs(term))
+            return ROUNDING * (scaled.abs() + self._bias.abs() + remainder + term.abs())
 
         return Expected(masked(scaled + self._bias + term, self._mask), cache(slack))
 
@@ -160,7 +163,10 @@ def backward(
     """`gradients` are those of the input, weight, bias, residual and each channel's slope."""
     plan, state, saved = forward.plan, forward.state, forward.saved
     dense = _densifier(plan)
-    dy, saved = dense(grad_output).double(), Saved(*map(dense, saved[:2]), saved.relu_bits)
+    dy, saved = (
+        dense(grad_output).double(),
+        Saved(dense(saved.input), dense(saved.residual), saved.relu_bits),
+    )
     if saved.relu_bits is not None:
         dy, plan = dy.where(higher_order.passed_relu(forward), 0), plans.with_activation(plan, NONE)
     norm = Norm(
@@ -175,7 +181,7 @@ def backward(
     ):
         if actual is not None:
             yield Result(f"{name}'s gradient", actual, expected)
-    if slope:
+    if slope and slope[0] is not None:
         incoming = masked(dy, forward.mask)
         rounded = Expected(incoming, lambda: ROUNDING * incoming.abs())
         expected = norm.summed(rounded, z.value.clamp(max=0))

@@ -62,7 +62,7 @@ class Convolver:
         self._op, self._filter = op, "gio" if op.transposed else "goi"
 
     def _grouped(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        return tensor.unflatten(dim, (self._op.groups, -1))
+        return torch.unflatten(tensor, dim, (self._op.groups, -1))
 
     def _convolve(self, source: Tensor, weight: Tensor, forward: bool) -> Tensor:
         result = source.new_zeros((self._op.output if forward else self._op.input).shape)
