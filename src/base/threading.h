@@ -12,6 +12,7 @@ struct Range {
   Index end;
 
   [[nodiscard]] Index size() const { return end - begin; }
+  bool operator==(Range other) const { return begin == other.begin && end == other.end; }
 };
 
 // A thread's place in the team that really started, which may be smaller than the one asked for.
@@ -21,6 +22,10 @@ struct Worker {
 
   [[nodiscard]] Range share(Index items) const {
     return {items * index / team, items * (index + 1) / team};
+  }
+  [[nodiscard]] Range share(Range items) const {
+    const Range own = share(items.size());
+    return {items.begin + own.begin, items.begin + own.end};
   }
   void barrier() const;
 };

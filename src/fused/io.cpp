@@ -60,7 +60,7 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
       input_sums(groups, stage.input.channels, kernels.width, 2),
       output_sums(groups, stage.output.channels, kernels.width, 2) {}
 
-void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
+void Io::run(Index scratch_floats, const Work& work, const Work& afterwards, Index barriers) {
   // Everything is allocated here, because a thread must not throw.
   const Index floats = round_up(scratch_floats, kLine);
   const int room = busy_threads(floats, threads);
@@ -79,6 +79,7 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards) {
     worker.barrier();
     const Worker busy{worker.index, std::min(worker.team, room)};
     if (busy.index < busy.team) work(busy, static_cast<float*>(memory.get()) + busy.index * floats);
+    for (Index i = 0; busy.index >= busy.team && i < barriers; ++i) busy.barrier();
     std::atomic_thread_fence(std::memory_order_seq_cst);  // streaming stores are weakly ordered
     worker.barrier();
     store_totals(worker);

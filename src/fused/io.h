@@ -46,8 +46,8 @@ class Io {
   virtual ~Io() = default;
 
   // Runs `work` on every thread, and then stores the results of the sums. Once all the work is
-  // done, every thread calls `afterwards` too, unless that is empty.
-  void run(Index scratch_floats, const Work& work, const Work& afterwards = {});
+  // done, every thread calls `afterwards` too, unless that is empty. `work` passes `barriers`.
+  void run(Index scratch_floats, const Work& work, const Work& afterwards = {}, Index barriers = 0);
 
   // What `read` reads, and what `write` writes.
   [[nodiscard]] virtual const Image& source() const = 0;

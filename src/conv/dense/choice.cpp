@@ -12,7 +12,8 @@ constexpr double kStoreSum = 1.5;     // for each point, after a product
 constexpr double kMove = 5;           // between a tensor and a ring
 constexpr double kTransform = 3;      // for each point of a tile
 constexpr double kCheckLocality = 2;  // for each position of the source
-constexpr double kPrepareWeight = 8;  // each of two threads does that, mostly outside its cache
+constexpr double kPrepareWeight = 8;  // for each of its points
+constexpr double kFetch = 1;          // what the products cannot hide
 
 // What one sample and one channel come to. Each is a product over the axes.
 struct Counts {
@@ -49,26 +50,13 @@ Index product_strips(const Convolution& c, Index lanes) {
   return strips;
 }
 
-double cycles(const Convolution& c, Index lanes, const Counts& n, bool transforms) {
+double cycles(const Convolution& c, Index lanes, const Costs& each) {
   const auto sources = static_cast<double>(ceil_div(c.source_channels, lanes));
   const auto targets = static_cast<double>(ceil_div(c.target_channels, lanes));
   const auto strips = static_cast<double>(product_strips(c, lanes));
-  const Index width = c.source_channels / c.channel_groups;
-  const double weights = n.weights * static_cast<double>(width) * targets;
-  // The source is read again for each slice of the weights.
-  const double reads =
-      sources * std::max(4 * weights * static_cast<double>(lanes) / kSliceBytes, 1.0);
-  double outputs = 1;
-  for (const Slide& slide : c.slides) outputs *= static_cast<double>(slide.target);
-  double sample =
-      (n.products * static_cast<double>(width) * kMultiplyAdd + n.target_points * kStoreSum) *
-          strips +
-      (n.positions * reads + outputs * targets) * kMove;
-  if (transforms) {
-    sample += (n.source_points * reads + n.target_points * targets) * kTransform +
-              n.positions * reads * kCheckLocality;
-  }
-  return static_cast<double>(c.batch) * sample + weights * kPrepareWeight;
+  const auto width = static_cast<double>(c.source_channels) / static_cast<double>(c.channel_groups);
+  return each.source * sources + each.target * targets +
+         (each.product * strips + each.weights * targets) * width;
 }
 
 std::vector<Axis> candidates(const Slide& slide, bool may_transform, bool whole_runs) {
@@ -87,6 +75,24 @@ std::vector<Axis> candidates(const Slide& slide, bool may_transform, bool whole_
 }
 
 }  // namespace
+
+Costs costs_of(const Convolution& c, const Axes& axes) {
+  Counts n;
+  double outputs = 1;
+  for (const Axis& axis : axes) {
+    n.multiply_by(axis, skips_padding(axes));
+    outputs *= static_cast<double>(axis.slide.target);
+  }
+  const auto batch = static_cast<double>(c.batch);
+  const double transform = axes[1].is_direct() && axes[2].is_direct() ? 0 : kTransform;
+  return {batch * (n.positions * (kMove + (transform > 0 ? kCheckLocality : 0)) +
+                   n.source_points * transform),
+          batch * n.source_points * kFetch,
+          batch * (outputs * kMove + n.target_points * (kStoreSum + transform)),
+          batch * n.products * kMultiplyAdd,
+          n.weights * kPrepareWeight,
+          n.weights * kFetch};
+}
 
 Chosen choose(const Convolution& c, Index lanes, double handicap) {
   // The check of locality knows neither groups nor holes. A third transformed axis would round too
@@ -108,9 +114,7 @@ Chosen choose(const Convolution& c, Index lanes, double handicap) {
         // The check of locality looks at a direct axis too.
         if (more > 1 && !std::all_of(axes.begin(), axes.end(), std::mem_fn(&Axis::keeps_order)))
           continue;
-        Counts counts;
-        for (const Axis& axis : axes) counts.multiply_by(axis, skips_padding(axes));
-        const double cost = cycles(c, lanes, counts, more > 1);
+        const double cost = cycles(c, lanes, costs_of(c, axes));
         if (const double counted = more > 1 ? cost * handicap : cost; counted < least) {
           least = counted;
           best = {axes, cost};

@@ -6,10 +6,6 @@
 
 namespace mkldnn_bn::dense {
 
-// Of one thread's transformed weights, which stream from the third-level cache: a panel of a 3 x 3
-// layer with 512 channels.
-constexpr Index kSliceBytes = Index{5} << 20;
-
 // One direction of a convolution, from a source to a target.
 struct Convolution {
   Index batch;
@@ -18,6 +14,18 @@ struct Convolution {
   Index channel_groups;
   std::array<Slide, 3> slides;
 };
+
+// What the parts of a pass take one core, in cycles, over the whole batch.
+struct Costs {
+  double source;   // to read and transform one strip
+  double reread;   // to bring one strip's points from another core's cache
+  double target;   // the same for one strip of the target
+  double product;  // of one channel of the source with one strip of the target
+  double weights;  // to transform the weights of that product once
+  double fetch;    // to bring those from outside the second-level cache once
+};
+
+Costs costs_of(const Convolution& convolution, const Axes& axes);
 
 struct Chosen {
   Axes axes;

@@ -22,14 +22,14 @@ Doubts::Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors,
       sums_(scratch.take(sums_floats_)) {}
 
 template <class Visit>
-bool Doubts::for_each_open(const Block& block, Visit visit) const {
+bool Doubts::for_each_open(const Square& square, Visit visit) const {
   const Index lanes = pass_.lanes;
   bool any = false;
-  for (Index channel = 0; channel < block.channels.size(); ++channel) {
-    const float* scales = block.scales + channel * lanes;
+  for (Index channel = 0; channel < square.channels.size(); ++channel) {
+    const float* scales = square.scales + channel * lanes;
     if (std::all_of(scales, scales + lanes, [](float scale) { return scale == 0; })) continue;
     float* sums = sums_ + channel * sums_floats_ / lanes;
-    for (const Index tap : block.link.taps) {
+    for (const Index tap : square.link.taps) {
       bool open = false;
       for (Index lane = 0; lane < lanes; ++lane) open |= is_open(scales[lane], sums[lanes + lane]);
       if (open && tap != kAbsent) {
@@ -51,19 +51,19 @@ Index Doubts::list_pairs(const Patch& patch, Index phase) const {
   return count;
 }
 
-bool Doubts::add(const Block& block, const Patch& patch) const {
-  const Index source_strip = block.channels.begin / pass_.lanes;
+bool Doubts::add(const Square& square, const Patch& patch) const {
+  const Index source_strip = square.channels.begin / pass_.lanes;
   tensors_.read_source(patch, {source_strip, source_strip + 1}, {source_, 0});
-  tensors_.read_target(patch, {block.strip, block.strip + 1}, {target_, 0});
-  const Offsets windows{windows_, list_pairs(patch, block.link.phase)};
-  for_each_open(block, [&](Index tap, Index channel, const float* scales, float* sums) {
+  tensors_.read_target(patch, {square.strip, square.strip + 1}, {target_, 0});
+  const Offsets windows{windows_, list_pairs(patch, square.link.phase)};
+  for_each_open(square, [&](Index tap, Index channel, const float* scales, float* sums) {
     const float* values = source_ + pass_.direct_links.slots_of_taps[tap] * pass_.lanes + channel;
     kernels_.correlate({values, windows, target_, outputs_}, scales, sums);
   });
-  return for_each_open(block, [](auto... /*tap*/) {});
+  return for_each_open(square, [](auto... /*tap*/) {});
 }
 
-bool Doubts::sum(const Block& block, Range patches) const {
+bool Doubts::sum(const Square& square, Range patches) const {
   // A few tiles from the middle of a patch are usually enough.
   constexpr Index kFewTiles = 4;
   const Patch first = pass_.patch(patches.begin);
@@ -74,32 +74,32 @@ bool Doubts::sum(const Block& block, Range patches) const {
     middle[i].tiles = tiles;
   }
   std::fill_n(sums_, sums_floats_, 0.F);
-  if (!add(block, pass_.patch_of(first.image, middle))) return false;
+  if (!add(square, pass_.patch_of(first.image, middle))) return false;
   std::fill_n(sums_, sums_floats_, 0.F);
   for (Index index = patches.begin; index < patches.end; ++index) {
-    if (!add(block, pass_.patch(index))) return false;
+    if (!add(square, pass_.patch(index))) return false;
   }
   return true;
 }
 
-void Doubts::settle(const float* scales, Index strip, Range channels, Range patches,
+void Doubts::settle(Points scales, Index strip, Range channels, Range patches,
                     const Weights& weights) const {
   const Index lanes = pass_.lanes;
   for (const Link& link : pass_.links.all) {
     for (Index first = 0; first < channels.size(); first += lanes) {
       const Range some{channels.begin + first,
                        std::min(channels.begin + first + lanes, channels.end)};
-      const Block block{link, scales + first * lanes, some, strip};
-      if (kernels_.spread(block.scales, some.size() * lanes).largest == 0 || !sum(block, patches))
+      const Square square{link, scales.data + first * lanes, some, strip};
+      if (kernels_.spread(square.scales, some.size() * lanes).largest == 0 || !sum(square, patches))
         continue;
-      for_each_open(block, [&](Index tap, Index channel, const float* scale, const float* sums) {
+      for_each_open(square, [&](Index tap, Index channel, const float* scale, const float* sums) {
         float* values = weights.tap(tap, first + channel, channels.size());
         for (Index lane = 0; lane < lanes; ++lane) {
           if (is_open(scale[lane], sums[lanes + lane])) values[lane] = sums[lane];
         }
       });
     }
-    scales += channels.size() * lanes;
+    scales.data += scales.link;
   }
 }
 

@@ -17,13 +17,13 @@ class Doubts {
   Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Scratch& scratch);
 
   // Mends the taps that `weights` holds for one strip of the target, which were summed over
-  // `patches`. `scales` is what `Weights::from_points` left, as [link][channel].
-  void settle(const float* scales, Index strip, Range channels, Range patches,
+  // `patches`. `scales` is what `Weights::from_points` left.
+  void settle(Points scales, Index strip, Range channels, Range patches,
               const Weights& weights) const;
 
  private:
   // The filters of one link, from one strip of the source to one of the target.
-  struct Block {
+  struct Square {
     const Link& link;
     const float* scales;
     Range channels;
@@ -31,15 +31,15 @@ class Doubts {
   };
 
   // Returns whether any tap's sum ran to the end.
-  [[nodiscard]] bool sum(const Block& block, Range patches) const;
+  [[nodiscard]] bool sum(const Square& square, Range patches) const;
   // Adds one patch to the sums, and returns whether any is still in doubt.
-  [[nodiscard]] bool add(const Block& block, const Patch& patch) const;
+  [[nodiscard]] bool add(const Square& square, const Patch& patch) const;
   // Lists the windows of one phase, and returns how many there are.
   [[nodiscard]] Index list_pairs(const Patch& patch, Index phase) const;
   // Calls `visit(tap, channel, its filter's scales, its sums)` for each tap that is still in doubt
   // in some lane, and returns whether there was one.
   template <class Visit>
-  bool for_each_open(const Block& block, Visit visit) const;
+  bool for_each_open(const Square& square, Visit visit) const;
 
   const Pass& pass_;
   const Kernels& kernels_;

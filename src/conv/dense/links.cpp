@@ -103,7 +103,7 @@ Product Links::part_of(Product whole, const Run& run, Index lanes) const {
   const Index channels = whole.terms.count / count(), first = run.links.begin * channels;
   whole.terms = {whole.terms.data + first, run.links.size() * channels};
   whole.vectors.data += first * lanes;
-  whole.add = !run.is_first;
+  whole.add |= !run.is_first;
   return whole;
 }
 

@@ -26,20 +26,18 @@ Range pairs_of(const Axis& axis, Index phase) {
 
 }  // namespace
 
-Locality::Locality(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Index slice,
-                   Scratch& scratch)
+Locality::Locality(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Index patches,
+                   Scratch& store, Scratch& scratch)
     : pass_(pass),
       kernels_(kernels),
       tensors_(tensors),
-      slice_(slice),
       source_steps_(steps_of(pass.largest.source)),
       target_steps_(steps_of(pass.largest.target)),
       inputs_(places_in(pass.largest.source)),
       outputs_(places_in(pass.largest.target)),
-      source_strip_(padded(inputs_ * pass.lanes)),
-      weights_strip_(padded(pass.direct_links.count() * pass.source_width() * pass.lanes)),
-      tolerated_(pass.backward ? kToleratedInGradients : kTolerated) {
-  const Index patches = pass.patches_per_block;
+      findings_size_(padded(1 + 2 * outputs_ + pass.phases)),
+      tolerated_(pass.backward ? kToleratedInGradients : kTolerated),
+      findings_(store.take<Offset>(patches * findings_size_)) {
   Index either = 1, longest = 0;
   for (std::size_t axis = 0; axis < 3; ++axis) {
     either *= std::max(pass.largest.source[axis].length(), pass.largest.target[axis].length());
@@ -48,19 +46,13 @@ Locality::Locality(const Pass& pass, const Kernels& kernels, const Tensors& tens
   // The kernels round their count up, and a distance looks up to a plane further.
   const Index slack = pass.lanes + source_steps_[0] * pass.axes[0].together;
   magnitudes_ = scratch.take(inputs_ + pass.lanes);
-  distances_ = scratch.take(inputs_ + pass.lanes);
+  for (float*& each : distances_) each = scratch.take(inputs_ + pass.lanes);
   for (float*& each : partial_) each = scratch.take(either);
   in_window_ = scratch.take(outputs_);
   in_tile_ = scratch.take(outputs_);
   for (float*& each : variation_) each = scratch.take(outputs_);
   extents_ = scratch.take<Offset>(2 * longest);
-  source_ = scratch.take(pass.source_strips * source_strip_ + slack * pass.lanes);
-  choices_ = scratch.take<Offset>(patches * outputs_);
-  windows_ = scratch.take<Offset>(outputs_);
-  ends_ = scratch.take<Offset>(pass.phases);
-  terms_ = scratch.take<Offset>(pass.direct_links.count() * pass.source_width());
-  weights_ = scratch.take(slice * weights_strip_);
-  sums_ = scratch.take(patches * slice * (outputs_ + 1) * pass.lanes);
+  source_ = scratch.take((inputs_ + slack) * pass.lanes);
 }
 
 void Locality::measure(const Patch& patch, Index plane, Ring ring, bool is_first_strip) const {
@@ -94,17 +86,16 @@ Locality::Survey Locality::survey(const Patch& patch) const {
   return result;
 }
 
-void Locality::examine(const Patch& patch, Index index) {
+void Locality::examine(const Patch& patch, Index index) const {
   const Survey found = survey(patch);
-  found_[index] = {found.has_small || found.has_repeats, 0};
-  if (!found_[index].any) return;
+  *findings(index).sums = 0;
+  if (!found.has_small && !found.has_repeats) return;
   reduce(patch, magnitudes_, {Extent::window, Extent::window, Extent::window}, in_window_);
   if (found.has_outliers) {
     reduce(patch, magnitudes_, {Extent::tile, Extent::tile, Extent::tile}, in_tile_);
   }
-  if (found.has_outliers || found.has_repeats) read_source(patch);
-  for (std::size_t axis = 0; found.has_repeats && axis < 3; ++axis) find_flat(patch, axis);
-  assign_sums(patch, index, found);
+  if (found.has_repeats) find_flat(patch);
+  assign_sums(patch, findings(index), found);
 }
 
 void Locality::reduce(const Patch& patch, const float* from, std::array<Extent, 3> kinds,
@@ -163,34 +154,36 @@ void Locality::list_extents(const Axis& axis, Index outputs, Extent kind) const 
   }
 }
 
-void Locality::read_source(const Patch& patch) {
-  if (!std::exchange(has_terms_, true)) {
-    pass_.direct_links.fill_offsets(terms_, {0, pass_.source_width()}, pass_.lanes, source_strip_);
+void Locality::find_flat(const Patch& patch) const {
+  // Along an axis with one tap there is no step, and nothing counts as constant.
+  Sizes steps{}, counts{};
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    if (pairs_of(pass_.axes[axis], kAbsent).size() == 0) continue;
+    steps[axis] = pass_.axes[axis].together * source_steps_[axis];
+    counts[axis] = patch.source[0].length() * source_steps_[0] - steps[axis];
+    std::fill_n(distances_[axis], round_up(counts[axis], pass_.lanes), 0.F);
   }
-  tensors_.read_source(patch, {0, pass_.source_strips}, {source_, source_strip_});
-}
-
-void Locality::find_flat(const Patch& patch, std::size_t axis) const {
-  const Axis& along = pass_.axes[axis];
-  if (pairs_of(along, kAbsent).size() == 0) {
-    std::fill_n(variation_[axis], outputs_, kInfinity);
-    return;
-  }
-  const Index step = along.together * source_steps_[axis];
-  const Index count = patch.source[0].length() * source_steps_[0] - step;
-  std::fill_n(distances_, round_up(count, pass_.lanes), 0.F);
   for (Index strip = 0; strip < pass_.source_strips; ++strip) {
-    kernels_.add_distances(source(strip), count, step, distances_);
+    tensors_.read_source(patch, {strip, strip + 1}, {source_, 0});
+    for (std::size_t axis = 0; axis < 3; ++axis) {
+      kernels_.add_distances(source_, counts[axis], steps[axis], distances_[axis]);
+    }
   }
-  kernels_.survey(distances_, count, kLargest);  // which replaces NaN
-  std::array kinds{Extent::window, Extent::window, Extent::window};
-  kinds[axis] = Extent::pairs;
-  reduce(patch, distances_, kinds, variation_[axis]);
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    if (steps[axis] == 0) {
+      std::fill_n(variation_[axis], outputs_, kInfinity);
+      continue;
+    }
+    kernels_.survey(distances_[axis], counts[axis], kLargest);  // which replaces NaN
+    std::array kinds{Extent::window, Extent::window, Extent::window};
+    kinds[axis] = Extent::pairs;
+    reduce(patch, distances_[axis], kinds, variation_[axis]);
+  }
 }
 
-void Locality::assign_sums(const Patch& patch, Index index, const Survey& survey) {
+void Locality::assign_sums(const Patch& patch, const Findings& found, const Survey& survey) const {
   const Axes& axes = pass_.axes;
-  Offset* choices = choices_ + index * outputs_;
+  Offset* choices = found.choices;
   Offset sums = 1;
   for (Index phase = 0; phase < pass_.phases; ++phase) {
     const Sizes first = phase_along_axes(axes, phase);
@@ -215,45 +208,14 @@ void Locality::assign_sums(const Patch& patch, Index index, const Survey& survey
         }
       }
       if (!direct) return kAbsent;
-      windows_[sums - 1] = window.source * pass_.lanes;
+      found.windows[sums - 1] = window.source * pass_.lanes;
       return sums++;
     };
     for_each_window(pass_, patch, phase,
                     [&](const Window& window) { choices[window.output] = choose(window); });
-    ends_[phase] = sums;
+    found.ends[phase] = sums;
   }
-  found_[index].sums = sums;
-}
-
-void Locality::sum(Index index, Index first, Index strips, Lookahead& ahead) const {
-  if (!found_[index].any) return;
-  const Index lanes = pass_.lanes, channels = pass_.source_width();
-  const Index strip = found_[index].sums * lanes;
-  for (Index i = 0; i < strips; ++i) std::fill_n(sums(index, i), lanes, 0.F);
-  const Links& links = pass_.direct_links;
-  for (const Run& run : links.runs) {
-    const Index begin = run.phase == 0 ? 1 : ends_[run.phase - 1], end = ends_[run.phase];
-    const Product whole{source(0),
-                        {windows_ + begin - 1, end - begin},
-                        {terms_, links.count() * channels},
-                        {weights(first), weights_strip_},
-                        {sums(index, 0) + begin * lanes, strip},
-                        strips,
-                        0,
-                        lanes};
-    if (begin < end) kernels_.multiply(links.part_of(whole, run, lanes), ahead);
-  }
-}
-
-void Locality::replace(const Patch& patch, Index index, Index plane, Index strip,
-                       Ring target) const {
-  if (!found_[index].any) return;
-  const Offset* choices = choices_ + index * outputs_ + plane * target_steps_[0];
-  for (Index row = 0; row < patch.target[1].length(); ++row) {
-    kernels_.select(sums(index, strip),
-                    {choices + row * target_steps_[1], patch.target[2].length()},
-                    target.data + row * target.pitch);
-  }
+  *found.sums = sums;
 }
 
 }  // namespace mkldnn_bn::dense

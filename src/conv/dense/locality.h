@@ -10,33 +10,33 @@
 #pragma once
 
 #include "tensors.h"
-#include "weights.h"
 
 namespace mkldnn_bn::dense {
 
+// The outputs of one patch that are replaced.
+struct Findings {
+  Offset* sums;     // how many there are, of which the first is zero; 0 if nothing is replaced
+  Offset* choices;  // [output]: the sum that replaces it, or kAbsent
+  Offset* windows;  // [sum, from the second]: where its window starts
+  Offset* ends;     // [phase]: the sums up to that phase's last
+};
+
 class Locality {
  public:
-  // `slice` is the most strips of the target that it needs weights for.
-  Locality(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Index slice,
-           Scratch& scratch);
+  // The findings of some patches lie in `store`, which a team may share.
+  Locality(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Index patches,
+           Scratch& store, Scratch& scratch);
 
-  // For each patch of a block in turn: each strip of each plane of its source, and then `examine`.
+  // For each patch in turn: each strip of each plane of its source, and then `examine`.
   void measure(const Patch& patch, Index plane, Ring ring, bool is_first_strip) const;
-  void examine(const Patch& patch, Index index);
+  void examine(const Patch& patch, Index index) const;
 
-  [[nodiscard]] bool needs_weights(Index index) const { return found_[index].sums > 1; }
-  // [link][channel] for the pass's direct links.
-  [[nodiscard]] float* weights(Index strip) const { return weights_ + strip * weights_strip_; }
-  // Makes the direct sums of the patch just examined, for strips whose weights start at `first`.
-  void sum(Index index, Index first, Index strips, Lookahead& ahead) const;
-  // Replaces outputs in one plane of one of those strips.
-  void replace(const Patch& patch, Index index, Index plane, Index strip, Ring target) const;
+  [[nodiscard]] Findings findings(Index index) const {
+    Offset* own = findings_ + index * findings_size_;
+    return {own, own + 1, own + 1 + outputs_, own + 1 + 2 * outputs_};
+  }
 
  private:
-  struct Findings {
-    bool any = false;
-    Index sums = 0;  // of which the first is zero
-  };
   struct Survey {
     bool has_small = false;     // a position that is zero, or far below the largest
     bool has_outliers = false;  // one that is not finite, or far above another that is not zero
@@ -51,41 +51,27 @@ class Locality {
   void list_extents(const Axis& axis, Index outputs, Extent kind) const;
   // The largest value in each output's extents.
   void reduce(const Patch& patch, const float* from, std::array<Extent, 3> kinds, float* to) const;
-  void read_source(const Patch& patch);
-  void find_flat(const Patch& patch, std::size_t axis) const;
-  void assign_sums(const Patch& patch, Index index, const Survey& survey);
-  [[nodiscard]] float* source(Index strip) const { return source_ + strip * source_strip_; }
-  [[nodiscard]] float* sums(Index index, Index strip) const {
-    return sums_ + (index * slice_ * (outputs_ + 1) + strip * found_[index].sums) * pass_.lanes;
-  }
+  void find_flat(const Patch& patch) const;
+  void assign_sums(const Patch& patch, const Findings& found, const Survey& survey) const;
 
   const Pass& pass_;
   const Kernels& kernels_;
   const Tensors& tensors_;
-  const Index slice_;
   const Sizes source_steps_;  // between the places of a ring
   const Sizes target_steps_;
   const Index inputs_;  // the places of a ring
   const Index outputs_;
-  const Index source_strip_;
-  const Index weights_strip_;
+  const Index findings_size_;
   const float tolerated_;  // the ratio of a tile's largest magnitude to a window's
+  Offset* findings_;
   float* magnitudes_;
-  float* distances_;
-  std::array<float*, 2> partial_;  // results of `reduce`
-  float* in_window_;               // for each output, its window's largest magnitude
+  std::array<float*, 3> distances_;  // between neighbours along each axis
+  std::array<float*, 2> partial_;    // results of `reduce`
+  float* in_window_;                 // for each output, its window's largest magnitude
   float* in_tile_;
   std::array<float*, 3> variation_;  // of its window along each axis
   Offset* extents_;
-  float* source_;    // [strip][place], before the transform
-  Offset* choices_;  // [patch][output]: the sum that replaces it, or kAbsent
-  Offset* windows_;  // [sum]: where its window starts
-  Offset* ends_;     // [phase]: the sums up to that phase's last
-  Offset* terms_;
-  float* weights_;
-  float* sums_;  // [patch][strip][sum]
-  bool has_terms_ = false;
-  std::array<Findings, kMaxBlockTiles> found_{};
+  float* source_;  // one strip, before the transform
 };
 
 }  // namespace mkldnn_bn::dense

@@ -20,12 +20,15 @@ constexpr Index kRingPositions = 1024;
 constexpr Index kPatchProducts = 8000;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
-// The tiles that pay for storing one chunk's part of the weight's gradient, in blocks.
-constexpr Index kBlocksPerChunk = 8;
-// A chunk costs more than a patch does, so there are only two for each of 128 threads.
-constexpr Index kChunkItems = 256;
+// The tiles that pay for storing one chunk's part of the weight's gradient.
+constexpr Index kChunkTiles = 96;
+// Threads share out the gradient in squares of a panel's channels on each side, since with fewer
+// they would mostly repeat each other's transforms. The chunks make this many squares.
+constexpr Index kSquares = 128;
 // Of all those parts.
 constexpr Index kChunksBytes = Index{16} << 20;
+
+constexpr Index kSegmentTaps = 512;  // over all the channels of a segment
 
 template <class Of>
 Index product_over(const Axes& axes, Of of) {
@@ -103,14 +106,26 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       largest(patch_of(0, {{{0, cuts[0].tiles, 0}, {0, cuts[1].tiles, 0}, {0, cuts[2].tiles, 0}}})),
       patches(shape.batch * parts(0) * parts(1) * parts(2)),
       patches_per_block(std::clamp(block_tiles / largest.tile_count(), Index{1}, patches)),
+      patches_per_gradient_block(
+          std::clamp(gradient_block_tiles() / largest.tile_count(), patches_per_block, patches)),
+      segment(
+          std::min(round_up(std::max(kSegmentTaps / weight.taps, kPanelChannels), kPanelChannels),
+                   round_up(source_width(), lanes))),
       slots{axes[0].slots(cuts[0].tiles), axes[1].slots(cuts[1].tiles),
             axes[2].slots(cuts[2].tiles)},
       links(axes, {slots[1] * slots[2], slots[2], 1}),
       direct_links(direct_axes(axes), {largest.source[1].length() * largest.source[2].length(),
                                        largest.source[2].length(), 1}),
-      has_empty_windows(transforms() && std::any_of(axes.begin(), axes.end(), [](const Axis& a) {
-                          return a.has_empty_windows();
-                        })) {}
+      has_empty_windows(transforms() &&
+                        std::any_of(axes.begin(), axes.end(),
+                                    [](const Axis& a) { return a.has_empty_windows(); })),
+      costs(costs_of(shape, axes)) {}
+
+// A wide source fits no cache anyway, so it is shared or cut into parts, and long sums cost less.
+Index Pass::gradient_block_tiles() const {
+  constexpr Index kWide = 256;
+  return transforms() && source_width() >= kWide ? kTransformedTermsPerSum : block_tiles;
+}
 
 Index Pass::choose_block_tiles(bool planar) const {
   const Index count = product_over(axes, [](const Axis& a) { return points(a.algorithm()); });
@@ -193,15 +208,13 @@ Patch Pass::patch(Index index) const {
 }
 
 Grouping Pass::grouping(bool per_sample) const {
-  // A chunk gets fewer tiles where the strips alone would give many threads too little to share.
-  // With under half a block of them, storing its part of the gradient would outlast its products.
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
-  const Index block = transforms() ? kMinTransformedBlockTiles : kMinBlockTiles;
-  const Index items = target_lines * (shape.channel_groups > 1 ? 1 : source_strips);
-  const Index needed = std::min(ceil_div(kChunkItems, items), 2 * tiles / block);
-  const Index chunks =
-      std::clamp(std::max(tiles / (kBlocksPerChunk * block_tiles), needed), Index{1},
-                 std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
+  const Index squares =
+      ceil_div(shape.target_channels, kPanelChannels) * ceil_div(source_width(), kPanelChannels);
+  // A direct filter's gradient has fewer products for each tile.
+  const Index worthwhile = tiles / (transforms() ? kChunkTiles : 2 * kChunkTiles);
+  const Index chunks = std::clamp(std::min(ceil_div(kSquares, squares), worthwhile), Index{1},
+                                  std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
   // Groups of one or two patches would be too unlike.
   const Index groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
   return {

@@ -75,6 +75,15 @@ class Pass {
   // With `per_sample`, no group spans two samples.
   [[nodiscard]] Grouping grouping(bool per_sample) const;
   [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }
+  [[nodiscard]] Index terms_per_sum() const {
+    return transforms() ? kTransformedTermsPerSum : kTermsPerSum;
+  }
+  template <class Visit>
+  void for_each_segment(Range channels, Visit visit) const {
+    for (Index first = channels.begin; first < channels.end; first += segment) {
+      visit(Range{first, std::min(first + segment, channels.end)});
+    }
+  }
   // The channels of one group.
   [[nodiscard]] Index source_width() const { return shape.source_channels / shape.channel_groups; }
   [[nodiscard]] Index target_width() const { return shape.target_channels / shape.channel_groups; }
@@ -95,13 +104,20 @@ class Pass {
   const Patch largest;  // in its sizes
   const Index patches;
   const Index patches_per_block;
+  // Those whose part of the weight's gradient is summed in registers.
+  const Index patches_per_gradient_block;
+  // The source channels whose weights pass through the cache together, on their way to or from the
+  // points.
+  const Index segment;
   const std::array<Index, 3> slots;  // that a patch has room for
   const Links links;
   const Links direct_links;  // on the source's ring, as it is before the transform
   const bool has_empty_windows;
+  const Costs costs;
 
  private:
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
+  [[nodiscard]] Index gradient_block_tiles() const;
   [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
   [[nodiscard]] Index parts(std::size_t axis) const {
     return cuts[axis].parts * axes[axis].lattices / axes[axis].together;

@@ -1,13 +1,11 @@
 #include "stage.h"
 
-#include <atomic>
 #include <limits>
 #include <stdexcept>
 
 #include "base/dispatch.h"
 #include "exactness.h"
-#include "norm/channels.h"
-#include "sweeper.h"
+#include "team.h"
 
 namespace mkldnn_bn::dense {
 namespace {
@@ -15,65 +13,6 @@ namespace {
 using fused::Image;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-
-// The sweeps of one call, cut for as many of the threads as the scratch memory has room for.
-struct Schedule {
-  Schedule(const Call& call, int threads, Results makes) {
-    for (int pass = 0; pass < 2; ++pass, threads = fused::busy_threads(floats, threads)) {
-      sweeps = plan_sweeps(call.pass, call.grouping, threads, makes);
-      floats = 0;
-      for (const Sweep& sweep : sweeps) {
-        Scratch scratch(nullptr);
-        const Sweeper measured(call, sweep, scratch);
-        floats = std::max(floats, scratch.floats());
-      }
-    }
-  }
-
-  std::vector<Sweep> sweeps;
-  Index floats = 0;  // of each thread's scratch memory
-};
-
-// Adds the other chunks' parts of the weight's gradient to the first's.
-void add_chunks(const Call& call, Worker worker) {
-  constexpr Index kRun = 256;
-  const Index weights = call.pass.weight.size();
-  const Range runs = worker.share(ceil_div(weights, kRun));
-  for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
-    const Index count = std::min(kRun, weights - first);
-    double totals[kRun];
-#pragma omp simd
-    for (Index i = 0; i < count; ++i) totals[i] = read_as<float>(call.grad_weight, first + i);
-    for (Index chunk = 1; chunk < call.grouping.chunks; ++chunk) {
-      const float* part = call.chunk_gradients + (chunk - 1) * weights + first;
-#pragma omp simd
-      for (Index i = 0; i < count; ++i) totals[i] += part[i];
-    }
-    auto* to = static_cast<float*>(call.grad_weight) + first;
-#pragma omp simd
-    for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(totals[i]);
-  }
-}
-
-// Returns whether the weight's gradient, if it makes one, is finite.
-bool run(fused::Io& io, const Call& call, bool makes_target) {
-  const Pass& pass = call.pass;
-  if (pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
-  const Schedule schedule(call, io.threads, {makes_target, call.grad_weight != nullptr});
-  if (schedule.floats > std::numeric_limits<Offset>::max()) throw std::bad_alloc();
-  std::atomic<bool> finite = true;
-  const auto work = [&](Worker worker, float* memory) {
-    for (const Sweep& sweep : schedule.sweeps) {
-      Scratch scratch(memory);
-      const bool adds_bias = call.bias_sums && &sweep == &schedule.sweeps.back();
-      if (!Sweeper(call, sweep, scratch).run(worker, adds_bias)) finite = false;
-    }
-  };
-  io.run(schedule.floats, work, [&](Worker worker, float* /*scratch*/) {
-    if (call.grad_weight && call.grouping.chunks > 1) add_chunks(call, worker);
-  });
-  return finite;
-}
 
 // Whether the tasks with the target's first strip, between them, read the whole source.
 bool reads_all(const Pass& pass) {
@@ -106,7 +45,8 @@ class Dense final : public Stage {
     const Pass& cut = passes_for(operands).forward;
     const Grouping grouping = cut.grouping(operands.per_sample());
     fused::ForwardIo io(*this, operands, grouping.groups);
-    run(io, {cut, grouping, io, operands.weight}, true);
+    const Call call{cut, grouping, io, operands.weight};
+    run(io, call, *plans_.of(call, {true, false}, io.threads));
   }
 
   void backward(const fused::Backward& operands) const override;
@@ -179,13 +119,15 @@ class Dense final : public Stage {
                     operands.grad_bias ? &io : nullptr,
                     operands.grad_weight,
                     static_cast<float*>(parts.get())};
-    return run(io, call, operands.writes());
+    return run(io, call,
+               *plans_.of(call, {operands.writes(), operands.grad_weight != nullptr}, io.threads));
   }
 
   const WeightLayout weight_;
   const Directions chosen_;
   const Directions direct_;
   const Pass plain_;
+  Plans plans_;
 };
 
 // Backward's pass makes all the gradients from one reading of the output's, if it can. Forward's
@@ -208,41 +150,13 @@ void Dense::backward(const fused::Backward& operands) const {
   run_backward(plain_, second);
 }
 
-// Its work is in products of one tile, one strip of the source and one of the target.
 Split Dense::split(int threads, bool backward, bool per_sample) const {
   if (by_samples && per_sample) return by_samples->split(threads, backward, true);
   const Pass& cut = backward ? chosen_.backward : chosen_.forward;
   const fused::Forward nothing;
   const fused::ForwardIo io(*this, nothing, 1);
-  const Grouping grouping = cut.grouping(per_sample);
-  const Schedule schedule({cut, grouping, io, nullptr}, threads, {true, backward});
-  const int team = fused::busy_threads(schedule.floats, threads);
-  Split shares(threads);
-  for (const Sweep& sweep : schedule.sweeps) {
-    for (int index = 0; index < team; ++index) {
-      sweep.for_each_task({index, team}, [&](const Task& task) {
-        const Range channels{task.strips.begin * cut.lanes, task.strips.end * cut.lanes};
-        const auto add_write = [&](const Rectangle& r) {
-          const fused::Origin at = r.origin;
-          shares[index].writes.push_back(box_of(backward ? input : output, at.image, channels,
-                                                {at.row, at.row + r.rows.end},
-                                                {at.column, at.column + r.rows.width}));
-        };
-        const Range patches =
-            sweep.makes.gradient ? grouping.of_chunks(task.units) : grouping.of_groups(task.units);
-        for (Index i = patches.begin; i < patches.end; ++i) {
-          const Patch p = cut.patch(i);
-          shares[index].work += p.tile_count() * task.strips.size() *
-                                (cut.shape.channel_groups > 1 ? 1 : task.sources.size()) *
-                                (sweep.makes.target + sweep.makes.gradient);
-          for (Index plane = 0; sweep.makes.target && plane < p.target[0].length(); ++plane) {
-            for_each_rectangle(p.target, p.image, plane, add_write);
-          }
-        }
-      });
-    }
-  }
-  return shares;
+  const Call call{cut, cut.grouping(per_sample), io, nullptr};
+  return split_of(*plans_.of(call, {true, backward}, threads), backward ? input : output);
 }
 
 // A causal layer pads its input itself, or pads both ends and drops the last outputs. One with a

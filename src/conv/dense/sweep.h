@@ -1,7 +1,9 @@
-// How a pass is shared among the threads. Unlike the pass's own cuts, this changes no result.
+// One walk of a team over a pass's tiles. Unlike the pass's own cuts, how it is shared among the
+// threads changes no result.
 #pragma once
 
 #include "pass.h"
+#include "scratch.h"
 
 namespace mkldnn_bn::dense {
 
@@ -11,23 +13,28 @@ struct Results {
   bool gradient;  // the weight's
 };
 
+// Who takes the weights to their points.
+enum class Weighing : std::uint8_t {
+  own,        // each thread, for the slice that it works on
+  shared,     // the team, once, before the products
+  transient,  // each thread, for one sum's terms just before it needs them, so they stay in cache
+};
+
 // Some strips of the target, for some units: groups, or chunks in a sweep that makes the weight's
 // gradient.
 struct Task {
   Range strips;
   Range units;
   Range sources;  // strips of the source
-  Range slice;    // the strips that this and the worker's next tasks need weights for
+  Range slice;    // the strips that this and the worker's next tasks are among
 };
 
-// One walk over a pass's tiles, cut for a number of threads. A thread transforms the weights of
-// one slice of the target's strips at a time, and uses them for many tiles.
+// Its items are [slice][part][unit][line of the slice], and each thread takes a run of them.
 struct Sweep {
-  Sweep(const Pass& pass, const Grouping& grouping, int threads, Results makes, Index parts = 1);
-
   template <class Visit>
-  void for_each_task(Worker worker, Visit visit) const {
+  void for_each_task(Worker worker, Range some_units, Visit visit) const {
     const Index lines = pass->target_lines, most = ceil_div(slice, pass->strips_per_line);
+    const Index units = some_units.size();
     const Range items = worker.share(lines * units * parts);
     for (Index item = items.begin; item < items.end;) {
       const Index first = item / (units * parts * most) * most;
@@ -40,27 +47,38 @@ struct Sweep {
       const Index count = std::max(whole, Index{1});
       const Range strips = strips_in(own);
       visit(Task{strips,
-                 {unit, unit + count},
+                 {some_units.begin + unit, some_units.begin + unit + count},
                  sources_of(strips, part),
                  strips_in({first, first + width})});
       item += count * own.size();
     }
   }
 
+  // The most strips of the source in a task, and the most channels of those in one group.
+  [[nodiscard]] Index sources() const { return ceil_div(pass->source_strips, parts); }
+  [[nodiscard]] Index channels() const {
+    return std::min(sources() * pass->lanes, pass->source_width());
+  }
+  // The strips whose products are made together.
+  [[nodiscard]] Index panel() const { return std::min(kPanelChannels / pass->lanes, slice); }
+  // The floats from one point of the weights to the next, and from one strip to the next.
+  [[nodiscard]] Index point() const {
+    const Index held = weighing == Weighing::transient ? pass->terms_per_sum() : channels();
+    return padded(pass->links.count() * held * pass->lanes);
+  }
+  [[nodiscard]] Index strip() const { return padded(pass->links.points * point()); }
+
   const Pass* pass;
   Results makes;
+  Weighing weighing;
+  Index slice;  // strips of the target
   Index parts;  // of the source's strips, which only a sweep that makes no target can cut
-  Index units;
-  Index slice;
+  Index block;  // the patches that go through the products together
 
  private:
   [[nodiscard]] Range strips_in(Range lines) const;
   [[nodiscard]] Range sources_of(Range strips, Index part) const;
 };
-
-// The sweeps that make what is asked for: one, unless its work cannot be shared out evenly.
-std::vector<Sweep> plan_sweeps(const Pass& pass, const Grouping& grouping, int threads,
-                               Results makes);
 
 // The groups that have channels in some strips of the target.
 Range groups_in(const Pass& pass, Range strips);

@@ -13,56 +13,73 @@ Range part_of(Range whole, Index part, Index parts) {
           whole.begin + whole.size() * (part + 1) / parts};
 }
 
-// The places of the source's ring that no later patch holds.
-Index own_length(const Axis& axis, const Span& span, const Line& line) {
-  const bool last = span.first + span.tiles == axis.tiles();
-  return last ? line.length() : span.tiles * axis.algorithm().tile * line.inner;
-}
-
-void clear(Ring ring, const std::array<Line, 3>& lines) {
-  std::fill_n(ring.data, lines[1].length() * ring.pitch, 0.F);
+Source::Room room_for(const Schedule& schedule, const Sweep& sweep) {
+  if (!schedule.shares_source) return {sweep.sources(), sweep.block, sweep.makes.target};
+  return {sweep.pass->source_strips, schedule.most_patches(), schedule.makes.target};
 }
 
 }  // namespace
 
-Sweeper::Sweeper(const Call& call, const Sweep& sweep, Scratch& scratch)
+Sweeper::Sweeper(const Call& call, const Schedule& schedule, const Sweep& sweep, Scratch& shared,
+                 Scratch& scratch)
     : call_(call),
       pass_(call.pass),
+      schedule_(schedule),
       sweep_(sweep),
       kernels_(simd::select_kernels(Choice{})),
-      sources_(ceil_div(pass_.source_strips, sweep.parts)),
-      most_channels_(std::min(sources_ * pass_.lanes, pass_.source_width())),
-      point_(padded(pass_.links.count() * most_channels_ * pass_.lanes)),
-      strip_(padded(pass_.links.points * point_)),
+      point_(sweep.point()),
+      strip_(sweep.strip()),
       tensors_(pass_, call.io, scratch),
-      weights_(pass_, kernels_, most_channels_, scratch),
-      source_(pass_, kernels_, sources_, scratch),
-      target_(pass_, kernels_, std::min(kPanelChannels / pass_.lanes, sweep.slice), scratch),
-      weight_points_(scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
+      weights_(pass_, kernels_, scratch),
+      source_(call, kernels_, tensors_, room_for(schedule, sweep),
+              schedule.shares_source ? shared : scratch, scratch),
+      target_(pass_, kernels_, sweep.panel(), sweep.block, scratch),
+      weight_points_(sweep.weighing == Weighing::shared
+                         ? shared.take(pass_.target_strips * strip_)
+                         : scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
       gradient_points_(scratch.take(sweep.makes.gradient ? sweep.slice * strip_ : 0)),
-      tile_offsets_(scratch.take<Offset>(pass_.patches_per_block * pass_.largest.tile_count())),
-      term_offsets_(
-          scratch.take<Offset>(pass_.shape.channel_groups * pass_.links.count() * most_channels_)),
-      patches_(scratch.take<Patch>(pass_.patches_per_block)),
-      next_patches_(scratch.take<Patch>(pass_.patches_per_block)),
+      tile_offsets_(scratch.take<Offset>(sweep.block * pass_.largest.tile_count())),
+      term_offsets_(scratch.take<Offset>(pass_.shape.channel_groups * pass_.links.count() *
+                                         sweep.channels())),
+      patches_(scratch.take<Patch>(sweep.block)),
+      next_patches_(scratch.take<Patch>(sweep.block)),
       skips_padding_(skips_padding(pass_.axes)),
-      seeing_(scratch.take<Offset>(2 * pass_.links.count())) {
-  if (sweep.makes.target && pass_.transforms()) {
-    locality_.emplace(pass_, kernels_, tensors_, sweep.slice, scratch);
+      seeing_(scratch.take<Offset>(2 * pass_.links.count())),
+      is_last_(&sweep == &schedule.sweeps.back()) {
+  if (sweep.makes.target && source_.locality) {
+    direct_sums_.emplace(pass_, kernels_, tensors_, *source_.locality, weights_, sweep.panel(),
+                         sweep.block, scratch);
   }
   if (sweep.makes.gradient && pass_.transforms())
     doubts_.emplace(pass_, kernels_, tensors_, scratch);
 }
 
-bool Sweeper::run(Worker worker, bool adds_bias) {
-  source_.prepare();
+void Sweeper::share_weights(Worker worker) const {
+  const Index width = pass_.source_width(), segments = ceil_div(width, pass_.segment);
+  const Range items = worker.share(pass_.target_strips * segments);
+  for (Index item = items.begin; item < items.end; ++item) {
+    const Index strip = item / segments, first = item % segments * pass_.segment;
+    weigh(strip, {first, std::min(first + pass_.segment, width)},
+          {weights_of(strip) + first * pass_.lanes, point_, width * pass_.lanes});
+  }
+}
+
+void Sweeper::share_source(Worker worker, Index round) const {
+  source_.tiles.prepare();
+  const Range groups = schedule_.groups(round),
+              own = call_.grouping.of_groups(worker.share(groups));
+  const Index first = call_.grouping.of_groups(groups).begin;
+  for (Index index = own.begin; index < own.end; ++index) {
+    source_.read(pass_.patch(index), index - first, call_.grouping.group_of(index),
+                 {0, pass_.source_strips}, true);
+  }
+}
+
+bool Sweeper::run(Worker worker, Index round) {
+  source_.tiles.prepare();
   target_.prepare();
-  sweep_.for_each_task(worker, [&](const Task& task) {
-    // Of the tasks that read the same gradients, one adds them.
-    const bool is_first =
-        pass_.backward ? task.strips.begin == 0 : sweep_.parts == 1 || task.sources.begin == 0;
-    adds_bias_ = adds_bias && is_first;
-    keeps_source_ = call_.io.activated.data && !call_.io.is_backward() && task.strips.begin == 0;
+  round_ = call_.grouping.of_groups(schedule_.groups(round));
+  sweep_.for_each_task(worker, schedule_.units(sweep_, round), [&](const Task& task) {
     start(task);
     if (!sweep_.makes.gradient) return walk(call_.grouping.of_groups(task.units), 0);
     for (Index chunk = task.units.begin; chunk < task.units.end; ++chunk) {
@@ -72,12 +89,11 @@ bool Sweeper::run(Worker worker, bool adds_bias) {
   return finite_;
 }
 
-template <class Prepare>
-void Sweeper::prepare_weights(Range& done, Prepare prepare) {
-  for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
-    if (strip < done.begin || strip >= done.end) prepare(strip, strip - task_.slice.begin);
-  }
-  done = task_.strips;
+void Sweeper::weigh(Index strip, Range channels, Points to) const {
+  pass_.for_each_segment(channels, [&](Range some) {
+    weights_.to_points(call_.weight, strip, some, pass_.links,
+                       to.from((some.begin - channels.begin) * pass_.lanes));
+  });
 }
 
 void Sweeper::start(const Task& task) {
@@ -88,32 +104,33 @@ void Sweeper::start(const Task& task) {
       whole ? Range{0, width} : Range{first, std::min(task.sources.end * pass_.lanes, width)};
   const Range groups = groups_in(pass_, task.strips);
   for (Index group = groups.begin; group < groups.end; ++group) {
-    const Index begin = group * width + channels_.begin - first;
+    const Index begin = group * width + channels_.begin - (schedule_.shares_source ? 0 : first);
     pass_.links.fill_offsets(term_offsets_ + group * pass_.links.count() * channels_.size(),
-                             {begin, begin + channels_.size()}, pass_.lanes, source_.strip);
+                             {begin, begin + channels_.size()}, pass_.lanes, source_.tiles.strip);
   }
-  if (!sweep_.makes.target) return;
-  prepare_weights(transformed_, [&](Index strip, Index place) {
-    weights_.to_points(call_.weight, strip, channels_, pass_.links, weight_points_ + place * strip_,
-                       point_);
-  });
+  if (!sweep_.makes.target || sweep_.weighing != Weighing::own) return;
+  for (Index strip = task.strips.begin; strip < task.strips.end; ++strip) {
+    if (strip >= weighed_.begin && strip < weighed_.end) continue;
+    weigh(strip, channels_, {weights_of(strip), point_, width * pass_.lanes});
+  }
+  weighed_ = task.strips;
 }
 
 void Sweeper::walk(Range patches, Index chunk) {
   const Results makes = sweep_.makes;
-  const Index blocks = ceil_div(patches.size(), pass_.patches_per_block);
-  const Index panel = kPanelChannels / pass_.lanes;
+  const Index blocks = ceil_div(patches.size(), sweep_.block);
   for (Index i = 0; i < blocks; ++i) {
     const Range block = part_of(patches, i, blocks);
     // Looking ahead has usually worked out these patches already.
-    if (block.begin != next_.begin || block.end != next_.end) list_next(block);
+    if (!(block == next_)) list_next(block);
     std::swap(patches_, next_patches_);
-    const Index tiles = makes.target || makes.gradient ? read_source(block) : 0;
-    look_ahead({block.end, std::min(part_of(patches, i + 1, blocks).end, pass_.patches)}, tiles);
-    for (Index first = task_.strips.begin; first < task_.strips.end; first += panel) {
-      const Range strips{first, std::min(first + panel, task_.strips.end)};
+    const Index tiles = makes.target || makes.gradient ? take_source(block) : 0;
+    look_ahead({block.end, std::min(part_of(patches, i + 1, blocks).end, round_.end)}, tiles);
+    for (Index first = task_.strips.begin; first < task_.strips.end; first += sweep_.panel()) {
+      const Range strips{first, std::min(first + sweep_.panel(), task_.strips.end)};
       if (makes.gradient || !makes.target) read_target(strips, block);
-      multiply({strips, tiles, i % kBlocksPerSum > 0});
+      const Panel panel{strips, tiles, i % kBlocksPerSum > 0, {0, channels_.size()}};
+      sweep_.weighing == Weighing::transient ? multiply_transient(panel) : multiply(panel);
       if (makes.target) write_target(strips, block);
     }
     if (makes.gradient && ((i + 1) % kBlocksPerSum == 0 || i + 1 == blocks)) {
@@ -134,36 +151,28 @@ void Sweeper::look_ahead(Range patches, Index tiles) {
   reset(ahead_);
   list_next(patches);
   for (Index index = 0; index < patches.size(); ++index) {
-    tensors_.look_ahead(ahead_, next_patches_[index], task_.sources, task_.strips);
+    tensors_.look_ahead(ahead_, next_patches_[index],
+                        schedule_.shares_source ? Range{} : task_.sources, task_.strips);
   }
   const Index work = tiles * pass_.links.products * channels_.size() * task_.strips.size() *
                      (sweep_.makes.target + sweep_.makes.gradient);
   pace(ahead_, work / kernels_.work_per_fetch);
 }
 
-Index Sweeper::read_source(Range patches) {
+Index Sweeper::take_source(Range patches) {
   Index tiles = 0;
   if (skips_padding_) std::fill_n(seeing_, 2 * pass_.links.count(), 0);
   for (Index index = 0; index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
-    read_source(patch, index, call_.grouping.group_of(patches.begin + index));
-    if (locality_) keep_local(*locality_, patch, index);
-    source_.fill_offsets(tile_offsets_ + tiles, patch, index);
+    if (!schedule_.shares_source) {
+      source_.read(patch, index, call_.grouping.group_of(patches.begin + index), task_.sources,
+                   is_last_ && task_.strips.begin == 0);
+    }
+    source_.tiles.fill_offsets(tile_offsets_ + tiles, patch, place_of(patches) + index);
     if (skips_padding_) note_seeing(patch, tiles);
     tiles += patch.tile_count();
   }
   return tiles;
-}
-
-void Sweeper::keep_local(Locality& locality, const Patch& patch, Index index) {
-  locality.examine(patch, index);
-  if (locality.needs_weights(index)) {
-    prepare_weights(direct_, [&](Index strip, Index place) {
-      weights_.to_points(call_.weight, strip, channels_, pass_.direct_links,
-                         locality.weights(place), 0);
-    });
-  }
-  locality.sum(index, task_.strips.begin - task_.slice.begin, task_.strips.size(), ahead_);
 }
 
 void Sweeper::note_seeing(const Patch& patch, Index first) {
@@ -183,28 +192,10 @@ void Sweeper::note_seeing(const Patch& patch, Index first) {
   }
 }
 
-void Sweeper::read_source(const Patch& patch, Index index, Index group) {
-  const auto own = [&](std::size_t axis) {
-    return own_length(pass_.axes[axis], patch.spans[axis], patch.source[axis]);
-  };
-  for (Index plane = 0; plane < patch.source[0].length(); ++plane) {
-    const Plane from = tensors_.source(patch, plane);
-    for (Index strip = task_.sources.begin; strip < task_.sources.end; ++strip) {
-      const Index place = strip - task_.sources.begin;
-      const Ring ring = source_.ring(index, plane, place);
-      if (from.has_padding && (place == 0 || !pass_.transforms())) clear(ring, patch.source);
-      tensors_.read(from, strip, ring);
-      if (adds_bias_ && pass_.backward && plane < own(0)) {
-        call_.bias_sums->add_to_bias(ring, {0, own(1), own(2)}, group, strip);
-      }
-      if (keeps_source_ && plane < own(0)) tensors_.keep(ring, from, strip, own(1), own(2));
-      if (locality_) locality_->measure(patch, plane, ring, place == 0);
-      if (pass_.transforms()) source_.transform(patch, index, plane, place);
-    }
-  }
-}
-
 void Sweeper::read_target(Range strips, Range patches) {
+  // Of the tasks that read the same gradients, one adds them.
+  const bool adds_bias =
+      call_.bias_sums && !pass_.backward && (sweep_.parts == 1 || task_.sources.begin == 0);
   for (Index index = patches.begin, first = 0; index < patches.end; ++index) {
     const Patch& patch = patches_[index - patches.begin];
     for (Index plane = 0; plane < patch.target[0].length(); ++plane) {
@@ -215,7 +206,7 @@ void Sweeper::read_target(Range strips, Range patches) {
         if (from.has_padding && (place.strip == 0 || !target_.has_own_ring))
           clear(ring, patch.target);
         tensors_.read(from, strip, ring);
-        if (adds_bias_ && !pass_.backward) {
+        if (adds_bias) {
           call_.bias_sums->add_to_bias(ring,
                                        {0, patch.target[1].length(), patch.target[2].length()},
                                        call_.grouping.group_of(index), strip);
@@ -227,13 +218,23 @@ void Sweeper::read_target(Range strips, Range patches) {
   }
 }
 
+void Sweeper::multiply_transient(Panel panel) {
+  for (Index first = 0; first < channels_.size(); first += pass_.terms_per_sum()) {
+    panel.channels = {first, std::min(first + pass_.terms_per_sum(), channels_.size())};
+    for (Index strip = panel.strips.begin; strip < panel.strips.end; ++strip) {
+      weigh(strip, panel.channels, {weights_of(strip), point_, 0});
+    }
+    multiply(panel);
+  }
+}
+
 // A point of the target gives its share of the weight's gradient, and is then overwritten.
 void Sweeper::multiply(const Panel& panel, const Part& part) {
   const std::vector<Run>& runs = pass_.links.runs;
   for (auto first = runs.begin(), end = first; first != runs.end(); first = end) {
     end = std::find_if(first + 1, runs.end(), [](const Run& run) { return run.is_first; });
     for (auto run = first; sweep_.makes.gradient && run != end; ++run) {
-      Product p = product(panel, part, *run, gradient_points_);
+      Product p = product(panel, part, *run, gradient_of(part.strips.begin));
       std::swap(p.rows, p.terms);
       std::swap(p.vectors, p.result);
       p.add = panel.adds_gradient;
@@ -241,10 +242,11 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
       kernels_.multiply(p, ahead_);
     }
     if (sweep_.makes.target && skips_padding_) {
-      kernels_.multiply(product(panel, part, {0, 0, {}, true}, weight_points_), ahead_);  // zeros
+      kernels_.multiply(product(panel, part, {0, 0, {}, true}, weights_of(part.strips.begin)),
+                        ahead_);  // zeros
     }
     for (auto run = first; sweep_.makes.target && run != end; ++run) {
-      Product p = product(panel, part, *run, weight_points_);
+      Product p = product(panel, part, *run, weights_of(part.strips.begin));
       p.add |= skips_padding_;
       kernels_.multiply(p, ahead_);
     }
@@ -253,25 +255,24 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
 
 Product Sweeper::product(const Panel& panel, const Part& part, const Run& run,
                          float* weights) const {
-  const Index lanes = pass_.lanes, count = channels_.size();
+  const Index lanes = pass_.lanes, count = panel.channels.size();
   const Offset* seeing = seeing_ + 2 * run.links.begin;
   const Range tiles =
       skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]} : Range{0, panel.tiles};
   Matrix target = target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin);
   target.data += tiles.begin * lanes;
-  weights += (part.strips.begin - task_.slice.begin) * strip_ + run.point * point_;
   const Index terms = pass_.links.count() * count;
-  const Product whole{source_.at(run.point),
+  const Product whole{source_.tiles.at(run.point),
                       {tile_offsets_ + tiles.begin, tiles.size()},
-                      {term_offsets_ + part.group * terms, terms},
-                      {weights, strip_},
+                      {term_offsets_ + part.group * terms + panel.channels.begin, terms},
+                      {weights + run.point * point_, strip_},
                       target,
                       part.strips.size(),
                       part.lanes.begin,
                       part.lanes.end,
-                      false,
-                      pass_.transforms() ? kTransformedTermsPerSum : kTermsPerSum,
-                      source_.is_large ? source_.at(1) - source_.at(0) : 0,
+                      panel.channels.begin > 0,
+                      pass_.terms_per_sum(),
+                      source_.tiles.is_large ? source_.tiles.at(1) - source_.tiles.at(0) : 0,
                       pass_.links.runs.size() > 1 ? run.links.size() * count * lanes
                                                   : panel.strips.size() * strip_};
   return pass_.links.part_of(whole, run, lanes);
@@ -300,6 +301,8 @@ void Sweeper::multiply(const Panel& panel) {
 }
 
 void Sweeper::write_target(Range strips, Range patches) {
+  const Block block{patches_, patches.size(), place_of(patches)};
+  if (direct_sums_) direct_sums_->make(call_.weight, block, strips, ahead_);
   for (Index index = 0, first = 0; index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
     const Index group = call_.grouping.group_of(patches.begin + index);
@@ -308,8 +311,8 @@ void Sweeper::write_target(Range strips, Range patches) {
       for (Index strip = strips.begin; to.begin != to.end && strip < strips.end; ++strip) {
         const TargetTiles::Place place{patch, first, plane, strip - strips.begin};
         target_.to_ring(place);
-        if (locality_)
-          locality_->replace(patch, index, plane, strip - task_.strips.begin, target_.ring(place));
+        if (direct_sums_)
+          direct_sums_->replace(block, index, plane, place.strip, target_.ring(place));
         tensors_.write(target_.ring(place), to, strip, group);
       }
     }
@@ -321,11 +324,14 @@ void Sweeper::store_gradient(Index chunk, Range patches, bool add) {
   void* to =
       chunk == 0 ? call_.grad_weight : call_.chunk_gradients + (chunk - 1) * pass_.weight.size();
   for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
-    float* sums = gradient_points_ + (strip - task_.slice.begin) * strip_;
-    if (weights_.from_points(sums, point_, channels_.size()) && doubts_) {
-      doubts_->settle(sums, strip, channels_, patches, weights_);
-    }
-    finite_ &= weights_.store(strip, channels_, to, add);
+    const Points all{gradient_of(strip), point_, channels_.size() * pass_.lanes};
+    pass_.for_each_segment(channels_, [&](Range some) {
+      const Points sums = all.from((some.begin - channels_.begin) * pass_.lanes);
+      if (weights_.from_points(sums, some.size()) && doubts_) {
+        doubts_->settle(sums, strip, some, patches, weights_);
+      }
+      finite_ &= weights_.store(strip, some, to, add);
+    });
   }
 }
 

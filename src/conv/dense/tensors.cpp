@@ -20,8 +20,8 @@ Tensors::Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch)
     : pass_(pass),
       io_(io),
       spare_(scratch.take(
-          (io.activated.data ? 2 : 1) *
-          std::max(plane_size(pass.largest.source), plane_size(pass.largest.target)) * pass.lanes)),
+          2 * std::max(plane_size(pass.largest.source), plane_size(pass.largest.target)) *
+          pass.lanes)),
       rectangles_(scratch.take<Rectangle>(
           std::max(most_rectangles(pass.largest.source), most_rectangles(pass.largest.target)))) {}
 
@@ -88,7 +88,7 @@ void Tensors::keep(Ring from, const Plane& plane, Index strip, Index rows, Index
 
 void Tensors::look_ahead(Lookahead& ahead, const Patch& patch, Range sources, Range targets) const {
   const auto fetch = [&](const std::array<Line, 3>& lines, Range strips, bool is_input) {
-    for (Index plane = 0; plane < lines[0].length(); ++plane) {
+    for (Index plane = 0; strips.size() > 0 && plane < lines[0].length(); ++plane) {
       for_each_rectangle(lines, patch.image, plane, [&](const Rectangle& r) {
         const fused::Origin origin = in_strip(r.origin, strips.begin);
         is_input ? io_.will_use_input(ahead, origin, r.rows, strips.size())

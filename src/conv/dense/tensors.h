@@ -31,6 +31,10 @@ inline Index places_in(const std::array<Line, 3>& lines) {
   return lines[0].length() * steps_of(lines)[0];
 }
 
+inline void clear(Ring ring, const std::array<Line, 3>& lines) {
+  std::fill_n(ring.data, lines[1].length() * ring.pitch, 0.F);
+}
+
 // One output of a patch. Its places are those of rings that lie as in the largest patch.
 struct Window {
   std::array<Index, 3> at;  // along each axis, among the outputs of its phase

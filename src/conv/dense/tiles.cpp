@@ -13,15 +13,15 @@ Index line_start(const Axis& axis, Index slot, Index inner) {
 
 }  // namespace
 
-SourceTiles::SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch)
-    : strip(padded(pass.patches_per_block * pass.slots[0] * pass.slots[1] * pass.slots[2] *
-                   pass.lanes)),
+SourceTiles::SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
+                         Scratch& store, Scratch& scratch)
+    : strip(padded(patches * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes)),
       is_large(4 * pass.links.points * strips * strip > kBlockBytes),
       pass_(pass),
       kernels_(kernels),
       point_(padded(strips * strip)),
       pitch_(pass.largest.source[2].length() * pass.lanes),
-      points_(scratch.take(pass.links.points * point_)),
+      points_(store.take(pass.links.points * point_)),
       // The sums of magnitudes read a few vectors too many.
       ring_(scratch.take(pass.largest.source[1].length() * pitch_ + pass.lanes * pass.lanes)),
       band_(scratch.take(points(pass.axes[1].algorithm()) * pitch_)),
@@ -72,11 +72,12 @@ void SourceTiles::fill_offsets(Offset* to, const Patch& patch, Index index) cons
   }
 }
 
-TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch)
+TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
+                         Scratch& scratch)
     : has_own_ring(pass.transforms() || pass.axes[1].phases * pass.axes[2].phases > 1),
       pass_(pass),
       kernels_(kernels),
-      strip_(padded(pass.patches_per_block * pass.largest.tile_count() * pass.lanes)),
+      strip_(padded(patches * pass.largest.tile_count() * pass.lanes)),
       phase_(padded(strips * strip_)),
       point_(padded(pass.phases * phase_)),
       pitch_(pass.largest.target[2].length() * pass.lanes),

@@ -10,10 +10,12 @@ namespace mkldnn_bn::dense {
 // The source, as [point][strip][slot].
 class SourceTiles {
  public:
-  SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch);
+  // The points of some patches lie in `store`, which a team may share.
+  SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches, Scratch& store,
+              Scratch& scratch);
 
   void prepare() const;
-  // Where to read one plane of the block's patch number `index`. Without a transform that is its
+  // Where to read one plane of patch number `index`. Without a transform that is its
   // final place, which differs from strip to strip.
   [[nodiscard]] Ring ring(Index index, Index plane, Index strip) const;
   void transform(const Patch& patch, Index index, Index plane, Index strip) const;
@@ -43,7 +45,8 @@ class SourceTiles {
 // One panel of the target, as [point][phase][strip][tile].
 class TargetTiles {
  public:
-  TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Scratch& scratch);
+  TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
+              Scratch& scratch);
 
   // Where one plane of one strip of a patch lies. `first` is the block's tiles before the patch.
   struct Place {

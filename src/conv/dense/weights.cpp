@@ -33,15 +33,15 @@ struct Starts {
 
 }  // namespace
 
-Weights::Weights(const Pass& pass, const Kernels& kernels, Index channels, Scratch& scratch)
+Weights::Weights(const Pass& pass, const Kernels& kernels, Scratch& scratch)
     : pass_(pass),
       kernels_(kernels),
       lanes_are_outer_(!pass.shape.slides[0].scatters),
       lanes_are_adjacent_(!lanes_are_outer_ && pass.weight.inner_step() == 1),
       rows_(simd::select_kernels(
           fused::Choice{DType::float32, !lanes_are_adjacent_, Activation::none})),
-      taps_(scratch.take(channels * pass.weight.taps * pass.lanes)),
-      earlier_(scratch.take(channels * pass.weight.taps * pass.lanes)),
+      taps_(scratch.take(pass.segment * pass.weight.taps * pass.lanes)),
+      earlier_(scratch.take(pass.segment * pass.weight.taps * pass.lanes)),
       filter_(scratch.take(pass.links.points * kMaxFilters * pass.lanes)),
       half_(scratch.take(pass.links.points * kMaxFilters * pass.lanes)) {}
 
@@ -99,7 +99,9 @@ void Weights::move_each_value(const void* weight, Index strip, Range channels, f
 }
 
 void Weights::to_points(const void* weight, Index strip, Range channels, const Links& links,
-                        float* to, Index point) const {
+                        Points result) const {
+  float* to = result.data;
+  const Index point = result.point;
   const Index lanes = pass_.lanes, count = channels.size();
   const Transform copy = kernels_.transforms[kDirect].filter_to_points;
   const Starts at(links, lanes, point);
@@ -124,11 +126,13 @@ void Weights::to_points(const void* weight, Index strip, Range channels, const L
           {half_, at.of_rows, lanes, at.tap}, {to + first * lanes, at.of_points, lanes, point},
           points(at.rows), some);
     }
-    to += count * lanes;
+    to += result.link;
   }
 }
 
-bool Weights::from_points(float* from, Index point, Index channels) const {
+bool Weights::from_points(Points gradient, Index channels) const {
+  float* from = gradient.data;
+  const Index point = gradient.point;
   const Links& links = pass_.links;
   const Index lanes = pass_.lanes;
   const Transform copy = kernels_.transforms[kDirect].filter_to_points;
@@ -177,7 +181,7 @@ bool Weights::from_points(float* from, Index point, Index channels) const {
                                         some,
                                         largest_scale});
     }
-    from += channels * lanes;
+    from += gradient.link;
   }
   return in_doubt;
 }

@@ -7,17 +7,25 @@
 
 namespace mkldnn_bn::dense {
 
+// Some source channels of one strip of a weight or its gradient, at their points.
+struct Points {
+  float* data;
+  Index point;  // floats from one to the next
+  Index link;
+
+  [[nodiscard]] Points from(Index floats) const { return {data + floats, point, link}; }
+};
+
+// Each call takes at most a segment of the source's channels. Those count from a group's first.
 class Weights {
  public:
-  // It handles at most `channels` source channels at a time. Those count from a group's first.
-  Weights(const Pass& pass, const Kernels& kernels, Index channels, Scratch& scratch);
+  Weights(const Pass& pass, const Kernels& kernels, Scratch& scratch);
 
-  // `point` is the floats from one point to the next.
-  void to_points(const void* weight, Index strip, Range channels, const Links& links, float* to,
-                 Index point) const;
+  void to_points(const void* weight, Index strip, Range channels, const Links& links,
+                 Points to) const;
   // Takes a gradient back from its points, and holds it. Returns whether a filter is in doubt. The
   // first point then has the filters' scales, as `Kernels::find_doubts` gives them.
-  bool from_points(float* from, Index point, Index channels) const;
+  [[nodiscard]] bool from_points(Points gradient, Index channels) const;
   // One vector of what it holds.
   [[nodiscard]] float* tap(Index tap, Index channel, Index channels) const {
     return lines_of_tap(tap, channel, channels).data;

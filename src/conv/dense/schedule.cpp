@@ -1,0 +1,239 @@
+#include "schedule.h"
+
+#include <limits>
+
+namespace mkldnn_bn::dense {
+namespace {
+
+// Of the shared source in a round: for each thread, and at least.
+constexpr Index kRoundBytesPerThread = Index{1} << 20, kLeastRoundBytes = Index{12} << 20;
+// What stays in the second-level cache beside a block, and what a thread can count on in the third.
+constexpr Index kNearBytes = Index{640} << 10, kFarBytes = Index{5} << 20;
+// Scratch memory counts against a schedule beyond this, or beyond the tensors' own size.
+constexpr Index kModestBytes = Index{24} << 20;
+constexpr double kBarrierCycles = 10000;
+// Transient weights are neither stored to the third-level cache nor fetched from it.
+constexpr double kTransientShare = 0.7;
+// A product with one strip loads a value for each multiplication.
+constexpr double kOneStripFactor = 1.3;
+
+double ratio(Index a, Index b) { return static_cast<double>(a) / static_cast<double>(b); }
+
+Index tensor_bytes(const Pass& pass) {
+  Index source = pass.shape.source_channels, target = pass.shape.target_channels;
+  for (const Slide& slide : pass.shape.slides) {
+    source *= slide.source;
+    target *= slide.target;
+  }
+  return 4 * (pass.shape.batch * (source + target) + pass.weight.size());
+}
+
+// Of one strip of one patch, at its points.
+Index source_bytes(const Pass& pass) {
+  return 4 * pass.links.points * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes;
+}
+
+// Of the weights and their gradient, as one thread holds them.
+Index slice_bytes(const Sweep& sweep) {
+  const bool holds_weights = sweep.makes.target && sweep.weighing != Weighing::shared;
+  return 4 * sweep.slice * sweep.strip() * (holds_weights + sweep.makes.gradient);
+}
+
+// The larger parts of what a team needs for a sweep.
+Index scratch_bytes(const Schedule& schedule, const Sweep& sweep, int threads) {
+  const Pass& pass = *sweep.pass;
+  const Index target = 4 * pass.links.points * pass.phases * pass.largest.tile_count() * pass.lanes;
+  const Index source = schedule.shares_source ? 0 : source_bytes(pass) * sweep.sources();
+  const Index shared =
+      sweep.weighing == Weighing::shared ? 4 * pass.target_strips * sweep.strip() : 0;
+  return shared + threads * (slice_bytes(sweep) + sweep.block * (source + target * sweep.panel()));
+}
+
+// The most that `cycles(worker)` gives. Some of a large team stand for all.
+template <class Cycles>
+double slowest(int threads, Cycles cycles) {
+  constexpr int kSamples = 12;
+  double most = 0;
+  for (int index = threads - 1; index >= 0; index -= (threads / kSamples) | 1) {
+    most = std::max(most, cycles(Worker{index, threads}));
+  }
+  return most;
+}
+
+struct Rated {
+  Sweep sweep;
+  double cycles = std::numeric_limits<double>::infinity();
+};
+
+class Planner {
+ public:
+  Planner(const Schedule& schedule, int threads)
+      : schedule_(schedule), pass_(*schedule.pass), threads_(threads) {}
+
+  [[nodiscard]] Rated best(Results makes) const {
+    Rated best{};
+    const Index most_parts =
+        makes.target || !makes.gradient || pass_.shape.channel_groups > 1 ? 1 : pass_.source_strips;
+    for (const Weighing weighing : {Weighing::own, Weighing::shared, Weighing::transient}) {
+      if (!allows(makes, weighing)) continue;
+      for (Index lines = 1; lines < 2 * pass_.target_lines; lines *= 2) {
+        const Index slice = std::min(lines * pass_.strips_per_line, pass_.target_strips);
+        if (weighing == Weighing::transient && slice > most_transient_strips()) break;
+        for (Index parts = 1; parts <= most_parts; parts += (parts + 1) / 2) {
+          const Sweep sweep{&pass_, makes, weighing, slice, parts, block(makes, weighing, slice)};
+          if (const double found = cycles(sweep); found < best.cycles) best = {sweep, found};
+        }
+      }
+    }
+    return best;
+  }
+
+ private:
+  [[nodiscard]] bool allows(Results makes, Weighing weighing) const {
+    if (weighing == Weighing::own) return true;
+    if (weighing == Weighing::shared) return makes.target && threads_ > 1;
+    // A sum's terms are then a range of the channels, as they are with the other two.
+    return makes.target && !makes.gradient && pass_.links.count() == 1 &&
+           pass_.shape.channel_groups == 1 && pass_.source_width() > pass_.terms_per_sum();
+  }
+
+  [[nodiscard]] Index most_transient_strips() const {
+    const Index strip = 4 * pass_.links.points * pass_.terms_per_sum() * pass_.lanes;
+    return std::clamp<Index>(kNearBytes / 2 / strip, std::max<Index>(2, pass_.strips_per_line),
+                             kPanelChannels / pass_.lanes);
+  }
+
+  [[nodiscard]] Index block(Results makes, Weighing weighing, Index slice) const {
+    if (makes.gradient) return pass_.patches_per_gradient_block;
+    const Index long_block =
+        std::max(kMaxBlockTiles / pass_.largest.tile_count(), pass_.patches_per_block);
+    const Index slices = ceil_div(pass_.target_strips, slice);
+    // No thread needs room for more patches than it gets.
+    const Index own = ceil_div(pass_.patches * slices, threads_) +
+                      ceil_div(pass_.patches, schedule_.grouping.groups);
+    return std::min({weighing == Weighing::transient ? long_block : pass_.patches_per_block, own,
+                     pass_.patches});
+  }
+
+  [[nodiscard]] double cycles(const Sweep& sweep) const {
+    const Index last = schedule_.rounds - 1;  // which is the largest
+    double found = static_cast<double>(schedule_.rounds) * slowest(threads_, [&](Worker worker) {
+                     return schedule_.cycles(sweep, worker, last);
+                   });
+    if (sweep.weighing == Weighing::shared) {
+      found += kBarrierCycles + schedule_.weights_cycles(threads_);
+    }
+    const double excess = ratio(scratch_bytes(schedule_, sweep, threads_),
+                                std::max(tensor_bytes(pass_), kModestBytes));
+    constexpr double kPriceOfMemory = 0.1;
+    return found * (1 + kPriceOfMemory * std::max(excess - 1, 0.0));
+  }
+
+  const Schedule& schedule_;
+  const Pass& pass_;
+  int threads_;
+};
+
+// Gives a schedule its sweeps, and returns its estimated cycles.
+double complete(Schedule& schedule, int threads) {
+  const Planner planner(schedule, threads);
+  const Rated one = planner.best(schedule.makes);
+  double cycles = one.cycles;
+  schedule.sweeps = {one.sweep};
+  if (schedule.makes.target && schedule.makes.gradient) {
+    const Rated gradient = planner.best({false, true}), target = planner.best({true, false});
+    if (gradient.cycles + target.cycles < cycles) {
+      cycles = gradient.cycles + target.cycles;
+      schedule.sweeps = {gradient.sweep, target.sweep};
+    }
+  }
+  if (!schedule.shares_source) return cycles;
+  const double reading = slowest(
+      threads, [&](Worker worker) { return schedule.source_cycles(worker, schedule.rounds - 1); });
+  return cycles + static_cast<double>(schedule.rounds) * (reading + 2 * kBarrierCycles);
+}
+
+}  // namespace
+
+Range Schedule::groups(Index round) const {
+  const Index units = makes.gradient ? grouping.chunks : grouping.groups;
+  const Range own = Worker{static_cast<int>(round), static_cast<int>(rounds)}.share(units);
+  return {grouping.groups * own.begin / units, grouping.groups * own.end / units};
+}
+
+Range Schedule::units(const Sweep& sweep, Index round) const {
+  if (!sweep.makes.gradient) return groups(round);
+  return Worker{static_cast<int>(round), static_cast<int>(rounds)}.share(grouping.chunks);
+}
+
+Index Schedule::most_patches() const {
+  Index most = 0;
+  for (Index round = 0; round < rounds; ++round)
+    most = std::max(most, grouping.of_groups(groups(round)).size());
+  return most;
+}
+
+Index Schedule::barriers() const { return shares_source ? 2 * rounds - 1 : shares_weights(); }
+
+double Schedule::weights_cycles(int threads) const {
+  return pass->costs.weights * ratio(pass->target_strips * pass->source_width(), threads);
+}
+
+double Schedule::source_cycles(Worker worker, Index round) const {
+  const Index own = grouping.of_groups(worker.share(groups(round))).size();
+  return pass->costs.source * ratio(own * pass->source_strips, pass->patches);
+}
+
+double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
+  const Costs& each = pass->costs;
+  const double results = sweep.makes.target + sweep.makes.gradient;
+  // How often each block fetches its weights from afar.
+  const Index held = 4 * sweep.slice * sweep.strip() * (sweep.makes.target + sweep.makes.gradient);
+  const double fetches = held > kFarBytes ? 4 : held > kNearBytes ? 1 : 0;
+  double total = 0;
+  Range weighed{};
+  sweep.for_each_task(worker, units(sweep, round), [&](const Task& task) {
+    const Index own = patches(sweep, task.units).size(), strips = task.strips.size();
+    const Index channels = std::min(task.sources.size() * pass->lanes, pass->source_width());
+    const auto pairs = static_cast<double>(strips * channels);
+    const auto blocks = static_cast<double>(ceil_div(own, sweep.block));
+    const double source = shares_source
+                              ? each.reread * ratio(strips + sweep.panel() - 1, sweep.panel())
+                              : each.source;
+    total += ratio(own, pass->patches) *
+             (source * static_cast<double>(task.sources.size()) +
+              results * (each.target * static_cast<double>(strips) +
+                         each.product * pairs * (strips == 1 ? kOneStripFactor : 1)));
+    if (sweep.makes.gradient)
+      total += each.weights * pairs * static_cast<double>(task.units.size());
+    if (sweep.weighing == Weighing::transient) {
+      total += kTransientShare * each.weights * pairs * blocks;
+      return;
+    }
+    total += each.fetch * pairs * blocks * results * fetches;
+    if (sweep.makes.target && sweep.weighing == Weighing::own) {
+      const Index kept =
+          std::min(weighed.end, task.strips.end) - std::max(weighed.begin, task.strips.begin);
+      total += each.weights * static_cast<double>((strips - std::max(kept, Index{0})) * channels);
+      weighed = task.strips;
+    }
+  });
+  return total;
+}
+
+Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads) {
+  Schedule own{&pass, grouping, makes}, shared = own;
+  const double cycles = complete(own, threads);
+  const Index units = makes.gradient ? grouping.chunks : grouping.groups;
+  const Index bytes = source_bytes(pass) * pass.source_strips * pass.patches;
+  const Index room = std::max(threads * kRoundBytesPerThread, kLeastRoundBytes);
+  // The threads of a grouped convolution need different parts of the source anyway.
+  if (pass.shape.channel_groups > 1 || !(makes.target || makes.gradient) ||
+      bytes / units > 2 * room)
+    return own;
+  shared.shares_source = true;
+  shared.rounds = std::min(ceil_div(bytes, room), units);
+  return complete(shared, threads) < cycles ? shared : own;
+}
+
+}  // namespace mkldnn_bn::dense

@@ -1,0 +1,39 @@
+// Chooses what a team shares, and how it cuts its sweeps, so that the slowest thread ends soonest.
+//
+// A thread that takes few of the target's channels repeats the others' work on the source, and one
+// that takes few tiles repeats their work on the weights. So the team may transform either once,
+// together, before the products. That costs a barrier, and those operands then come from afar.
+#pragma once
+
+#include "sweep.h"
+
+namespace mkldnn_bn::dense {
+
+struct Schedule {
+  // The units of one round, as a sweep counts them, and their patches.
+  [[nodiscard]] Range units(const Sweep& sweep, Index round) const;
+  [[nodiscard]] Range groups(Index round) const;
+  [[nodiscard]] Range patches(const Sweep& sweep, Range units) const {
+    return sweep.makes.gradient ? grouping.of_chunks(units) : grouping.of_groups(units);
+  }
+  [[nodiscard]] Index most_patches() const;  // in a round
+  [[nodiscard]] bool shares_weights() const { return sweeps.back().weighing == Weighing::shared; }
+  [[nodiscard]] Index barriers() const;
+  // Estimates of one thread's work: on the shared weights, and in a round on the shared source and
+  // in one sweep.
+  [[nodiscard]] double weights_cycles(int threads) const;
+  [[nodiscard]] double source_cycles(Worker worker, Index round) const;
+  [[nodiscard]] double cycles(const Sweep& sweep, Worker worker, Index round) const;
+
+  const Pass* pass;
+  Grouping grouping;
+  Results makes;
+  bool shares_source = false;
+  // A large source is shared in rounds, each of which should fit the team's caches.
+  Index rounds = 1;
+  std::vector<Sweep> sweeps{};
+};
+
+Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads);
+
+}  // namespace mkldnn_bn::dense

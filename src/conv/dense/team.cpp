@@ -1,0 +1,137 @@
+#include "team.h"
+
+#include <atomic>
+#include <limits>
+#include <stdexcept>
+
+#include "base/fork_safe_mutex.h"
+#include "norm/channels.h"
+#include "sweeper.h"
+
+namespace mkldnn_bn::dense {
+namespace {
+
+// It is cut for as many of the threads as the scratch memory has room for.
+Plan make_plan(const Call& call, Results makes, int threads) {
+  for (int team = threads;;) {
+    Plan plan{best_schedule(call.pass, call.grouping, makes, team), threads};
+    for (const Sweep& sweep : plan.sweeps) {
+      Scratch shared(nullptr), own(nullptr);
+      const Sweeper measured(call, plan, sweep, shared, own);
+      plan.own_floats = std::max(plan.own_floats, own.floats());
+      plan.shared_floats = std::max(plan.shared_floats, shared.floats());
+    }
+    const int busy = fused::busy_threads(plan.own_floats, team);
+    if (busy == team || team < threads) return plan;
+    team = busy;
+  }
+}
+
+// Adds the other chunks' parts of the weight's gradient to the first's.
+void add_chunks(const Call& call, Worker worker) {
+  constexpr Index kRun = 256;
+  const Index weights = call.pass.weight.size();
+  const Range runs = worker.share(ceil_div(weights, kRun));
+  for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
+    const Index count = std::min(kRun, weights - first);
+    double totals[kRun];
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) totals[i] = read_as<float>(call.grad_weight, first + i);
+    for (Index chunk = 1; chunk < call.grouping.chunks; ++chunk) {
+      const float* part = call.chunk_gradients + (chunk - 1) * weights + first;
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) totals[i] += part[i];
+    }
+    auto* to = static_cast<float*>(call.grad_weight) + first;
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(totals[i]);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> Plans::of(const Call& call, Results makes, int threads) const {
+  constexpr std::size_t kRemembered = 8;
+  const std::scoped_lock lock(fork_safe_mutex<Plans>());
+  for (const auto& plan : known_) {
+    if (plan->pass == &call.pass && plan->grouping.groups == call.grouping.groups &&
+        plan->makes.target == makes.target && plan->makes.gradient == makes.gradient &&
+        plan->threads == threads) {
+      return plan;
+    }
+  }
+  if (known_.size() == kRemembered) known_.erase(known_.begin());
+  return known_.emplace_back(std::make_shared<const Plan>(make_plan(call, makes, threads)));
+}
+
+bool run(fused::Io& io, const Call& call, const Plan& plan) {
+  if (call.pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
+  if (std::max(plan.own_floats, plan.shared_floats) > std::numeric_limits<Offset>::max())
+    throw std::bad_alloc();
+  const arena::Scratch shared = arena::scratch((plan.shared_floats + 1) * sizeof(float));
+  std::atomic<bool> finite = true;
+  const auto work = [&](Worker worker, float* memory) {
+    const auto with_sweeper = [&](const Sweep& sweep, auto use) {
+      Scratch ours(static_cast<float*>(shared.get())), own(memory);
+      Sweeper sweeper(call, plan, sweep, ours, own);
+      use(sweeper);
+    };
+    for (Index round = 0; round < plan.rounds; ++round) {
+      if (round > 0) worker.barrier();
+      if (plan.barriers() > 0) {
+        with_sweeper(plan.sweeps.back(), [&](const Sweeper& sweeper) {
+          if (round == 0 && plan.shares_weights()) sweeper.share_weights(worker);
+          if (plan.shares_source) sweeper.share_source(worker, round);
+        });
+        worker.barrier();
+      }
+      for (const Sweep& sweep : plan.sweeps) {
+        with_sweeper(sweep, [&](Sweeper& sweeper) {
+          if (!sweeper.run(worker, round)) finite = false;
+        });
+      }
+    }
+  };
+  const auto afterwards = [&](Worker worker, float* /*scratch*/) {
+    if (call.grad_weight && call.grouping.chunks > 1) add_chunks(call, worker);
+  };
+  io.run(plan.own_floats, work, afterwards, plan.barriers());
+  return finite;
+}
+
+Split split_of(const Plan& plan, const fused::Image& target) {
+  const Pass& pass = *plan.pass;
+  const int team = fused::busy_threads(plan.own_floats, plan.threads);
+  Split shares(plan.threads);
+  for (int index = 0; index < team; ++index) {
+    const Worker worker{index, team};
+    const auto add_writes = [&](const Task& task, Range patches) {
+      const Range channels{task.strips.begin * pass.lanes, task.strips.end * pass.lanes};
+      const auto add_write = [&](const Rectangle& r) {
+        const fused::Origin at = r.origin;
+        shares[index].writes.push_back(box_of(target, at.image, channels,
+                                              {at.row, at.row + r.rows.end},
+                                              {at.column, at.column + r.rows.width}));
+      };
+      for (Index i = patches.begin; i < patches.end; ++i) {
+        const Patch p = pass.patch(i);
+        for (Index plane = 0; plane < p.target[0].length(); ++plane)
+          for_each_rectangle(p.target, p.image, plane, add_write);
+      }
+    };
+    double cycles = plan.shares_weights() ? plan.weights_cycles(team) : 0;
+    for (Index round = 0; round < plan.rounds; ++round) {
+      if (plan.shares_source) cycles += plan.source_cycles(worker, round);
+      for (const Sweep& sweep : plan.sweeps) {
+        cycles += plan.cycles(sweep, worker, round);
+        sweep.for_each_task(worker, plan.units(sweep, round), [&](const Task& task) {
+          if (sweep.makes.target) add_writes(task, plan.patches(sweep, task.units));
+        });
+      }
+    }
+    shares[index].work = static_cast<Index>(cycles);
+  }
+  return shares;
+}
+
+}  // namespace mkldnn_bn::dense
