@@ -21,7 +21,7 @@ constexpr Index kPatchProducts = 8000;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
 // The tiles that pay for storing one chunk's part of the weight's gradient.
-constexpr Index kChunkTiles = 96;
+constexpr Index kChunkTiles = 192;
 // Threads share out the gradient in squares of a panel's channels on each side, since with fewer
 // they would mostly repeat each other's transforms. The chunks make this many squares.
 constexpr Index kSquares = 128;
@@ -209,10 +209,11 @@ Patch Pass::patch(Index index) const {
 
 Grouping Pass::grouping(bool per_sample) const {
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
-  const Index squares =
-      ceil_div(shape.target_channels, kPanelChannels) * ceil_div(source_width(), kPanelChannels);
-  // A direct filter's gradient has fewer products for each tile.
-  const Index worthwhile = tiles / (transforms() ? kChunkTiles : 2 * kChunkTiles);
+  const Index pieces =
+      transforms() ? product_over(axes, [](const Axis& a) { return a.pieces; }) : 1;
+  const Index squares = ceil_div(shape.target_channels, kPanelChannels) *
+                        ceil_div(source_width() * pieces, kPanelChannels);
+  const Index worthwhile = tiles / kChunkTiles;
   const Index chunks = std::clamp(std::min(ceil_div(kSquares, squares), worthwhile), Index{1},
                                   std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
   // Groups of one or two patches would be too unlike.
