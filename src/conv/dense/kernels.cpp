@@ -116,9 +116,9 @@ MKLDNN_BN_INLINE float largest_lane(V value) {
   return largest;
 }
 
-bool find_doubts(const Filters& given) {
+Scales find_doubts(const Filters& given) {
   const Filters f = given;
-  V total{}, largest_tap{}, least_taps[kMaxFilters];
+  V total{}, largest{}, least_taps[kMaxFilters];
   for (Index i = 0; i < f.count; ++i) {
     float* points = f.points + i * kLanes;
     const auto term = [&](Index point) {
@@ -130,30 +130,25 @@ bool find_doubts(const Filters& given) {
     }
     store(points, scale);
     total += scale;
-    V least = splat<V>(__builtin_inf()), largest{};
+    largest = at_least(largest, scale);
+    V least = splat<V>(__builtin_inf());
     for (Index tap = 0; tap < f.tap_offsets.count; ++tap) {
-      const V value = magnitude_of(at(f.taps + f.tap_offsets.data[tap], i));
-      least = at_most(least, value);
-      largest = at_least(largest, value);
+      least = at_most(least, magnitude_of(at(f.taps + f.tap_offsets.data[tap], i)));
     }
     least_taps[i] = least;
-    largest_tap = at_least(largest_tap, largest);
   }
   // A filter's points may all cancel by chance, and their rounding does not. So it gets at least
   // the scale that its two channels have in the other filters.
   const V shares = total / sum_of_lanes(total);
-  const float limit = largest_lane(largest_tap) * f.largest_scale;
   Condition<V> any{};
   for (Index i = 0; i < f.count; ++i) {
     const V own = at(f.points, i), usual = shares * sum_of_lanes(own);
     const V scale = (own > 0) & (usual > own) ? usual : own;
-    const V doubt = scale > limit                       ? splat<V>(__builtin_inf())
-                    : least_taps[i] < scale * kLeastTap ? scale
-                                                        : V{};
+    const V doubt = least_taps[i] < scale * kLeastTap ? scale : V{};
     store(f.points + i * kLanes, doubt);
     any |= doubt > 0;
   }
-  return to_bits(any) != 0;
+  return {largest_lane(largest), to_bits(any) != 0};
 }
 
 void correlate(const Pairs& p, const float* scale, float* sums) {

@@ -90,7 +90,6 @@ struct Filters {
   const float* taps;
   Offsets tap_offsets;
   Index count;
-  float largest_scale;  // over the largest tap of them all. Beyond it, the rounding is too large.
 };
 
 constexpr Index kMaxFilters = 8;  // which pass through the first-level cache together
@@ -98,6 +97,11 @@ constexpr Index kMaxFilters = 8;  // which pass through the first-level cache to
 // A filter's scale is the largest of its points times their gains, and a transform rounds its taps
 // by up to 1e-6 of that. A tap below this part of the scale may be nothing but rounding.
 constexpr float kLeastTap = 0x1p-17F;
+
+struct Scales {
+  float largest;
+  bool any_in_doubt;
+};
 
 // The products of one tap: scalars[sources[i]] * the vector at vectors + targets[i].
 struct Pairs {
@@ -122,9 +126,9 @@ struct Kernels {
   // Whether a value that is not zero equals the one `step` further on.
   bool (*has_repeats)(const float* values, Index count, Index step);
   Spread (*spread)(const float* values, Index count);
-  // Overwrites each filter's first point: with infinity if its scale is too large, with the scale
-  // if a tap is too small, and otherwise with zero. Returns whether any is not zero.
-  bool (*find_doubts)(const Filters&);
+  // Overwrites each filter's first point: with its scale if a tap is too small, and otherwise with
+  // zero.
+  Scales (*find_doubts)(const Filters&);
   // Adds the products to one vector of `sums`, and to the next their squares, in units of `scale`.
   void (*correlate)(const Pairs&, const float* scale, float* sums);
   // to[i] = vectors[choices[i]], where that choice is not negative.

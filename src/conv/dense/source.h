@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "locality.h"
+#include "rounding.h"
 #include "tiles.h"
 
 namespace mkldnn_bn::dense {
@@ -17,6 +18,7 @@ struct Call {
   const fused::BackwardIo* bias_sums = nullptr;  // set if the bias wants a gradient
   void* grad_weight = nullptr;                   // takes the first chunk's part
   float* chunk_gradients = nullptr;              // and this the others', laid out alike
+  Rounding* rounding = nullptr;                  // of that gradient
 };
 
 class Source {

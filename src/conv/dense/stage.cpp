@@ -105,22 +105,25 @@ class Dense final : public Stage {
                            {operands.grad_output, positions(output) * output.channels});
   }
 
-  // Makes all that `operands` asks for. Returns whether the weight's gradient is finite.
+  // Makes all that `operands` asks for. Returns whether the weight's gradient may stand.
   bool run_backward(const Pass& cut, const fused::Backward& operands) const {
     if (!operands.writes() && !operands.grad_weight && !operands.grad_bias) return true;
     const Grouping grouping = cut.grouping(operands.per_sample());
     fused::BackwardIo io(*this, operands, grouping.groups);
     const Index others = operands.grad_weight ? grouping.chunks - 1 : 0;
     const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
+    Rounding rounding(cut, grouping.chunks);
     const Call call{cut,
                     grouping,
                     io,
                     operands.weight,
                     operands.grad_bias ? &io : nullptr,
                     operands.grad_weight,
-                    static_cast<float*>(parts.get())};
-    return run(io, call,
-               *plans_.of(call, {operands.writes(), operands.grad_weight != nullptr}, io.threads));
+                    static_cast<float*>(parts.get()),
+                    &rounding};
+    run(io, call,
+        *plans_.of(call, {operands.writes(), operands.grad_weight != nullptr}, io.threads));
+    return rounding.is_harmless();
   }
 
   const WeightLayout weight_;
@@ -141,10 +144,11 @@ void Dense::backward(const fused::Backward& operands) const {
   fused::Backward first = operands, second = operands.only_parameters();
   (together ? second : first).grad_weight = nullptr;
   (together && reads_all(passes.backward) ? second : first).grad_bias = nullptr;
-  bool finite = run_backward(passes.backward, first);
-  finite &= run_backward(passes.forward, second);
-  if (finite) return;
-  // A transform, or the zeros around the output, may have taken a NaN to taps that never see it.
+  bool stands = run_backward(passes.backward, first);
+  stands &= run_backward(passes.forward, second);
+  if (stands) return;
+  // A transform, or the zeros around the output, may have taken a NaN to taps that never see it,
+  // or rounded too much.
   second.grad_weight = operands.grad_weight;
   second.grad_bias = nullptr;
   run_backward(plain_, second);

@@ -75,7 +75,7 @@ void Sweeper::share_source(Worker worker, Index round) const {
   }
 }
 
-bool Sweeper::run(Worker worker, Index round) {
+void Sweeper::run(Worker worker, Index round) {
   source_.tiles.prepare();
   target_.prepare();
   round_ = call_.grouping.of_groups(schedule_.groups(round));
@@ -86,7 +86,6 @@ bool Sweeper::run(Worker worker, Index round) {
       walk(call_.grouping.of_chunks({chunk, chunk + 1}), chunk);
     }
   });
-  return finite_;
 }
 
 void Sweeper::weigh(Index strip, Range channels, Points to) const {
@@ -327,10 +326,9 @@ void Sweeper::store_gradient(Index chunk, Range patches, bool add) {
     const Points all{gradient_of(strip), point_, channels_.size() * pass_.lanes};
     pass_.for_each_segment(channels_, [&](Range some) {
       const Points sums = all.from((some.begin - channels_.begin) * pass_.lanes);
-      if (weights_.from_points(sums, some.size()) && doubts_) {
-        doubts_->settle(sums, strip, some, patches, weights_);
-      }
-      finite_ &= weights_.store(strip, some, to, add);
+      const Scales scales = weights_.from_points(sums, some.size());
+      if (scales.any_in_doubt && doubts_) doubts_->settle(sums, strip, some, patches, weights_);
+      call_.rounding->note_chunk(chunk, scales.largest, weights_.store(strip, some, to, add));
     });
   }
 }

@@ -22,8 +22,7 @@ class Sweeper {
   // A worker's part of what the team shares. These belong to the schedule's last sweep.
   void share_weights(Worker worker) const;
   void share_source(Worker worker, Index round) const;
-  // Returns whether its part of the weight's gradient is finite.
-  bool run(Worker worker, Index round);
+  void run(Worker worker, Index round);
 
  private:
   // Some strips of the target, for one block.
@@ -97,7 +96,6 @@ class Sweeper {
   Range channels_{};  // the task's, of each group of the source
   Range weighed_{};   // the strips whose own weights are at their points
   bool is_last_;      // of the schedule's sweeps, and so the one that adds to the bias's gradient
-  bool finite_ = true;
   Lookahead ahead_;
 };
 

@@ -1,9 +1,9 @@
 #include "team.h"
 
-#include <atomic>
 #include <limits>
 #include <stdexcept>
 
+#include "base/dispatch.h"
 #include "base/fork_safe_mutex.h"
 #include "norm/channels.h"
 #include "sweeper.h"
@@ -31,6 +31,8 @@ Plan make_plan(const Call& call, Results makes, int threads) {
 void add_chunks(const Call& call, Worker worker) {
   constexpr Index kRun = 256;
   const Index weights = call.pass.weight.size();
+  const Kernels kernels = simd::select_kernels(Choice{});
+  float largest = 0;
   const Range runs = worker.share(ceil_div(weights, kRun));
   for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
     const Index count = std::min(kRun, weights - first);
@@ -45,7 +47,9 @@ void add_chunks(const Call& call, Worker worker) {
     auto* to = static_cast<float*>(call.grad_weight) + first;
 #pragma omp simd
     for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(totals[i]);
+    largest = std::max(largest, kernels.spread(to, count).largest);
   }
+  call.rounding->note_total(largest);
 }
 
 }  // namespace
@@ -64,12 +68,11 @@ std::shared_ptr<const Plan> Plans::of(const Call& call, Results makes, int threa
   return known_.emplace_back(std::make_shared<const Plan>(make_plan(call, makes, threads)));
 }
 
-bool run(fused::Io& io, const Call& call, const Plan& plan) {
+void run(fused::Io& io, const Call& call, const Plan& plan) {
   if (call.pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
   if (std::max(plan.own_floats, plan.shared_floats) > std::numeric_limits<Offset>::max())
     throw std::bad_alloc();
   const arena::Scratch shared = arena::scratch((plan.shared_floats + 1) * sizeof(float));
-  std::atomic<bool> finite = true;
   const auto work = [&](Worker worker, float* memory) {
     const auto with_sweeper = [&](const Sweep& sweep, auto use) {
       Scratch ours(static_cast<float*>(shared.get())), own(memory);
@@ -86,9 +89,7 @@ bool run(fused::Io& io, const Call& call, const Plan& plan) {
         worker.barrier();
       }
       for (const Sweep& sweep : plan.sweeps) {
-        with_sweeper(sweep, [&](Sweeper& sweeper) {
-          if (!sweeper.run(worker, round)) finite = false;
-        });
+        with_sweeper(sweep, [&](Sweeper& sweeper) { sweeper.run(worker, round); });
       }
     }
   };
@@ -96,7 +97,6 @@ bool run(fused::Io& io, const Call& call, const Plan& plan) {
     if (call.grad_weight && call.grouping.chunks > 1) add_chunks(call, worker);
   };
   io.run(plan.own_floats, work, afterwards, plan.barriers());
-  return finite;
 }
 
 Split split_of(const Plan& plan, const fused::Image& target) {

@@ -24,8 +24,7 @@ class Plans {
   mutable std::vector<std::shared_ptr<const Plan>> known_;
 };
 
-// Returns whether the weight's gradient, if it makes one, is finite.
-bool run(fused::Io& io, const Call& call, const Plan& plan);
+void run(fused::Io& io, const Call& call, const Plan& plan);
 
 // Each thread's estimated cycles, and what it writes of `target`.
 Split split_of(const Plan& plan, const fused::Image& target);

@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include <cmath>
+#include <limits>
 
 #include "base/dispatch.h"
 #include "norm/channels.h"
@@ -130,7 +131,7 @@ void Weights::to_points(const void* weight, Index strip, Range channels, const L
   }
 }
 
-bool Weights::from_points(Points gradient, Index channels) const {
+Scales Weights::from_points(Points gradient, Index channels) const {
   float* from = gradient.data;
   const Index point = gradient.point;
   const Links& links = pass_.links;
@@ -146,9 +147,7 @@ bool Weights::from_points(Points gradient, Index channels) const {
   // Threads may share out the source's strips, and the filters that are judged together must not
   // depend on that.
   const Index together = std::min(kMaxFilters, lanes);
-  // The more taps a filter has, the larger its scale is on ordinary data.
-  const float largest_scale = at.rows.taps * at.columns.taps > 3 ? 12 : 5;
-  bool in_doubt = false;
+  Scales all{0, false};
   for (const Link& link : links.all) {
     Index reached = 0;  // the other points hold anything, and lead only to absent taps
     for (const Index each : link.points) {
@@ -173,27 +172,25 @@ bool Weights::from_points(Points gradient, Index channels) const {
         }
         place += at.tap;
       }
-      in_doubt |= kernels_.find_doubts({from + first * lanes,
-                                        {points_at, reached},
-                                        gains,
-                                        filter_,
-                                        {taps_at, present},
-                                        some,
-                                        largest_scale});
+      const Scales found = kernels_.find_doubts(
+          {from + first * lanes, {points_at, reached}, gains, filter_, {taps_at, present}, some});
+      all = {std::max(all.largest, found.largest), all.any_in_doubt || found.any_in_doubt};
     }
     from += gradient.link;
   }
-  return in_doubt;
+  return all;
 }
 
-bool Weights::store(Index strip, Range channels, void* gradient, bool add) const {
+float Weights::store(Index strip, Range channels, void* gradient, bool add) const {
   const Index lanes = pass_.lanes, vectors = channels.size() * pass_.weight.taps;
   if (add) {
     move(gradient, strip, channels, earlier_, false);
     kernels_.accumulate({earlier_, &kStart, lanes, 0}, {taps_, &kStart, lanes, 0}, 1, vectors);
   }
   move(gradient, strip, channels, taps_, true);
-  return pass_.weight.taps == 1 || std::isfinite(kernels_.spread(taps_, vectors * lanes).sum);
+  if (pass_.weight.taps == 1) return 0;
+  const Spread found = kernels_.spread(taps_, vectors * lanes);
+  return std::isnan(found.sum) ? std::numeric_limits<float>::infinity() : found.largest;
 }
 
 }  // namespace mkldnn_bn::dense

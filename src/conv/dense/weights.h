@@ -23,15 +23,16 @@ class Weights {
 
   void to_points(const void* weight, Index strip, Range channels, const Links& links,
                  Points to) const;
-  // Takes a gradient back from its points, and holds it. Returns whether a filter is in doubt. The
-  // first point then has the filters' scales, as `Kernels::find_doubts` gives them.
-  [[nodiscard]] bool from_points(Points gradient, Index channels) const;
+  // Takes a gradient back from its points, and holds it. The first point then has the scales of the
+  // filters that are in doubt.
+  [[nodiscard]] Scales from_points(Points gradient, Index channels) const;
   // One vector of what it holds.
   [[nodiscard]] float* tap(Index tap, Index channel, Index channels) const {
     return lines_of_tap(tap, channel, channels).data;
   }
-  // Stores that, or adds it to what `gradient` has. Returns whether it is finite.
-  bool store(Index strip, Range channels, void* gradient, bool add) const;
+  // Stores that, or adds it to what `gradient` has. Returns its largest magnitude, or infinity for
+  // NaN. With one tap there is no need to know, and it returns zero.
+  [[nodiscard]] float store(Index strip, Range channels, void* gradient, bool add) const;
 
  private:
   // Between the weight and `taps`.
