@@ -60,7 +60,7 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
       input_sums(groups, stage.input.channels, kernels.width, 2),
       output_sums(groups, stage.output.channels, kernels.width, 2) {}
 
-void Io::run(Index scratch_floats, const Work& work, const Work& afterwards, Index barriers) {
+void Io::run(Index scratch_floats, const Phases& phases) {
   // Everything is allocated here, because a thread must not throw.
   const Index floats = round_up(scratch_floats, kLine);
   const int room = busy_threads(floats, threads);
@@ -76,14 +76,18 @@ void Io::run(Index scratch_floats, const Work& work, const Work& afterwards, Ind
     };
     if (has_prologue) input_constants_.fill(worker, fill);
     set_constants(worker);
-    worker.barrier();
     const Worker busy{worker.index, std::min(worker.team, room)};
-    if (busy.index < busy.team) work(busy, static_cast<float*>(memory.get()) + busy.index * floats);
-    for (Index i = 0; busy.index >= busy.team && i < barriers; ++i) busy.barrier();
+    const bool is_busy = busy.index < busy.team;
+    float* scratch = is_busy ? static_cast<float*>(memory.get()) + busy.index * floats : nullptr;
+    if (is_busy && phases.before) phases.before(busy, scratch);
+    if (has_prologue || has_constants() || has_totals() || phases.before) worker.barrier();
+    if (is_busy) phases.work(busy, scratch);
+    for (Index i = 0; !is_busy && i < phases.barriers; ++i) busy.barrier();
     std::atomic_thread_fence(std::memory_order_seq_cst);  // streaming stores are weakly ordered
+    if (!has_totals() && !phases.afterwards) return;
     worker.barrier();
     store_totals(worker);
-    if (afterwards) afterwards(worker, nullptr);
+    if (phases.afterwards) phases.afterwards(worker, nullptr);
   });
 }
 

@@ -45,9 +45,17 @@ class Io {
   Io(const Stage& stage, const Operands& call, Index groups);
   virtual ~Io() = default;
 
-  // Runs `work` on every thread, and then stores the results of the sums. Once all the work is
-  // done, every thread calls `afterwards` too, unless that is empty. `work` passes `barriers`.
-  void run(Index scratch_floats, const Work& work, const Work& afterwards = {}, Index barriers = 0);
+  // The parts of a call, in their order. All threads finish each before any starts the next.
+  struct Phases {
+    Work before;  // may be empty. It cannot use this object, whose constants are not yet set.
+    Work work;
+    Work afterwards;     // may be empty, and has no scratch memory
+    Index barriers = 0;  // that `work` passes
+  };
+
+  // Also stores the results of the sums.
+  void run(Index scratch_floats, const Phases& phases);
+  void run(Index scratch_floats, const Work& work) { run(scratch_floats, {{}, work, {}}); }
 
   // What `read` reads, and what `write` writes.
   [[nodiscard]] virtual const Image& source() const = 0;
@@ -88,6 +96,9 @@ class Io {
  protected:
   virtual void set_constants(Worker worker) = 0;
   virtual void store_totals(Worker worker) const = 0;
+  // Whether those two have anything to do.
+  [[nodiscard]] virtual bool has_constants() const = 0;
+  [[nodiscard]] virtual bool has_totals() const = 0;
 
   [[nodiscard]] Channel channel(Index segment, Index c) const {
     const Problem& problem = *prologue_.problem;
@@ -134,6 +145,8 @@ class ForwardIo final : public Io {
  private:
   void set_constants(Worker worker) override;
   void store_totals(Worker worker) const override;
+  [[nodiscard]] bool has_constants() const override { return call_.bias || call_.epilogue; }
+  [[nodiscard]] bool has_totals() const override { return call_.moments; }
 
   [[nodiscard]] double exact_variance(Index segment, Index channel, double mean) const;
 
@@ -160,6 +173,10 @@ class BackwardIo final : public Io {
  private:
   void set_constants(Worker worker) override;
   void store_totals(Worker worker) const override;
+  [[nodiscard]] bool has_constants() const override { return output_.data; }
+  [[nodiscard]] bool has_totals() const override {
+    return call_.grad_bias || call_.grad_gate || call_.sums;
+  }
 
   const Backward& call_;
   const Tensor grad_output_;

@@ -25,6 +25,8 @@ constexpr Index kChunkTiles = 192;
 // Threads share out the gradient in squares of a panel's channels on each side, since with fewer
 // they would mostly repeat each other's transforms. The chunks make this many squares.
 constexpr Index kSquares = 128;
+// For this many, a chunk may have half the tiles.
+constexpr Index kFewSquares = 8;
 // Of all those parts.
 constexpr Index kChunksBytes = Index{16} << 20;
 
@@ -105,7 +107,10 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       cuts(choose_cuts(image.planar)),
       largest(patch_of(0, {{{0, cuts[0].tiles, 0}, {0, cuts[1].tiles, 0}, {0, cuts[2].tiles, 0}}})),
       patches(shape.batch * parts(0) * parts(1) * parts(2)),
-      patches_per_block(std::clamp(block_tiles / largest.tile_count(), Index{1}, patches)),
+      patches_per_block(std::min(transforms()
+                                     ? ceil_div(block_tiles, largest.tile_count())
+                                     : std::max(block_tiles / largest.tile_count(), Index{1}),
+                                 patches)),
       patches_per_gradient_block(
           std::clamp(gradient_block_tiles() / largest.tile_count(), patches_per_block, patches)),
       segment(
@@ -132,7 +137,7 @@ Index Pass::choose_block_tiles(bool planar) const {
   const Index views = product_over(axes, [](const Axis& a) { return a.views; });
   const Index channels =
       views * source_strips * lanes + phases * std::min(target_strips * lanes, kPanelChannels);
-  const Index fitting = kBlockBytes / (4 * count * channels);
+  const Index fitting = (transforms() ? kBlockBytes / 2 : kBlockBytes) / (4 * count * channels);
   if (transforms()) {
     const Index least = std::clamp(kMaxBlockBytes / (4 * count * channels), kFewestTiles,
                                    kMinTransformedBlockTiles);
@@ -213,7 +218,8 @@ Grouping Pass::grouping(bool per_sample) const {
       transforms() ? product_over(axes, [](const Axis& a) { return a.pieces; }) : 1;
   const Index squares = ceil_div(shape.target_channels, kPanelChannels) *
                         ceil_div(source_width() * pieces, kPanelChannels);
-  const Index worthwhile = tiles / kChunkTiles;
+  const Index worthwhile =
+      std::max(tiles / kChunkTiles, std::min(2 * tiles / kChunkTiles, kFewSquares / squares));
   const Index chunks = std::clamp(std::min(ceil_div(kSquares, squares), worthwhile), Index{1},
                                   std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
   // Groups of one or two patches would be too unlike.

@@ -173,8 +173,6 @@ Index Schedule::most_patches() const {
   return most;
 }
 
-Index Schedule::barriers() const { return shares_source ? 2 * rounds - 1 : shares_weights(); }
-
 double Schedule::weights_cycles(int threads) const {
   return pass->costs.weights * ratio(pass->target_strips * pass->source_width(), threads);
 }

@@ -18,7 +18,6 @@ struct Schedule {
   }
   [[nodiscard]] Index most_patches() const;  // in a round
   [[nodiscard]] bool shares_weights() const { return sweeps.back().weighing == Weighing::shared; }
-  [[nodiscard]] Index barriers() const;
   // Estimates of one thread's work: on the shared weights, and in a round on the shared source and
   // in one sweep.
   [[nodiscard]] double weights_cycles(int threads) const;

@@ -73,30 +73,33 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
   if (std::max(plan.own_floats, plan.shared_floats) > std::numeric_limits<Offset>::max())
     throw std::bad_alloc();
   const arena::Scratch shared = arena::scratch((plan.shared_floats + 1) * sizeof(float));
-  const auto work = [&](Worker worker, float* memory) {
-    const auto with_sweeper = [&](const Sweep& sweep, auto use) {
-      Scratch ours(static_cast<float*>(shared.get())), own(memory);
-      Sweeper sweeper(call, plan, sweep, ours, own);
-      use(sweeper);
+  const auto sweeper = [&](const Sweep& sweep, float* memory, auto use) {
+    Scratch ours(static_cast<float*>(shared.get())), own(memory);
+    use(Sweeper(call, plan, sweep, ours, own));
+  };
+  fused::Io::Phases phases;
+  if (plan.shares_weights()) {
+    phases.before = [&](Worker worker, float* memory) {
+      sweeper(plan.sweeps.back(), memory, [&](Sweeper&& own) { own.share_weights(worker); });
     };
+  }
+  phases.work = [&](Worker worker, float* memory) {
     for (Index round = 0; round < plan.rounds; ++round) {
       if (round > 0) worker.barrier();
-      if (plan.barriers() > 0) {
-        with_sweeper(plan.sweeps.back(), [&](const Sweeper& sweeper) {
-          if (round == 0 && plan.shares_weights()) sweeper.share_weights(worker);
-          if (plan.shares_source) sweeper.share_source(worker, round);
-        });
+      if (plan.shares_source) {
+        sweeper(plan.sweeps.back(), memory,
+                [&](Sweeper&& own) { own.share_source(worker, round); });
         worker.barrier();
       }
-      for (const Sweep& sweep : plan.sweeps) {
-        with_sweeper(sweep, [&](Sweeper& sweeper) { sweeper.run(worker, round); });
-      }
+      for (const Sweep& sweep : plan.sweeps)
+        sweeper(sweep, memory, [&](Sweeper&& own) { own.run(worker, round); });
     }
   };
-  const auto afterwards = [&](Worker worker, float* /*scratch*/) {
-    if (call.grad_weight && call.grouping.chunks > 1) add_chunks(call, worker);
-  };
-  io.run(plan.own_floats, work, afterwards, plan.barriers());
+  phases.barriers = plan.shares_source ? 2 * plan.rounds - 1 : 0;
+  if (call.grad_weight && call.grouping.chunks > 1) {
+    phases.afterwards = [&](Worker worker, float* /*scratch*/) { add_chunks(call, worker); };
+  }
+  io.run(plan.own_floats, phases);
 }
 
 Split split_of(const Plan& plan, const fused::Image& target) {

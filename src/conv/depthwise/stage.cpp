@@ -216,7 +216,7 @@ bool Depthwise::run_backward(const fused::Backward& call, bool exact) const {
     });
   };
   std::atomic<bool> finite = true;
-  io.run(plan.floats(), work, [&](Worker worker, float* /*scratch*/) {
+  const auto store_taps = [&](Worker worker, float* /*scratch*/) {
     if (!call.grad_weight) return;
     tap_sums.for_each_total(worker, 1, [&](Index /*segment*/, Index c, const double* totals) {
       for (Index tap = 0; tap < taps; ++tap) {
@@ -224,7 +224,8 @@ bool Depthwise::run_backward(const fused::Backward& call, bool exact) const {
         if (!std::isfinite(totals[tap * lanes])) finite = false;
       }
     });
-  });
+  };
+  io.run(plan.floats(), {{}, work, store_taps});
   return finite;
 }
 
