@@ -23,6 +23,17 @@ constexpr Index kUsualStrips = 2;
 constexpr Index kMaxRows = kRows[1], kMaxStrips = sizeof kRows / sizeof kRows[0] - 1;
 constexpr Index kTermsPerFetch = 32;
 
+// In the register that holds the sum. Left to itself, GCC moves the sums about when all 16 of
+// AVX2's registers are in use.
+MKLDNN_BN_INLINE void add_product(V& sum, V a, V b) {
+#if defined(__FMA__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
+  keep_in_register(sum);
+#endif
+}
+
 template <Index Rows, Index Strips>
 struct Block {
   V sums[Rows][Strips];
@@ -39,8 +50,7 @@ struct Block {
       const V scalar = rows[row][offset] - V{};
 #pragma GCC unroll 4
       for (Index strip = 0; strip < Strips; ++strip) {
-        sums[row][strip] = multiply_add(scalar, factors[strip], sums[row][strip]);
-        keep_in_register(sums[row][strip]);
+        add_product(sums[row][strip], scalar, factors[strip]);
       }
     }
   }
@@ -66,10 +76,13 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
     Block<Rows, Strips> block;
 #pragma GCC unroll 8
     for (Index row = 0; row < Rows; ++row) block.rows[row] = p.scalars + p.rows.data[first + row];
-    block.for_each_sum(result, [](V& sum, float* place) MKLDNN_BN_INLINED {
-      sum = V{};
-      __builtin_prefetch(place, 1);
-    });
+    block.for_each_sum(result, [](V& sum, float* /*place*/) MKLDNN_BN_INLINED { sum = V{}; });
+#pragma GCC unroll 4
+    for (Index strip = 0; strip < Strips; ++strip) {
+#pragma GCC unroll 8
+      for (Index row = 0; row < Rows; row += kLine / kBytes)
+        __builtin_prefetch(result.data + strip * result.strip + row * kLanes, 1);
+    }
     // The first blocks each fetch one strip of the vectors that follow these.
     const Index fetched = first / kRows[Strips];
     const Index to_next = fetched < Strips ? 4 * (fetched * next_strip + p.next_vectors) : 0;
@@ -118,20 +131,20 @@ MKLDNN_BN_INLINE MicroKernel micro_kernel_for(Index rows, Index strips,
   return kKernels[(strips - 1) * kMaxRows + rows - 1];
 }
 
-// Runs all the rows in the largest blocks. A short last one could not hide the latency of its sums,
-// so it shares the rows of the one before.
+// Runs the rows in the fewest blocks. A short one could not hide the latency of its sums, so they
+// differ by at most a row.
 template <Index Most>
 MKLDNN_BN_INLINE void run_rows(const Product& p, Lookahead& ahead) {
   const auto run = [&](Index size, Index first, Index end) {
     constexpr auto sizes = std::make_index_sequence<kMaxRows * kMaxStrips>{};
     if (first < end) micro_kernel_for(size, p.strips, sizes)(p, first, end, ahead);
   };
-  const Index rows = p.rows.count, rest = rows % Most;
-  const Index shared = rest > 0 && 2 * rest <= Most && rows > Most ? Most + rest : 0;
-  const Index whole = rows - (shared > 0 ? shared : rest), last = shared > 0 ? shared / 2 : rest;
-  run(Most, 0, whole);
-  run(rows - last - whole, whole, rows - last);
-  run(last, rows - last, rows);
+  const Index rows = p.rows.count, blocks = ceil_div(rows, Most);
+  Index size = Most;
+  while (size > 1 && (size - 1) * blocks >= rows) --size;
+  const Index in_longer = (rows - (size - 1) * blocks) * size;
+  run(size, 0, in_longer);
+  run(size - 1, in_longer, rows);
 }
 
 void multiply(const Product& whole, Lookahead& ahead) {
