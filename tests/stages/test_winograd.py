@@ -124,9 +124,14 @@ def test_it_can_be_turned_off_for_one_model_and_its_copies():
 
 @pytest.mark.parametrize("threads", [8, 56, 128])
 @pytest.mark.parametrize("batch", [1, 32])
-def test_no_thread_gets_much_more_than_its_share(isa, batch, threads):
+def test_slowest_thread_does_not_much_more_than_its_share(isa, batch, threads):
+    """The work counts loads and transforms too, so what each thread repeats shows."""
     sizes = [(32, 256), (64, 56), (128, 28), (256, 14), (512, 7 if batch > 1 else 28)]
     for (channels, side), layout, backward in itertools.product(sizes, LAYOUTS, [False, True]):
-        conv = nn.Conv2d(channels, channels, 3, padding=1)
-        work = shares(conv, (batch, channels, side, side), layout, threads, backward)
-        assert max(work) <= 1.35 * sum(work) / threads, (channels, side, layout, backward)
+        conv, shape = nn.Conv2d(channels, channels, 3, padding=1), (batch, channels, side, side)
+        alone, work = (shares(conv, shape, layout, team, backward) for team in (1, threads))
+        case = (channels, side, layout, backward)
+        # One image has too few tiles to give each of a large team several items.
+        assert sum(work) <= (1.3 if batch > 1 else 2) * sum(alone), case
+        assert max(work) <= 1.4 * sum(alone) / threads or (batch == 1 and threads > 8), case
+        assert all(work), case
