@@ -114,6 +114,51 @@ def dcgan() -> nn.Module:
     )
 
 
+def filter_banks() -> nn.Module:
+    """A learned spectrogram, its inverse, and a resampler."""
+    return nn.Sequential(
+        *(nn.Conv1d(1, 1, 3, padding=1), nn.Conv1d(1, 514, 512, 64)),
+        *(nn.ConvTranspose1d(514, 1, 512, 64), nn.Conv1d(1, 160, 475, 44)),
+    )
+
+
+def vocoder() -> nn.Module:
+    """HiFi-GAN's kinds of layer, with the fixed depthwise filters that BigVGAN upsamples by."""
+
+    def layers() -> Iterator[nn.Module]:
+        yield nn.Conv1d(80, 256, 7, padding=3)
+        for width, stride in ((128, 8), (64, 8), (32, 2)):
+            yield nn.ConvTranspose1d(2 * width, width, 2 * stride, stride, stride // 2)
+            for size, dilation in ((3, 1), (7, 3), (11, 5)):
+                yield nn.Conv1d(width, width, size, padding="same", dilation=dilation)
+            yield nn.ConvTranspose1d(width, width, 12, 2, 5, groups=width)
+            yield nn.Conv1d(width, width, 12, 2, 5, groups=width)
+        yield nn.Conv1d(32, 1, 7, padding=3)
+
+    return nn.Sequential(*layers())
+
+
+def scale_discriminator() -> nn.Module:
+    grouped = ((128, 128, 2, 4), (128, 256, 2, 16), (256, 512, 4, 16), (512, 1024, 4, 16))
+    return nn.Sequential(
+        nn.Conv1d(1, 128, 15, padding=7),
+        *(nn.Conv1d(a, b, 41, stride, 20, groups=groups) for a, b, stride, groups in grouped),
+        *(nn.Conv1d(1024, 1024, 5, padding=2), nn.Conv1d(1024, 1, 3, padding=1)),
+    )
+
+
+def period_discriminator() -> nn.Module:
+    widths = (1, 32, 128, 512, 1024)
+    strided = (nn.Conv2d(a, b, (5, 1), (3, 1), (2, 0)) for a, b in pairwise(widths))
+    return nn.Sequential(*strided, nn.Conv2d(1024, 1, (3, 1), 1, (1, 0)))
+
+
+def speech_stem() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 32, (41, 11), 2, (20, 5)), nn.Conv2d(32, 32, (21, 11), (2, 1), (10, 5))
+    )
+
+
 def tabular() -> nn.Module:
     layers = [
         nn.Sequential(nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1))
@@ -182,4 +227,12 @@ FAMILIES = {
     "vit_b_32": _classifier("ViT-B/32", "vit_b_32"),
     "tabular": Family("Tabular network", tabular, (1024, 100)),
     "tiny": Family("20 tiny convolutions", tiny, (4, 4, 8, 8)),
+}
+# Only their convolutions are timed.
+AUDIO = {
+    "filter_banks": Family("filter banks", filter_banks, (2, 1, 32000)),
+    "vocoder": Family("vocoder", vocoder, (4, 80, 32)),
+    "scale_discriminator": Family("scale discriminator", scale_discriminator, (4, 1, 8192)),
+    "period_discriminator": Family("period discriminator", period_discriminator, (4, 1, 1639, 5)),
+    "speech_stem": Family("speech stem", speech_stem, (4, 1, 161, 200)),
 }
