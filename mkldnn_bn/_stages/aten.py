@@ -24,7 +24,7 @@ def _plan(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) ->
     if input.dtype is not torch.float32:
         return None
     plan = planning.plan_convolution(input, weight, bias, geometry)
-    return plan if type(plan) is StagePlan and plan.gains_alone else None
+    return plan if type(plan) is StagePlan else None
 
 
 def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:
@@ -37,6 +37,7 @@ def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
     plan = _plan(input, weight, bias, *geometry)
+    plan = plan if plan is not None and plan.passes.forward else None
     _record("forward", plan, input)
     if plan is None:
         return None
@@ -54,7 +55,8 @@ def backward(
     if plan is not None:
         output = plan.op.output
         fits = grad_output.shape == output.shape and grad_output.dtype is torch.float32
-        plan = plan if fits and grad_output.is_cpu and any(needs) else None
+        gains = plan.passes.backward if needs[0] else plan.passes.backward_to_weight
+        plan = plan if gains and fits and grad_output.is_cpu and any(needs) else None
     _record("backward", plan, input)
     if plan is None:
         return None

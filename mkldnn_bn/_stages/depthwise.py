@@ -8,6 +8,7 @@ import torch
 
 from .._native import stages
 from .._native.geometry import dtype_name
+from . import routing
 from .convolution import Convolution
 from .interface import Gain, Offer
 
@@ -35,7 +36,11 @@ def offer(op: Convolution) -> Offer | str | None:
         dilation=op.dilation,
         padding=op.padding,
     )
-    return Offer("depthwise", kernels, _gain(op))
+    cycles = (routing.direct_cycles(op),) * 2
+    gain, passes = routing.gains(op, cycles)
+    if gain != Gain.ALONE or op.input.dtype != torch.float32:
+        gain = Gain.WITH_NORM if _gains_with_norm(op) else Gain.NONE
+    return Offer("depthwise", kernels, gain, passes, cycles)
 
 
 def _unsupported(op: Convolution) -> str | None:
@@ -55,11 +60,10 @@ def _unsupported(op: Convolution) -> str | None:
     return None
 
 
-def _gain(op: Convolution) -> Gain:
-    """torch is at its best on undilated 3 x 3 filters in channels-last."""
+def _gains_with_norm(op: Convolution) -> bool:
+    """It is bound by memory, so the passes that it saves count for more than its own speed. torch
+    is at its best on undilated 3 x 3 filters in channels-last."""
     values, channels, width = math.prod(op.input.shape), op.input.shape[1], op.input.shape[-1]
     if any(op.planar) or max(op.spans) > 3:
-        gains = values >= 1 << 14 and channels >= (4 if any(op.planar) else 16)
-        alone = gains and values >= 1 << 16 and channels >= 16 and op.input.dtype == torch.float32
-        return Gain.ALONE if alone else Gain.WITH_NORM if gains else Gain.NONE
-    return Gain.WITH_NORM if values >= 1 << 19 and channels >= 16 and width <= 256 else Gain.NONE
+        return values >= 1 << 14 and channels >= (4 if any(op.planar) else 16)
+    return values >= 1 << 19 and channels >= 16 and width <= 256

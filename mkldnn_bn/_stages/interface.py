@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -39,6 +39,15 @@ class StageOp:
         return self.input.layout == "contiguous", self.output.layout == "contiguous"
 
     @property
+    def is_op(self) -> bool:
+        """Whether it is a call of `aten::convolution`, whose passes are routed apart."""
+        return False
+
+    @property
+    def crashes_torch(self) -> bool:
+        return False
+
+    @property
     def saves_a_copy(self) -> bool:
         """Whether torch's op does not save its input itself, which later code may thus change."""
         return False
@@ -65,6 +74,14 @@ class Gain(IntEnum):
     ALONE = 2
 
 
+class Passes(NamedTuple):
+    """In which of torch's own ops our kernels are the faster."""
+
+    forward: bool = True
+    backward: bool = True
+    backward_to_weight: bool = True  # without the input's gradient
+
+
 class Offer(NamedTuple):
     """A back end is a module whose `offer(op)` returns one of these, or why its kernels cannot run
     the op, or None to pass the op to the next. It knows nothing of norms, autograd or fusion."""
@@ -72,6 +89,8 @@ class Offer(NamedTuple):
     name: str  # as `explain` shows it
     kernels: Kernels
     gain: Gain
+    passes: Passes = Passes()
+    cycles: Sequence[float] = ()  # a convolution's estimate, from the input and from the output
 
 
 class AppliedNorm(NamedTuple):
@@ -94,6 +113,8 @@ class StagePlan:
     name: str
     gains_alone: bool
     takes_residual: bool
+    passes: Passes
+    cycles: Sequence[float]
     op: StageOp
     kernels: Kernels
     native: NativePlan

@@ -13,7 +13,7 @@ from .. import _compat
 from .._native import stages
 from .._native.geometry import hollow
 from . import convolution, copying, dense, depthwise, pooling
-from .interface import AS_FAST, UNUSUAL, Gain, Offer, Sizes, StagePlan
+from .interface import AS_FAST, UNUSUAL, Gain, Offer, Passes, Sizes, StagePlan
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
@@ -78,8 +78,11 @@ def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
         offer: Offer | str = next(filter(None, (each.offer(op) for each in _BACKENDS[reader])))
         if isinstance(offer, str):
             return offer
-        if (gain := max(offer.gain, least_gain)) == Gain.NONE:
+        gain, passes = max(offer.gain, least_gain), offer.passes
+        if least_gain == Gain.ALONE or op.crashes_torch:
+            gain, passes = Gain.ALONE, Passes()
+        if not (any(passes) if op.is_op else gain):
             return AS_FAST
         native = stages.native_plan(offer.kernels, op.input, op.output, op.weight)
-    traits = (gain == Gain.ALONE, offer.kernels.takes_residual)
+    traits = (gain == Gain.ALONE, offer.kernels.takes_residual, passes, offer.cycles)
     return StagePlan(offer.name, *traits, op, offer.kernels, native, hollow(op.output))

@@ -38,7 +38,7 @@ def why_not_alone(module: Any, x: Tensor) -> str:
         return f"autocast runs it in {str(cast).removeprefix('torch.')}"
     x = x if x.dim() == module.weight.dim() else x[None]
     plan = planning.plan_convolution(x, module.weight, None, (*geometry, module.groups))
-    return plan if not isinstance(plan, StagePlan) else "" if plan.gains_alone else AS_FAST
+    return plan if not isinstance(plan, StagePlan) else "" if plan.passes.forward else AS_FAST
 
 
 def row(name: str, stage: str | None, call: Call | None, why: str) -> ConvolutionRow:

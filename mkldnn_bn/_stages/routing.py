@@ -1,0 +1,161 @@
+"""Says whether our kernels or torch's are the faster for a convolution, in each pass.
+
+The kernels estimate their own cycles, and torch's are taken to be those of a direct sum. What that
+misses is learned from the nearest of some thousand timed convolutions, which benchmarks/routing.py
+records. Where none is near, the answer is torch. Nothing is timed in a user's process, because the
+bits of a result would then depend on the machine's load.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from .._native import library
+from .convolution import Convolution
+from .interface import Gain, Passes
+
+FOLDER = Path(__file__).with_name("timed")
+_NEIGHBOURS = 6
+_FARTHEST = 3.0  # about three doublings of one size
+_CAUTION = 0.5  # of the neighbours' spread
+_CALL = 150_000  # in cycles, for either side
+# What a stage saves for each vector of its input and output, if a norm is next to it. It then also
+# saves memory, which is worth a little time.
+_NORM_PASSES = 15
+_WITH_NORM = 0.92
+
+
+class _Source(NamedTuple):
+    table: str
+    margin: float  # the speed-up that the table must promise
+
+
+# An instruction set that has been timed has a table of its own name. Until AVX-512 has, it borrows
+# AVX2's, and allows for torch's better kernels there. Without FMA, everything stays torch's.
+_BORROWED = {"avx512": _Source("avx2", 1.15), "portable16": _Source("avx2", 1.15)}
+
+
+class Timed(NamedTuple):
+    """One convolution of a table."""
+
+    kind: str
+    place: tuple[float, ...]
+    # For each pass, the logarithm of the measured speed-up over the estimated one.
+    surprises: tuple[float, ...]
+
+    def line(self) -> str:
+        return ",".join([self.kind, *(f"{each:.3g}" for each in (*self.place, *self.surprises))])
+
+    @staticmethod
+    def parse(line: str) -> Timed:
+        kind, *numbers = line.split(",")
+        values = tuple(map(float, numbers))
+        return Timed(kind, values[:-3], values[-3:])
+
+
+def _widths(op: Convolution) -> tuple[int, int]:
+    return op.input.shape[1] // op.groups, op.output.shape[1] // op.groups
+
+
+def _positions(op: Convolution) -> int:
+    """Those at which the whole filter is applied."""
+    return op.input.shape[0] * math.prod((op.input if op.transposed else op.output).shape[2:])
+
+
+def kind_of(op: Convolution) -> str:
+    """Both sides have other kernels for another kind, so only its own timings count."""
+    grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
+    return f"{grouping}{' transposed' * op.transposed} {'nchw' if op.planar[1] else 'nhwc'}"
+
+
+def place_of(op: Convolution) -> tuple[float, ...]:
+    """Its sizes, in doublings, each weighted by how much it changes the speed-up."""
+    taps, (inputs, outputs) = math.prod(op.size), _widths(op)
+    sizes = [
+        (_positions(op), 0.35),
+        (min(op.input.shape[-1], 128), 0.4),
+        (inputs, 0.4),
+        (outputs, 0.4),
+        (min(inputs, 16), 0.7),  # a narrow side fills only a part of a vector
+        (min(outputs, 16), 0.7),
+        (op.groups, 0.35),
+        (taps, 0.5),
+        (min(taps, 2), 2),
+        (math.prod(op.stride), 0.6),
+        (min(max(op.stride), 2), 1),
+        (max(op.dilation), 0.7),
+        (2 ** len(op.size), 0.8),
+    ]
+    return tuple(round(weight * math.log2(size), 1) for size, weight in sizes)
+
+
+def _vectors(op: Convolution) -> float:
+    return (math.prod(op.input.shape) + math.prod(op.output.shape)) / library.lanes()
+
+
+def direct_cycles(op: Convolution) -> float:
+    """Of one pass, for a kernel that fills its vectors."""
+    weights = math.prod(op.weight.shape) / library.lanes()
+    return weights * (0.55 * _positions(op) + 10) + 8 * _vectors(op)
+
+
+def estimates(op: Convolution, cycles: Sequence[float]) -> list[tuple[float, float]]:
+    """torch's cycles and ours for each pass. `cycles` are ours from the input and from the output."""
+    (forward, backward), torchs = cycles, direct_cycles(op)
+    both = min(2 * backward, backward + forward)
+    passes = ((torchs, forward), (2 * torchs, both), (torchs, forward))
+    return [(theirs + _CALL, ours + _CALL) for theirs, ours in passes]
+
+
+def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[float] | None:
+    """A cautious mean over the nearest. None if there is none."""
+    distances = ((math.dist(place, each.place), each.surprises) for each in timed)
+    nearest = heapq.nsmallest(_NEIGHBOURS, distances)
+    if not nearest or nearest[0][0] > _FARTHEST:
+        return None
+    weights = [1 / (0.3 + distance) ** 2 for distance, _ in nearest]
+
+    def mean(values: Iterable[float]) -> float:
+        return sum(map(math.prod, zip(weights, values, strict=True))) / sum(weights)
+
+    found = []
+    for values in zip(*(surprises for _, surprises in nearest), strict=True):
+        centre = mean(values)
+        found.append(centre - _CAUTION * math.sqrt(mean((each - centre) ** 2 for each in values)))
+    return found
+
+
+@cache
+def _timings(isa: str) -> tuple[dict[str, list[Timed]], float]:
+    """By kind, and with the margin that they need."""
+    has_own = (FOLDER / f"{isa}.csv").exists()
+    source = _Source(isa, 1.0) if has_own else _BORROWED.get(isa)
+    if source is None:
+        return {}, 1.0
+    table: dict[str, list[Timed]] = {}
+    for timed in map(Timed.parse, (FOLDER / f"{source.table}.csv").read_text().splitlines()):
+        table.setdefault(timed.kind, []).append(timed)
+    return table, source.margin
+
+
+def gains(op: Convolution, cycles: Sequence[float]) -> tuple[Gain, Passes]:
+    """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
+    table, margin = _timings(library.isa())
+    if (surprises := surprises_near(place_of(op), table.get(kind_of(op), ()))) is None:
+        return Gain.NONE, Passes(False, False, False)
+    pairs = list(zip(estimates(op, cycles), surprises, strict=True))
+    torchs = [theirs for (theirs, _), _ in pairs]
+    ours = [own / math.exp(surprise) for (_, own), surprise in pairs]
+    passes = Passes._make(theirs >= margin * own for theirs, own in zip(torchs, ours, strict=True))
+    is_stem = op.input.shape[1] <= 4 and math.prod(op.size) < 64 and not op.transposed
+    backward = 2 if is_stem else 1  # a stem's input needs no gradient
+    theirs, own = torchs[0] + torchs[backward], ours[0] + ours[backward]
+    if theirs >= margin * own:
+        return Gain.ALONE, passes
+    with_norm = theirs + _NORM_PASSES * _vectors(op) >= _WITH_NORM * own
+    return Gain.WITH_NORM if with_norm else Gain.NONE, passes
