@@ -12,7 +12,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from families import AUDIO, FAMILIES, Family, from_torchvision
 from torch import nn
 
 from mkldnn_bn._native import arena, library
-from mkldnn_bn._stages import aten, planning, routing
+from mkldnn_bn._stages import aten, planning, routing, winograd
 from mkldnn_bn._stages.interface import Gain
 from mkldnn_bn.bench.timing import progress
 
@@ -149,7 +149,7 @@ def timed(
         math.log(found * own / theirs)
         for found, (theirs, own) in zip(speed_ups, estimates, strict=True)
     )
-    place = (routing.kind_of(plan.op), routing.place_of(plan.op))
+    place = (routing.kind_of(plan.op, plan.name), routing.place_of(plan.op))
     return routing.Timed(*place, tuple(round(each, 2) for each in surprises)), speed_ups
 
 
@@ -157,9 +157,11 @@ def report(rows: list[tuple[routing.Timed, list[float]]]) -> None:
     taken, left = [], []
     for own, speed_ups in rows:
         others = (each for each, _ in rows if each.kind == own.kind and each is not own)
-        guessed = routing.surprises_near(own.place, others) or [-math.inf] * 3
+        guessed = routing.surprises_near(own.place, others) or [routing.Guess(0, -math.inf)] * 3
         for guess, surprise, speed_up in zip(guessed, own.surprises, speed_ups, strict=True):
-            (taken if speed_up * math.exp(guess - surprise) >= 1 else left).append(speed_up)
+            (taken if speed_up * math.exp(guess.cautious - surprise) >= 1 else left).append(
+                speed_up
+            )
     slow, missed = sum(each < 1 / 1.15 for each in taken), sum(each > 1.15 for each in left)
     print(f"{len(rows)} convolutions, each with three passes that are routed from the others:")
     print(f"{len(taken)} are ours, of which {slow} take over 1.15 times torch's time.")
@@ -179,7 +181,10 @@ def main() -> None:
     ]
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     rows: dict[object, tuple[routing.Timed, list[float]]] = {}
-    for shape in progress([*dict.fromkeys([*real, *islice(random_shapes(), count)])]):
+    shapes = list(dict.fromkeys([*real, *islice(random_shapes(), count)]))
+    # Some are timed again, for those who turn Winograd's transforms off.
+    for shape, transforms in progress([*product(shapes, [True]), *product(shapes[::5], [False])]):
+        winograd.allow_everywhere(transforms)
         for memory_format in filter(None, (torch.contiguous_format, formats.get(len(shape.input)))):
             if (row := timed(shape, memory_format)) is not None:
                 rows[row[0][:2]] = row

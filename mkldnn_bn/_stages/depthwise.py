@@ -37,7 +37,7 @@ def offer(op: Convolution) -> Offer | str | None:
         padding=op.padding,
     )
     cycles = (routing.direct_cycles(op),) * 2
-    gain, passes = routing.gains(op, cycles)
+    gain, passes = routing.gains(op, "depthwise", cycles)
     if gain != Gain.ALONE or op.input.dtype != torch.float32:
         gain = Gain.WITH_NORM if _gains_with_norm(op) else Gain.NONE
     return Offer("depthwise", kernels, gain, passes, cycles)

@@ -24,6 +24,8 @@ _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 _CAUTION = 0.5  # of the neighbours' spread
 _CALL = 150_000  # in cycles, for either side
+# With less work in a pass than this, a stage's Python costs more than its kernels save.
+_LEAST_CYCLES = 33_000
 # What a stage saves for each vector of its input and output, if a norm is next to it. It then also
 # saves memory, which is worth a little time.
 _NORM_PASSES = 15
@@ -32,7 +34,8 @@ _WITH_NORM = 0.92
 
 class _Source(NamedTuple):
     table: str
-    margin: float  # the speed-up that the table must promise
+    # The speed-up that the table must promise, unless we need far fewer products than torch.
+    margin: float
 
 
 # An instruction set that has been timed has a table of its own name. Until AVX-512 has, it borrows
@@ -67,9 +70,10 @@ def _positions(op: Convolution) -> int:
     return op.input.shape[0] * math.prod((op.input if op.transposed else op.output).shape[2:])
 
 
-def kind_of(op: Convolution) -> str:
+def kind_of(op: Convolution, engine: str) -> str:
     """Both sides have other kernels for another kind, so only its own timings count."""
     grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
+    grouping = "winograd" if engine == "winograd" else grouping
     return f"{grouping}{' transposed' * op.transposed} {'nchw' if op.planar[1] else 'nhwc'}"
 
 
@@ -105,15 +109,22 @@ def direct_cycles(op: Convolution) -> float:
 
 
 def estimates(op: Convolution, cycles: Sequence[float]) -> list[tuple[float, float]]:
-    """torch's cycles and ours for each pass. `cycles` are ours from the input and from the output."""
+    """torch's cycles and ours for each pass, given ours from the input and from the output."""
     (forward, backward), torchs = cycles, direct_cycles(op)
     both = min(2 * backward, backward + forward)
     passes = ((torchs, forward), (2 * torchs, both), (torchs, forward))
     return [(theirs + _CALL, ours + _CALL) for theirs, ours in passes]
 
 
-def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[float] | None:
-    """A cautious mean over the nearest. None if there is none."""
+class Guess(NamedTuple):
+    """Of a surprise."""
+
+    likely: float
+    cautious: float
+
+
+def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[Guess] | None:
+    """For each pass, from the nearest timed convolutions. None if there is none."""
     distances = ((math.dist(place, each.place), each.surprises) for each in timed)
     nearest = heapq.nsmallest(_NEIGHBOURS, distances)
     if not nearest or nearest[0][0] > _FARTHEST:
@@ -126,7 +137,8 @@ def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[float
     found = []
     for values in zip(*(surprises for _, surprises in nearest), strict=True):
         centre = mean(values)
-        found.append(centre - _CAUTION * math.sqrt(mean((each - centre) ** 2 for each in values)))
+        spread = math.sqrt(mean((each - centre) ** 2 for each in values))
+        found.append(Guess(centre, centre - _CAUTION * spread))
     return found
 
 
@@ -143,19 +155,30 @@ def _timings(isa: str) -> tuple[dict[str, list[Timed]], float]:
     return table, source.margin
 
 
-def gains(op: Convolution, cycles: Sequence[float]) -> tuple[Gain, Passes]:
+def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, Passes]:
     """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
     table, margin = _timings(library.isa())
-    if (surprises := surprises_near(place_of(op), table.get(kind_of(op), ()))) is None:
+    margin = 1.0 if engine == "winograd" and max(op.stride) == 1 else margin
+    # On one position, as in a squeeze-and-excite block, torch's time goes to reordering the weight.
+    is_linear = max(*op.input.shape[2:], *op.size) == 1 and op.input.shape[0] >= 8
+    size = math.inf if is_linear else direct_cycles(op) / _LEAST_CYCLES
+    surprises = (
+        surprises_near(place_of(op), table.get(kind_of(op, engine), ())) if size >= 1 else None
+    )
+    if surprises is None:
         return Gain.NONE, Passes(False, False, False)
-    pairs = list(zip(estimates(op, cycles), surprises, strict=True))
-    torchs = [theirs for (theirs, _), _ in pairs]
-    ours = [own / math.exp(surprise) for (_, own), surprise in pairs]
-    passes = Passes._make(theirs >= margin * own for theirs, own in zip(torchs, ours, strict=True))
+    torchs, ours = zip(*estimates(op, cycles), strict=True)
+    likely, at_worst = (
+        [own / math.exp(surprise) for own, surprise in zip(ours, guesses, strict=True)]
+        for guesses in zip(*surprises, strict=True)
+    )
+    passes = Passes._make(a >= margin * b for a, b in zip(torchs, at_worst, strict=True))
     is_stem = op.input.shape[1] <= 4 and math.prod(op.size) < 64 and not op.transposed
-    backward = 2 if is_stem else 1  # a stem's input needs no gradient
-    theirs, own = torchs[0] + torchs[backward], ours[0] + ours[backward]
-    if theirs >= margin * own:
+
+    def step(cycles: Sequence[float]) -> float:
+        return cycles[0] + cycles[2 if is_stem else 1]  # a stem's input needs no gradient
+
+    if step(torchs) >= margin * step(at_worst) and size >= 2:
         return Gain.ALONE, passes
-    with_norm = theirs + _NORM_PASSES * _vectors(op) >= _WITH_NORM * own
+    with_norm = step(torchs) + _NORM_PASSES * _vectors(op) >= _WITH_NORM * step(likely)
     return Gain.WITH_NORM if with_norm else Gain.NONE, passes
