@@ -8,14 +8,14 @@ BUILD_INPUTS := $(NATIVE) setup.py pyproject.toml
 PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 # The tests of splits run no kernel, and the odd cases spend their time in float64.
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
-  tests/norm/test_family.py $(filter-out %/test_splits.py %/test_odd_cases.py,$(wildcard tests/stages/test_*.py)) \
+  tests/norm/test_family.py $(filter-out %/test_splits.py %/test_odd_cases.py %/test_routing.py,$(wildcard tests/stages/test_*.py)) \
   tests/memory/test_arena_properties.py tests/sanitizer
 # These try our C++, our launcher or our examples, and not how we meet torch, so one torch is enough
 # for them. For the same reason the oldest torch gets one build of the kernels.
 OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
   stages/test_winograd.py stages/test_depthwise.py stages/test_exactness.py \
-  stages/test_odd_cases.py memory/test_arena_bound.py \
+  stages/test_odd_cases.py stages/test_routing.py memory/test_arena_bound.py \
   memory/test_arena_properties.py tools/test_run.py tools/test_command_line.py tools/test_docs.py \
   tools/test_training.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.
@@ -24,13 +24,17 @@ AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
 PYTEST_ARGS ?= -n 2 --dist worksteal
 test test-oldest: export OMP_WAIT_POLICY = passive
 
-.PHONY: demo test test-slow test-oldest test-ecosystem test-install sanitize lint format wheel bench clean
+.PHONY: demo test test-odd test-slow test-oldest test-ecosystem test-install sanitize lint format wheel bench clean
 
 demo: .venv-demo/package
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/package
 	MKLDNN_BN_PORTABLE16=1 $(BIN)/pytest $(PYTEST_ARGS)
+
+test-odd: export OMP_WAIT_POLICY = passive
+test-odd: .venv/package
+	printf '0\n1\n' | xargs -P 2 -I FIRST $(BIN)/python tests/support/odd_cases.py FIRST 20000 2
 
 test-slow: .venv/package
 	$(BIN)/pytest -m slow
@@ -80,6 +84,7 @@ bench: .venv/package .venv-ecosystem/package
 	$(AVX2) $(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
 	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
 	$(AVX2) .venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
+	$(AVX2) .venv-ecosystem/bin/python benchmarks/many_threads.py > benchmarks/results/many_threads.md
 	$(BIN)/python benchmarks/update_docs.py
 
 clean:

@@ -53,15 +53,20 @@ def select_isa(name):
 
 
 @pytest.fixture
-def any_size(monkeypatch):
+def fresh_plans():
+    """For a test that changes how stages are planned."""
+    planning.decide.cache_clear()
+    yield
+    planning.decide.cache_clear()
+
+
+@pytest.fixture
+def any_size(fresh_plans, monkeypatch):
     """Next to a norm, stages run on every shape that they support, also where they are slower, and
     by Winograd's algorithm wherever there is one."""
     monkeypatch.setattr(planning, "least_gain", Gain.WITH_NORM)
     monkeypatch.setattr(dense, "HANDICAP", 1e-3)
     monkeypatch.setattr(concatenation, "SMALL_PART", 0)
-    planning.decide.cache_clear()
-    yield
-    planning.decide.cache_clear()
 
 
 @pytest.fixture

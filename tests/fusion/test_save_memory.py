@@ -83,11 +83,13 @@ def test_input_changed_in_place_raises_as_in_stock():
 
 
 def test_outputs_are_not_kept():
-    """Of layers before convolutions that are torch's, as those with so few channels are."""
+    """Of layers before convolutions that are torch's, as those in float64 are."""
     layers = [m for _ in range(8) for m in (nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))]
-    x = torch.randn(16, 4, 32, 32)
+    x = torch.randn(16, 4, 32, 32).double()
     recipes = [Recipe("", converted=True, save_memory=save) for save in (True, False)]
-    less, more = (Variant(r, nn.Sequential(*layers), ((x,), {})).peak_bytes() for r in recipes)
+    less, more = (
+        Variant(r, nn.Sequential(*layers).double(), ((x,), {})).peak_bytes() for r in recipes
+    )
     assert more - less >= 6 * x.nbytes
 
 

@@ -16,8 +16,6 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages import planning
-from mkldnn_bn._stages.interface import Gain
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 SHAPE = (4, 32, 24, 24)
@@ -44,8 +42,7 @@ def conv():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_geometry_has_float64s_values_and_stocks_strides(seed, any_size, monkeypatch):
-    monkeypatch.setattr(planning, "least_gain", Gain.ALONE)
+def test_any_geometry_has_float64s_values_and_stocks_strides(seed, alone):
     draw = random.Random(seed)
     for _ in range(25):
         model, shape = random_convolution(draw)
@@ -185,6 +182,7 @@ def test_only_the_gradient_that_is_asked_for(wanted):
     assert_close(actual, torch.autograd.grad(model(x).sin().sum(), leaf)[0], "stock")
 
 
+@pytest.mark.usefixtures("alone")
 def test_transforms_can_be_turned_off_for_the_process():
     stock, x = nn.Sequential(conv(), nn.BatchNorm2d(32)), torch.randn(SHAPE)
     for model in (stock, mkldnn_bn.convert(copy.deepcopy(stock))):
@@ -196,6 +194,7 @@ def test_transforms_can_be_turned_off_for_the_process():
         assert convolutions(records) == BOTH
 
 
+@pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize("use", ["subclass", "hook", "parametrisation", "script"])
 @pytest.mark.parametrize("fuse", [True, False])
 def test_one_models_refusal_of_transforms_holds_in_backward_too(use, fuse):

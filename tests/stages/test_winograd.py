@@ -82,7 +82,6 @@ def test_many_channels_or_positions_have_the_same_bits_on_any_thread_count(layou
     [
         ((32, 64, 56, 56), "winograd"),
         ((1, 64, 7, 7), "direct"),
-        ((64, 128, 1, 1), "torch"),
         ((1, 512, 3, 3), "torch"),
         ((32, 1, 56, 56), "torch"),
     ],

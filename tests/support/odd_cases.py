@@ -159,8 +159,14 @@ def geometry(draw, fused, layout):
             if weights:
                 module.weight.data = laid_out(module.weight.data, layout)
             plan = planning.plan_for(module, x, x.stride(), None)
-            if not isinstance(plan, str) and (fused or plan.gains_alone):
+            if not isinstance(plan, str) and (fused or takes_both_passes(module, x)):
                 return module, shape
+
+
+def takes_both_passes(conv, x):
+    geometry = (conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding)
+    plan = planning.plan_convolution(x, conv.weight, None, (*geometry, conv.groups))
+    return not isinstance(plan, str) and plan.passes.forward and plan.passes.backward
 
 
 def laid_out(tensor, layout):

@@ -170,7 +170,7 @@ class Subclass(nn.Conv2d):
 CONVOLUTIONS = {
     "padding_mode is 'reflect'": nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"),
     "Subclass is a subclass": Subclass(8, 8, 1),
-    "stride is very large": nn.Conv2d(8, 8, 1, 9),
+    "stride is very large": nn.Conv2d(8, 8, 2, 9, 2),
     "stride is more than 2": nn.Conv2d(8, 8, 3, 3, groups=8),
     "both strided and dilated": nn.Conv2d(8, 8, 3, 2, 2, 2, groups=8),
     "as wide as its filter": nn.Conv2d(8, 8, 3, 1, 3, groups=8),

@@ -146,7 +146,7 @@ def test_verbose_says_what_was_enabled_and_what_ran(tmp_path):
 def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engine):
     code = """
         import subprocess, torch
-        conv, x = torch.nn.Conv2d(32, 32, 3), torch.randn(4, 32, 24, 24)
+        conv, x = torch.nn.Conv1d(32, 32, 19, padding=9), torch.randn(16, 32, 512)
         conv(x), conv(x), conv.double()(x.double())
         if len(sys.argv) < 2:
             subprocess.run([sys.executable, FILE, "rank"], check=True)
@@ -159,9 +159,9 @@ def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engi
 def test_verify_checks_the_first_calls_of_each_shape(tmp_path):
     code = """
         import torch
-        conv = torch.nn.Conv2d(32, 32, 3)
+        conv = torch.nn.Conv2d(64, 64, 3, padding=1)
         for batch in [4] * 9 + [5]:
-            torch.nn.BatchNorm2d(32)(conv(torch.randn(batch, 32, 24, 24))).sin().sum().backward()
+            torch.nn.BatchNorm2d(64)(conv(torch.randn(batch, 64, 28, 28))).sin().sum().backward()
     """
     report = run_script(tmp_path, code, "--verify", "--no-norms").stderr
     assert "All 10 calls of mkldnn_bn's kernels agree with float64" in report
