@@ -90,6 +90,16 @@ def test_weight_that_is_not_finite_acts_as_in_a_direct_sum(value):
     )
 
 
+def test_infinite_weight_over_padding_gives_the_same_bits_on_any_thread_count():
+    x, weight = torch.randn(1, 200, 66, 10), torch.randn(80, 40, 4, 4)
+    weight[40, :, 0, 0], found = math.inf, []
+    for threads in (1, 2, 7, 16):
+        torch.set_num_threads(threads)
+        with mkldnn_bn.enable():
+            found.append(results(x.abs(), weight, padding=9, dilation=6, groups=5)[0].nan_to_num(7))
+    assert all(torch.equal(each, found[0]) for each in found)
+
+
 @pytest.mark.parametrize("channel", ["output", "input"])
 @pytest.mark.parametrize("count", [1, 16])
 def test_mask_of_some_channels_lets_nothing_through(channel, count):

@@ -88,8 +88,8 @@ bool are_fixed_point(Values first, Values second) {
   return true;
 }
 
-bool needs_direct_sums(const WeightLayout& layout, const void* weight, int threads) {
-  if (are_fixed_point({weight, layout.size()})) return true;
+FilterKind classify(const WeightLayout& layout, const void* weight, int threads) {
+  if (are_fixed_point({weight, layout.size()})) return FilterKind::delicate;
   const Kernels kernels = simd::select_kernels(Choice{});
   const Index length = layout.inner * layout.taps;
   std::vector<Spread> rows(layout.outer);
@@ -109,7 +109,9 @@ bool needs_direct_sums(const WeightLayout& layout, const void* weight, int threa
     largest = std::max<double>(largest, row.largest);
   }
   const double others = (sum - largest) / static_cast<double>(layout.size() - 1);
-  return holes.are_meant() || !(largest <= kLargestWeight && largest <= kLargestSpike * others);
+  if (!std::isfinite(sum)) return FilterKind::not_finite;
+  const bool has_spike = largest > kLargestWeight || largest > kLargestSpike * others;
+  return holes.are_meant() || has_spike ? FilterKind::delicate : FilterKind::ordinary;
 }
 
 }  // namespace mkldnn_bn::dense

@@ -16,8 +16,14 @@ struct Values {
 // products then add up exactly. Other data fails the test within a few values.
 bool are_fixed_point(Values first, Values second = {nullptr, 0});
 
-// Whether a filter must run directly: it is fixed-point, masked or pruned, or it holds NaN,
-// infinity, or a value so large that its rounding would drown the others.
-bool needs_direct_sums(const WeightLayout& layout, const void* weight, int threads);
+enum class FilterKind : std::uint8_t {
+  ordinary,
+  // It must run directly: it is fixed-point, masked or pruned, or one value is so large that its
+  // rounding would drown the others.
+  delicate,
+  not_finite,
+};
+
+FilterKind classify(const WeightLayout& layout, const void* weight, int threads);
 
 }  // namespace mkldnn_bn::dense

@@ -38,7 +38,7 @@ class Dense final : public Stage {
         weight_(weight),
         chosen_(directions(forward, handicap)),
         direct_(chosen_.transforms() ? directions(forward, kNever) : chosen_),
-        plain_(gathering(forward)) {}
+        plain_(plain_directions(forward)) {}
 
   void forward(const fused::Forward& operands) const override {
     if (by_samples && operands.per_sample()) return by_samples->forward(operands);
@@ -52,7 +52,8 @@ class Dense final : public Stage {
   void backward(const fused::Backward& operands) const override;
   [[nodiscard]] Split split(int threads, bool backward, bool per_sample) const override;
   [[nodiscard]] bool takes_residual() const override {
-    return reads_all(chosen_.forward) && reads_all(direct_.forward);
+    return reads_all(chosen_.forward) && reads_all(direct_.forward) &&
+           (!direct_.skips_padding() || reads_all(plain_.forward));
   }
   [[nodiscard]] bool transforms() const override { return chosen_.transforms(); }
   [[nodiscard]] std::array<double, 2> cycles() const override { return chosen_.cycles; }
@@ -67,6 +68,9 @@ class Dense final : public Stage {
     std::array<double, 2> cycles;
 
     [[nodiscard]] bool transforms() const { return forward.transforms() || backward.transforms(); }
+    [[nodiscard]] bool skips_padding() const {
+      return dense::skips_padding(forward.axes) || dense::skips_padding(backward.axes);
+    }
   };
 
   [[nodiscard]] Pass pass(const Convolution& convolution, const Axes& axes, bool backward) const {
@@ -75,11 +79,10 @@ class Dense final : public Stage {
     return {convolution, axes, image, weight_, backward};
   }
 
-  // The direct pass that has no zeros but the padding's.
-  [[nodiscard]] Pass gathering(const Convolution& forward) const {
-    const bool backward = forward.slides[0].scatters;
-    const Convolution convolution = backward ? reversed(forward) : forward;
-    return pass(convolution, plain_axes(convolution), backward);
+  [[nodiscard]] Directions plain_directions(const Convolution& forward) const {
+    const Convolution backward = reversed(forward);
+    return {pass(forward, plain_axes(forward), false), pass(backward, plain_axes(backward), true),
+            direct_.cycles};
   }
 
   [[nodiscard]] Directions directions(const Convolution& forward, double handicap) const {
@@ -92,9 +95,11 @@ class Dense final : public Stage {
   }
 
   [[nodiscard]] const Directions& passes_for(const fused::Operands& operands) const {
-    const bool direct =
-        transforms() && needs_direct_sums(weight_, operands.weight, operands.threads);
-    return direct ? direct_ : chosen_;
+    if (!transforms() && !direct_.skips_padding()) return chosen_;
+    const FilterKind kind = classify(weight_, operands.weight, operands.threads);
+    // Which products with padding are skipped depends on the threads. With NaN, that would show.
+    if (kind == FilterKind::not_finite && direct_.skips_padding()) return plain_;
+    return kind == FilterKind::ordinary ? chosen_ : direct_;
   }
 
   // Whether the weight's gradient is a sum of products of integers.
@@ -129,7 +134,7 @@ class Dense final : public Stage {
   const WeightLayout weight_;
   const Directions chosen_;
   const Directions direct_;
-  const Pass plain_;
+  const Directions plain_;
   Plans plans_;
 };
 
@@ -137,8 +142,9 @@ class Dense final : public Stage {
 // pass can make the parameters' too, and is the better where the input is narrow.
 void Dense::backward(const fused::Backward& operands) const {
   if (by_samples && operands.per_sample()) return by_samples->backward(operands);
+  const Directions& for_weight = passes_for(operands);
   const Directions& passes =
-      transforms() && has_exact_gradient(operands) ? direct_ : passes_for(operands);
+      for_weight.transforms() && has_exact_gradient(operands) ? direct_ : for_weight;
   const bool together = operands.writes() && passes.cycles[1] < 2 * passes.cycles[0];
 
   fused::Backward first = operands, second = operands.only_parameters();
@@ -151,7 +157,8 @@ void Dense::backward(const fused::Backward& operands) const {
   // or rounded too much.
   second.grad_weight = operands.grad_weight;
   second.grad_bias = nullptr;
-  run_backward(plain_, second);
+  // The direction that gathers has no zeros but the padding's.
+  run_backward(plain_.forward.shape.slides[0].scatters ? plain_.backward : plain_.forward, second);
 }
 
 Split Dense::split(int threads, bool backward, bool per_sample) const {
