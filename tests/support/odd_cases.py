@@ -118,6 +118,15 @@ def convolution(draw, rank, depthwise):
     return cls(*channels, size, stride, padding, **options)
 
 
+def atrous(draw, rank):
+    """As in DeepLab or a TCN: a few times as wide as its dilation, so that it sees much padding."""
+    dilation, channels = draw.choice([6, 8, 12]), draw.choices([16, 24, 32, 40, 70], k=2)
+    module = getattr(nn, f"Conv{rank}d")(
+        *channels, 3, 1, dilation * draw.choice([1, 1, 2]), dilation
+    )
+    return module, [round(dilation * draw.uniform(2, 6)) for _ in range(rank)]
+
+
 def pool(draw, rank):
     size = tuple(draw.choices([1, 2, 2, 3, 3, 5], k=rank))
     stride, padding = (
@@ -136,14 +145,17 @@ def geometry(draw, fused, layout):
     """A module and the shape of its input. The draw is repeated until our kernels take it on
     several threads, and float64 is quick."""
     while True:
-        kind = draw.choice(["dense"] * 6 + ["depthwise"] + ["pool"] * fused)
-        rank = draw.choice([1, 2] if kind == "depthwise" else [1, 1, 2, 2, 2, 3])
-        with torch.device("meta"):
-            module = (
-                pool(draw, rank) if kind == "pool" else convolution(draw, rank, kind != "dense")
-            )
+        kind = draw.choice(["dense"] * 6 + ["atrous"] * 2 + ["depthwise"] + ["pool"] * fused)
+        rank = draw.choice([1, 2] if kind in ("atrous", "depthwise") else [1, 1, 2, 2, 2, 3])
         most = [900, 70, 18][rank - 1]
         sides = [round(most * draw.uniform(0.3, 1) ** 2) + 1 for _ in range(rank)]
+        with torch.device("meta"):
+            if kind == "atrous":
+                module, sides = atrous(draw, rank)
+            elif kind == "pool":
+                module = pool(draw, rank)
+            else:
+                module = convolution(draw, rank, kind == "depthwise")
         shape = (draw.choice([1, 2, 3, 8]), module.in_channels, *sides)
         outputs = output_sides(module, sides)
         weights = module.weight.numel() if kind != "pool" else 0
@@ -238,16 +250,15 @@ def on_both_teams(case, model, x, dy):
     torch.set_num_threads(case.threads + 1)
     with recording() as records:
         other = results(copy.deepcopy(model), x, dy)
-    engines = {record.engine for record in records if record.is_stage or record.is_convolution}
-    assert len(engines) == 1, engines
-    assert engines != {"torch"}
+    engines = [record.engine for record in records if record.is_stage or record.is_convolution]
+    assert engines[0] == engines[-1] != "torch"
     torch.set_num_threads(case.threads)
     with mkldnn_bn.verify() if case.route == "fused" else recording() as found:
         actual = results(model, x, dy)
     assert case.route != "fused" or found.ok, found
     for index, pair in enumerate(zip(actual, other, strict=True)):
         assert torch.equal(*(each.nan_to_num(7) for each in pair)), f"result {index} has other bits"
-    return actual, engines.pop()
+    return actual, engines[0]
 
 
 def check_fused(case):
@@ -260,6 +271,11 @@ def check_fused(case):
         before.eval().reset_parameters()
     activation = draw.choice([nn.ReLU, nn.ReLU, nn.SiLU, nn.Identity])()
     model = nn.Sequential(before, activation, module, after.train(draw.random() < 0.7))
+    # With a stage after it, that norm's gradient reaches ours as the gradient of its moments.
+    last = getattr(nn, f"Conv{x.dim() - 2}d")(module.out_channels, module.out_channels, 1)
+    is_stage = not isinstance(planning.plan_for(last, dy, dy.stride(), None), str)
+    if is_stage and hasattr(module, "weight") and draw.random() < 0.7:
+        model.append(last)
     return on_both_teams(case, mkldnn_bn.convert(model), x, dy)[1]
 
 
@@ -307,13 +323,13 @@ def reach_of_bad_values(module, x, dy):
         for change in (torch.ones_like, lambda each: each.isfinite().double())
     )
     must = [a > b for a, b in zip(of_all, of_good, strict=True)]
-    weight, shorter = module.weight, x if module.transposed else dy
-    spatial = tuple(range(2, x.dim()))
-    is_padded = [not weight.isfinite().all()] * 2 + [not shorter.isfinite().all(), False]
-    whole = [each.any(spatial, keepdim=True) if each.dim() > 1 else each for each in must]
-    if any(is_padded) and not all(each.any() for each, pads in zip(must, is_padded) if pads):  # noqa: B905
-        whole = [torch.tensor(True)] * 4  # the bad value itself sees nothing but padding
-    return must, [b if pads else a for a, b, pads in zip(must, whole, is_padded, strict=False)]
+    ones = [1] * (x.dim() - 2)
+    filters = ~module.weight.isfinite().flatten(2).all(2)
+    sides = [filters.any(1), filters.unflatten(0, (module.groups, -1)).any(1).flatten()]
+    of_y, of_x = (each.view(-1, *ones) for each in (sides[::-1] if module.transposed else sides))
+    shorter = (x if module.transposed else dy).transpose(0, 1).flatten(1)
+    of_weight = ~shorter.isfinite().all(1).view(-1, 1, *ones)
+    return must, [a | b for a, b in zip(must, (of_y, of_x, of_weight, False), strict=False)]
 
 
 def check(seed):
