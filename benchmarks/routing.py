@@ -137,10 +137,10 @@ def timed(
     if isinstance(plan, str) or plan.op.crashes_torch:
         return None
     dy = plan.op.output.spec.make().uniform_(-1, 1)
-    passes = [(aten.forward, torch.convolution, (x, weight, None, *geometry))]
+    passes: list[Any] = [(aten.forward, torch.convolution, (x, weight, None, *geometry))]
     for of_input in (True, False):
         arguments = (dy, x, weight, None, *geometry, (of_input, True, False))
-        passes.append((aten.backward, torch.ops.aten.convolution_backward.default, arguments))  # type: ignore[arg-type]
+        passes.append((aten.backward, torch.ops.aten.convolution_backward.default, arguments))
     speed_ups = [
         race(partial(ours, *each), partial(torchs, *each)) for ours, torchs, each in passes
     ]
@@ -154,7 +154,8 @@ def timed(
 
 
 def report(rows: list[tuple[routing.Timed, list[float]]]) -> None:
-    taken, left = [], []
+    taken: list[float] = []
+    left: list[float] = []
     for own, speed_ups in rows:
         others = (each for each, _ in rows if each.kind == own.kind and each is not own)
         guessed = routing.surprises_near(own.place, others) or [routing.Guess(0, -math.inf)] * 3
