@@ -29,6 +29,17 @@ CASES: dict[str, Case] = {
     "1 x 1; 1024 to 256": (nn.Conv2d(1024, 256, 1), (16, 1024, 14, 14)),
     "3 x 3 x 3; 32": (nn.Conv3d(32, 32, 3, 1, 1), (2, 32, 32, 48, 48)),
     "1-D, 15 taps; 128": (nn.Conv1d(128, 128, 15, 1, 7), (32, 128, 250)),
+    "1-D causal, 3 taps; 64": (nn.Conv1d(64, 64, 3), (32, 64, 1000)),
+    "1-D causal, 15 taps; 64": (nn.Conv1d(64, 64, 15), (32, 64, 1000)),
+    "vocoder, transposed, stride 8; 256 to 128": (
+        nn.ConvTranspose1d(256, 128, 16, 8, 4),
+        (4, 256, 256),
+    ),
+    "discriminator, 41 taps, 4 groups; 128": (
+        nn.Conv1d(128, 128, 41, 2, 20, groups=4),
+        (4, 128, 8192),
+    ),
+    "filter bank, 512 taps; 1 to 514": (nn.Conv1d(1, 514, 512, 64), (2, 1, 32000)),
     "1-D depthwise, 39 taps; 256": (nn.Conv1d(256, 256, 39, 1, 19, groups=256), (32, 256, 300)),
 }
 LAYOUTS = {
@@ -55,7 +66,7 @@ def speed_up(
 
     with recording() as records:
         switch("ours")
-    if records[0].engine == "torch":
+    if all(record.engine == "torch" for record in records):
         return None
     timings = interleave({"ours": step, "stock": step}, seconds, prepare=switch)
     return timings["stock"].seconds / timings["ours"].seconds
