@@ -85,6 +85,7 @@ bench: .venv/package .venv-ecosystem/package
 	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
 	$(AVX2) .venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
 	$(AVX2) .venv-ecosystem/bin/python benchmarks/many_threads.py > benchmarks/results/many_threads.md
+	.venv-ecosystem/bin/python benchmarks/verified.py --batch 4 > /dev/null
 	$(BIN)/python benchmarks/update_docs.py
 
 clean:
