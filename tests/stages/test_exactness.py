@@ -168,6 +168,14 @@ def test_spikes_that_share_no_window_leave_the_weights_gradient_accurate(height)
     assert height < 1e3 or error(got, expected) < 1e-6  # these are summed directly
 
 
+@pytest.mark.parametrize("size", [15, 39])
+def test_spike_on_a_flat_background_leaves_the_weights_gradient_accurate(size):
+    x, dy = torch.randn(1, 16, 800), torch.randn(1, 24, 1).repeat(1, 1, 800) * 1e-3
+    x[..., 20:], dy[..., 3] = x[..., 20:21], torch.randn(24)
+    weight = torch.randn(24, 16, size)
+    assert_close(*(run(x, weight, dy, padding=size // 2)[2] for run in (ours, exact)), "simd")
+
+
 def test_log_normal_data_leaves_the_weights_gradient_accurate():
     x, dy = ((3 * torch.randn(8, 64, 240)).exp() for _ in range(2))
     weight = torch.randn(64, 64, 3)

@@ -78,6 +78,13 @@ class Pass {
   [[nodiscard]] Index terms_per_sum() const {
     return transforms() ? kTransformedTermsPerSum : kTermsPerSum;
   }
+  // The terms of the weight's gradient may be a spike and then a flat background, whose roundings
+  // all go one way. So its sums are shorter, most of all where the transform magnifies most.
+  [[nodiscard]] Index tiles_per_sum() const {
+    if (!transforms()) return kTermsPerSum;
+    const Index most = std::max(points(axes[1].algorithm()), points(axes[2].algorithm()));
+    return kTransformedTermsPerSum / (most > kMaxPointsOnTwoAxes ? 4 : 2);
+  }
   template <class Visit>
   void for_each_segment(Range channels, Visit visit) const {
     for (Index first = channels.begin; first < channels.end; first += segment) {

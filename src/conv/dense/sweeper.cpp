@@ -237,6 +237,7 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
       std::swap(p.rows, p.terms);
       std::swap(p.vectors, p.result);
       p.add = panel.adds_gradient;
+      p.terms_per_sum = pass_.tiles_per_sum();
       p.next_scalars = p.next_vectors = 0;
       kernels_.multiply(p, ahead_);
     }
