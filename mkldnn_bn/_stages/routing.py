@@ -28,7 +28,7 @@ _CALL = 150_000  # in cycles, for either side
 _LEAST_CYCLES = 33_000
 # What a stage saves for each vector of its input and output, if a norm is next to it. It then also
 # saves memory, which is worth a little time.
-_NORM_PASSES = 15
+_NORM_PASSES = 25
 _WITH_NORM = 0.92
 
 
