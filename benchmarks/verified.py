@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 import mkldnn_bn
 from mkldnn_bn._core.table import format_table
+from mkldnn_bn.bench.timing import progress
 
 
 def main() -> None:
@@ -21,7 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
     rows, alarms = [["model", "route", "calls", "worst error"]], []
-    for name in arguments.models:
+    for name in progress(arguments.models):
         is_image = len(FAMILIES[name].input) > 3
         for traits in ({"enable"}, {"convert", *["channels_last"] * is_image}):
             model, batch = prepared(name, traits)
