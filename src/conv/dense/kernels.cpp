@@ -143,7 +143,8 @@ Scales find_doubts(const Filters& given) {
   Condition<V> any{};
   for (Index i = 0; i < f.count; ++i) {
     const V own = at(f.points, i), usual = shares * sum_of_lanes(own);
-    const V scale = (own > 0) & (usual > own) ? usual : own;
+    const auto is_low = (own > 0) & (usual > own);
+    const V scale = is_low ? usual : own;
     const V doubt = least_taps[i] < scale * kLeastTap ? scale : V{};
     store(f.points + i * kLanes, doubt);
     any |= doubt > 0;

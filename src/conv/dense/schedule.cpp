@@ -220,7 +220,7 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
 }
 
 Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads) {
-  Schedule own{&pass, grouping, makes}, shared = own;
+  Schedule own{&pass, grouping, makes, false, 1, {}}, shared = own;
   const double cycles = complete(own, threads);
   const Index units = makes.gradient ? grouping.chunks : grouping.groups;
   const Index bytes = source_bytes(pass) * pass.source_strips * pass.patches;

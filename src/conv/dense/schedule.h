@@ -27,10 +27,10 @@ struct Schedule {
   const Pass* pass;
   Grouping grouping;
   Results makes;
-  bool shares_source = false;
+  bool shares_source;
   // A large source is shared in rounds, each of which should fit the team's caches.
-  Index rounds = 1;
-  std::vector<Sweep> sweeps{};
+  Index rounds;
+  std::vector<Sweep> sweeps;
 };
 
 Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads);
