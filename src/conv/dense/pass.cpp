@@ -8,7 +8,8 @@
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kItems = 768;  // six for each of 128 threads
+constexpr Index kItems = 768;       // six for each of 128 threads
+constexpr Index kLeastItems = 128;  // even if a patch then has too little work
 // Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
 // the block then does not fit the second. That takes fewer where a tile has many points.
 constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 48;
@@ -153,7 +154,8 @@ std::array<Cut, 3> Pass::choose_cuts(bool planar) {
   const Index terms = product_over(axes, [](const Axis& a) {
     return static_cast<Index>(a.terms.size()) * points(a.algorithm());
   });
-  const Index worthwhile = kPatchProducts / (terms * source_width() * target_strips);
+  const Index worthwhile = std::min(kPatchProducts / (terms * source_width() * target_strips),
+                                    tiles * target_lines / kLeastItems);
   const Index most =
       std::min(std::max<Index>({tiles * target_strips / kItems, worthwhile, transforms() ? 1 : 16}),
                block_tiles);
