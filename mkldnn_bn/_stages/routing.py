@@ -26,6 +26,7 @@ _CAUTION = 0.5  # of the neighbours' spread
 _CALL = 150_000  # in cycles, for either side
 # With less work in a pass than this, a stage's Python costs more than its kernels save.
 _LEAST_CYCLES = 33_000
+_LEAST_POSITIONS = 16  # with fewer, our time goes to moving the weights
 # What a stage saves for each vector of its input and output, if a norm is next to it. It then also
 # saves memory, which is worth a little time.
 _NORM_PASSES = 25
@@ -161,7 +162,8 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
     margin = 1.0 if engine == "winograd" and max(op.stride) == 1 else margin
     # On one position, as in a squeeze-and-excite block, torch's time goes to reordering the weight.
     is_linear = max(*op.input.shape[2:], *op.size) == 1 and op.input.shape[0] >= 8
-    size = math.inf if is_linear else direct_cycles(op) / _LEAST_CYCLES
+    work = direct_cycles(op) if _positions(op) >= _LEAST_POSITIONS else 0
+    size = math.inf if is_linear else work / _LEAST_CYCLES
     surprises = (
         surprises_near(place_of(op), table.get(kind_of(op, engine), ())) if size >= 1 else None
     )
