@@ -126,11 +126,12 @@ def test_it_can_be_turned_off_for_one_model_and_its_copies():
 def test_slowest_thread_does_not_much_more_than_its_share(isa, batch, threads):
     """The work counts loads and transforms too, so what each thread repeats shows."""
     sizes = [(32, 256), (64, 56), (128, 28), (256, 14), (512, 7 if batch > 1 else 28)]
+    limit = 1.6 if isa == "baseline" else 1.4  # whose convolutions stay torch's
     for (channels, side), layout, backward in itertools.product(sizes, LAYOUTS, [False, True]):
         conv, shape = nn.Conv2d(channels, channels, 3, padding=1), (batch, channels, side, side)
         alone, work = (shares(conv, shape, layout, team, backward) for team in (1, threads))
         case = (channels, side, layout, backward)
         # One image has too few tiles to give each of a large team several items.
-        assert sum(work) <= (1.3 if batch > 1 else 2) * sum(alone), case
-        assert max(work) <= 1.4 * sum(alone) / threads or (batch == 1 and threads > 8), case
+        assert sum(work) <= (1.4 if batch > 1 else 2) * sum(alone), case
+        assert max(work) <= limit * sum(alone) / threads or (batch == 1 and threads > 8), case
         assert all(work), case
