@@ -1,0 +1,1 @@
+"""The timed convolutions of each instruction set, which `routing` reads."""
