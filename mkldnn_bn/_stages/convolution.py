@@ -35,11 +35,6 @@ class Convolution(StageOp):
     output_padding: Sizes
     uneven: Sizes  # the padding after the last position, beyond that before the first
     may_transform: bool
-    called_as_op: bool
-
-    @property
-    def is_op(self) -> bool:
-        return self.called_as_op
 
     @property
     def spans(self) -> Sizes:
@@ -176,7 +171,7 @@ def describe(*fields: Any) -> Convolution | str:
         output_padding=call.output_padding,
         uneven=uneven,
         may_transform=call.may_transform,
-        called_as_op=call.is_op,
+        is_op=call.is_op,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -32,16 +32,13 @@ class StageOp:
     size: Sizes
     stride: Sizes
     padding: Sizes
+    # Whether it is a call of `aten::convolution`, whose passes are routed apart.
+    is_op: bool = field(default=False, kw_only=True)
 
     @property
     def planar(self) -> tuple[bool, bool]:
         """Whether the input is NCHW, and not channels-last, and whether the output is."""
         return self.input.layout == "contiguous", self.output.layout == "contiguous"
-
-    @property
-    def is_op(self) -> bool:
-        """Whether it is a call of `aten::convolution`, whose passes are routed apart."""
-        return False
 
     @property
     def crashes_torch(self) -> bool:
