@@ -177,8 +177,14 @@ double Schedule::weights_cycles(int threads) const {
   return pass->costs.weights * ratio(pass->target_strips * pass->source_width(), threads);
 }
 
+Range Schedule::source_patches(Worker worker, Index round) const {
+  // One thread must add all of a group's terms to its sums.
+  if (makes.source_sums) return grouping.of_groups(worker.share(groups(round)));
+  return worker.share(grouping.of_groups(groups(round)));
+}
+
 double Schedule::source_cycles(Worker worker, Index round) const {
-  const Index own = grouping.of_groups(worker.share(groups(round))).size();
+  const Index own = source_patches(worker, round).size();
   return pass->costs.source * ratio(own * pass->source_strips, pass->patches);
 }
 

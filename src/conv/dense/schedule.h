@@ -17,6 +17,8 @@ struct Schedule {
     return sweep.makes.gradient ? grouping.of_chunks(units) : grouping.of_groups(units);
   }
   [[nodiscard]] Index most_patches() const;  // in a round
+  // The patches of a shared source that one thread transforms.
+  [[nodiscard]] Range source_patches(Worker worker, Index round) const;
   [[nodiscard]] bool shares_weights() const { return sweeps.back().weighing == Weighing::shared; }
   // Estimates of one thread's work: on the shared weights, and in a round on the shared source and
   // in one sweep.

@@ -126,8 +126,9 @@ class Dense final : public Stage {
                     operands.grad_weight,
                     static_cast<float*>(parts.get()),
                     &rounding};
-    run(io, call,
-        *plans_.of(call, {operands.writes(), operands.grad_weight != nullptr}, io.threads));
+    const Results makes{operands.writes(), operands.grad_weight != nullptr,
+                        cut.backward && operands.grad_bias != nullptr};
+    run(io, call, *plans_.of(call, makes, io.threads));
     return rounding.is_harmless();
   }
 

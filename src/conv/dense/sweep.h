@@ -10,7 +10,8 @@ namespace mkldnn_bn::dense {
 // What a sweep makes.
 struct Results {
   bool target;
-  bool gradient;  // the weight's
+  bool gradient;             // the weight's
+  bool source_sums = false;  // the bias's gradient, where the source is the output's gradient
 };
 
 // Who takes the weights to their points.

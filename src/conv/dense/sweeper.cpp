@@ -66,9 +66,8 @@ void Sweeper::share_weights(Worker worker) const {
 
 void Sweeper::share_source(Worker worker, Index round) const {
   source_.tiles.prepare();
-  const Range groups = schedule_.groups(round),
-              own = call_.grouping.of_groups(worker.share(groups));
-  const Index first = call_.grouping.of_groups(groups).begin;
+  const Range own = schedule_.source_patches(worker, round);
+  const Index first = call_.grouping.of_groups(schedule_.groups(round)).begin;
   for (Index index = own.begin; index < own.end; ++index) {
     source_.read(pass_.patch(index), index - first, call_.grouping.group_of(index),
                  {0, pass_.source_strips}, true);

@@ -60,7 +60,7 @@ std::shared_ptr<const Plan> Plans::of(const Call& call, Results makes, int threa
   for (const auto& plan : known_) {
     if (plan->pass == &call.pass && plan->grouping.groups == call.grouping.groups &&
         plan->makes.target == makes.target && plan->makes.gradient == makes.gradient &&
-        plan->threads == threads) {
+        plan->makes.source_sums == makes.source_sums && plan->threads == threads) {
       return plan;
     }
   }
