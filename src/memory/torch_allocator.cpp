@@ -9,19 +9,18 @@
 #include <stdexcept>
 
 #include "arena.h"
+#include "base/symbols.h"
 #include "c10_abi.h"
 
 #ifdef __x86_64__
-// glibc 2.34 gave these a new version, which older systems lack.
-asm(".symver dlopen,dlopen@GLIBC_2.2.5");
-asm(".symver dlsym,dlsym@GLIBC_2.2.5");
+// glibc 2.34 gave this a new version, which older systems lack.
 asm(".symver dladdr1,dladdr1@GLIBC_2.3.3");
 #endif
 
 namespace mkldnn_bn::torch_allocator {
 namespace {
 
-// What we call in libc10. A member function takes its object as the first argument.
+// What we call in libc10.
 struct Torch {
   c10::Allocator* (*current)();
   c10::Allocator* (*standard)();
@@ -75,34 +74,24 @@ struct ArenaAllocator final : c10::Allocator {
   }
 };
 
-void require(bool condition, const std::string& failure) {
-  if (!condition) throw std::runtime_error(failure);
-}
-
-template <class Pointer>
-void find(void* library, const char* name, Pointer& result) {
-  result = reinterpret_cast<Pointer>(dlsym(library, name));
-  require(result != nullptr, std::string("torch has no symbol ") + name);
-}
-
 // Reads the base class's virtual table, and calls nothing through it.
-void verify_virtual_functions(void* library) {
+void verify_virtual_functions(const Symbols& library) {
   constexpr int kHeader = 2;  // the offset and the type, before the first function
   void** table = nullptr;
   void* is_simple = nullptr;
   void* pure = nullptr;
-  find(library, "_ZTVN3c109AllocatorE", table);
-  find(library, "_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE", is_simple);
-  find(library, "__cxa_pure_virtual", pure);
+  library.find("_ZTVN3c109AllocatorE", table);
+  library.find("_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE", is_simple);
+  library.find("__cxa_pure_virtual", pure);
   Dl_info place{};
   void* entry = nullptr;
   dladdr1(static_cast<void*>(table), &place, &entry, RTLD_DL_SYMENT);
   const auto* symbol = static_cast<const ElfW(Sym)*>(entry);
   void** slots = table + kHeader;
-  require(symbol && symbol->st_size == (kHeader + c10::kSlots) * sizeof(void*) &&
-              slots[c10::kAllocate] == pure && slots[c10::kIsSimple] == is_simple &&
-              slots[c10::kRawDeleter] != pure && slots[c10::kCopyData] == pure,
-          "torch's Allocator has other virtual functions than those we know");
+  expect(symbol && symbol->st_size == (kHeader + c10::kSlots) * sizeof(void*) &&
+             slots[c10::kAllocate] == pure && slots[c10::kIsSimple] == is_simple &&
+             slots[c10::kRawDeleter] != pure && slots[c10::kCopyData] == pure,
+         "torch's Allocator has other virtual functions than those we know");
 }
 
 // Has torch's own allocator build a DataPtr in a buffer with room to spare.
@@ -112,33 +101,32 @@ void verify_data_ptr(c10::Allocator& standard) {
   std::memset(buffer, kUnwritten, sizeof buffer);
   auto* block = new (buffer) c10::DataPtr(standard.allocate(64));
   const volatile unsigned char* bytes = buffer;
-  require(block->data && block->data == block->context.get() &&
-              block->context.get_deleter() == standard.raw_deleter() && block->device_type == 0 &&
-              block->device_index == -1 &&
-              std::all_of(bytes + sizeof(c10::DataPtr), bytes + sizeof buffer,
-                          [](unsigned char byte) { return byte == kUnwritten; }),
-          "torch's DataPtr has another layout than the one we know");
+  expect(block->data && block->data == block->context.get() &&
+             block->context.get_deleter() == standard.raw_deleter() && block->device_type == 0 &&
+             block->device_index == -1 &&
+             std::all_of(bytes + sizeof(c10::DataPtr), bytes + sizeof buffer,
+                         [](unsigned char byte) { return byte == kUnwritten; }),
+         "torch's DataPtr has another layout than the one we know");
   block->~DataPtr();
 }
 
 void verify_and_replace(const std::string& name) {
-  void* library = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  require(library != nullptr, name + " is not loaded");
+  const Symbols library(name);
   verify_virtual_functions(library);
-  find(library, "_ZN3c1022GetDefaultCPUAllocatorEv", torch.standard);
+  library.find("_ZN3c1022GetDefaultCPUAllocatorEv", torch.standard);
   verify_data_ptr(*torch.standard());
-  find(library, "_ZN3c1015GetCPUAllocatorEv", torch.current);
-  find(library, "_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh", torch.replace);
-  find(library, "_ZN3c1025profiledCPUMemoryReporterEv", torch.profiler);
-  find(library, "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", torch.report_new);
-  find(library, "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", torch.report_delete);
+  library.find("_ZN3c1015GetCPUAllocatorEv", torch.current);
+  library.find("_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh", torch.replace);
+  library.find("_ZN3c1025profiledCPUMemoryReporterEv", torch.profiler);
+  library.find("_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", torch.report_new);
+  library.find("_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", torch.report_delete);
 
   static auto* const ours = new ArenaAllocator;  // never destroyed: storages point to it
   previous = torch.current();
   previous_deleter = previous->raw_deleter();
   std::atomic_thread_fence(std::memory_order_release);
   torch.replace(ours, 0);
-  require(torch.current() == ours, "another library's allocator has priority");
+  expect(torch.current() == ours, "another library's allocator has priority");
 }
 
 }  // namespace
