@@ -14,9 +14,7 @@ TABLE_ROWS: dict[str, int]
 _Make = Callable[[], Tensor] | None
 
 class TensorSpec:
-    def __init__(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: str, make: _Make, /
-    ) -> None: ...
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: str, /) -> None: ...
     def fits(self, tensor: object, /) -> bool: ...
     def make(self) -> Tensor: ...
 
@@ -164,6 +162,7 @@ class StagePlan:
     def __init__(
         self,
         stage: Stage,
+        name: str,
         *,
         input: TensorSpec,
         output: TensorSpec,
@@ -189,9 +188,16 @@ class StagePlan:
         /,
     ) -> tuple[object, ...]: ...
 
+class Timing:
+    input: list[int]
+    weight: list[int]
+    seconds: float
+
+def time_stages(from_now_on: bool, /) -> list[Timing]: ...
 def use_torch(
-    tensor_class: type, get_num_threads: Callable[[], int], increment_version: object, /
+    library: str, tensor_class: type, example: Tensor, increment_version: object, /
 ) -> None: ...
+def use_profiler(library: str, /) -> None: ...
 def reorder(
     tensor: Tensor, old: Shape, source: TensorSpec, new: Shape, target: TensorSpec, /
 ) -> Tensor: ...

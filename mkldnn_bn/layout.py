@@ -143,7 +143,7 @@ def _reorder(input: Tensor, source: Geometry, target: Geometry) -> Tensor:
     if input.requires_grad and torch.is_grad_enabled():
         result = MkldnnBnReorder.apply(input, source, target)
     else:
-        result = _compat.profiled("mkldnn_bn::reorder", relayout, input, source, target)
+        result = relayout(input, source, target)
     return result
 
 

@@ -50,8 +50,23 @@ _keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 _will_execute = private("torch._C._will_engine_execute_node")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
-# Without any of these we cannot tell when the kernels may run, so torch's own ops do the work.
-LACKING = missing(
+# What this torch lacks for the kernels to run. Unless it is empty, torch's own ops do the work.
+LACKING: list[str] = []
+
+
+def do_without(*lacking: str) -> None:
+    LACKING.extend(lacking)
+    if lacking:
+        warnings.warn(
+            "mkldnn_bn runs on torch's own kernels, because this torch lacks "
+            f"{', '.join(lacking)}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+# Without any of these we cannot tell when the kernels may run.
+_NEEDED = (
     suggest_memory_format,
     functorch_active,
     dispatch_modes,
@@ -66,12 +81,7 @@ LACKING = missing(
     private("torch.autograd.forward_ad._current_level"),
     private("torch.autograd.profiler._is_profiler_enabled"),
 )
-if LACKING:
-    warnings.warn(
-        f"mkldnn_bn runs on torch's own kernels, because this torch lacks {', '.join(LACKING)}.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+do_without(*missing(*_NEEDED))
 # Before 2.12, Dynamo takes `is_exporting()` as true whenever it compiles.
 _TRUSTS_IS_EXPORTING = torch.__version__ >= "2.12"
 
@@ -195,13 +205,6 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def profiled(name: str, function: Callable[..., Any], *args: Any) -> Any:
-    if not profiler._is_profiler_enabled:
-        return function(*args)
-    with profiler.record_function(name):
-        return function(*args)
 
 
 def memory_changes(profile: Any) -> list[int]:

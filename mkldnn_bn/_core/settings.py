@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager
 from typing import Any, NamedTuple
@@ -15,10 +14,6 @@ from .call import Operands, Options, Reduction
 
 ENGINES = ("auto", "simd", "onednn")
 STOCK = "stock"  # stands for the module of a call that came through torch's own op
-
-
-# The time of convolutions, by the shapes of their input and weight.
-Seconds = defaultdict[tuple[tuple[int, ...], tuple[int, ...]], float]
 
 
 class Record(NamedTuple):
@@ -54,7 +49,6 @@ class _Settings(threading.local):
         self.engine = "auto"
         self.update_statistics = True
         self.obstacles: dict[object, str] | None = None  # to fusion, by module
-        self.seconds: Seconds | None = None
         self.previous: list[Any] = []
 
 
@@ -134,14 +128,6 @@ def noting_obstacles() -> Iterator[dict[object, str]]:
     obstacles: dict[object, str] = {}
     with _Override("obstacles", obstacles):
         yield obstacles
-
-
-@contextmanager
-def timing_convolutions() -> Iterator[Seconds]:
-    """Of ours, while a profiler runs."""
-    seconds: Seconds = defaultdict(float)
-    with _Override("seconds", seconds):
-        yield seconds
 
 
 def kind_of(reduction: Reduction, masked: bool) -> str:

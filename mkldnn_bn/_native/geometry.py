@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -27,11 +26,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 @lru_cache(maxsize=1024)
 def spec(size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> _C.TensorSpec:
     """Recognises tensors like that, and makes new ones, from the arena if they are large."""
-    make: Callable[[], Tensor] = partial(
-        torch.empty_strided, size, strides, dtype=dtype, device=CPU
-    )
-    make = arena.allocator(make, math.prod(size) * dtype.itemsize)
-    return _C.TensorSpec(size, strides, dtype_name(dtype), make)
+    if math.prod(size) * dtype.itemsize >= _C.ARENA_MIN_BYTES:
+        arena.install()
+    return _C.TensorSpec(size, strides, dtype_name(dtype))
 
 
 def vector_spec(length: int, dtype: torch.dtype) -> _C.TensorSpec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch  # first, so that both use torch's OpenMP runtime
@@ -27,6 +28,7 @@ except ImportError as error:
 
 __all__ = ["_C"]
 
+TORCH_LIBRARY = "libtorch_python.so"
 ISAS = ("baseline", "avx2", "avx512")
 
 
@@ -48,7 +50,13 @@ def best_block() -> int:
 
 
 def _configure() -> None:
-    _C.use_torch(torch.Tensor, torch.get_num_threads, _compat.increment_version)
+    example = torch.empty(0, device="cpu")
+    try:
+        _C.use_torch(TORCH_LIBRARY, torch.Tensor, example, _compat.increment_version)
+    except RuntimeError as error:
+        _compat.do_without(f"tensors that we can use ({error})")
+    with suppress(RuntimeError):  # which costs only our names in a profile
+        _C.use_profiler(TORCH_LIBRARY)
     cap = os.environ.get("MKLDNN_BN_MAX_ISA", "").lower() or ISAS[-1]
     if cap not in ISAS:
         raise ValueError(f"MKLDNN_BN_MAX_ISA must be one of {', '.join(ISAS)}, got {cap!r}.")

@@ -20,7 +20,6 @@ from .memory import OpaqueResults, conform, conform_vector
 NormState = _C.NormState
 # Gives a new state the batch's statistics, from the input as the plan reads it.
 Measure = Callable[[NormState, Tensor], None] | None
-FORWARD, BACKWARD = "mkldnn_bn::forward", "mkldnn_bn::backward"  # as the profiler shows them
 
 
 class Signature(NamedTuple):

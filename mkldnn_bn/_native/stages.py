@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +21,8 @@ Closer = _C.Closer
 pool_kernels = _C.pool_stage
 depthwise_kernels = _C.depthwise_stage
 DenseKernels = _C.DenseStage
+# The time of convolutions, by the shapes of their input and weight.
+Seconds = defaultdict[tuple[tuple[int, ...], tuple[int, ...]], float]
 
 
 class Leaves(NamedTuple):
@@ -53,6 +58,18 @@ class Ending(NamedTuple):
 PLAIN = Ending()
 
 
+@contextmanager
+def timing() -> Iterator[Seconds]:
+    """Once the block has ended, the result has the time of this thread's stages."""
+    seconds: Seconds = defaultdict(float)
+    _C.time_stages(True)
+    try:
+        yield seconds
+    finally:
+        for call in _C.time_stages(False):
+            seconds[tuple(call.input), tuple(call.weight)] += call.seconds
+
+
 def with_strides(geometry: Geometry, strides: tuple[int, ...]) -> Geometry:
     """The same memory. Only the strides of axes of length 1 may differ."""
     return replace(geometry, strides=strides, spec=spec(geometry.size, strides, geometry.dtype))
@@ -64,13 +81,14 @@ def moments_spec(channels: int) -> _C.TensorSpec:
 
 
 def native_plan(
-    kernels: Kernels, input: Geometry, output: Geometry, weight: Geometry | None
+    kernels: Kernels, name: str, input: Geometry, output: Geometry, weight: Geometry | None
 ) -> NativePlan:
     def moments(of: Geometry) -> tuple[_C.TensorSpec, _C.TensorSpec]:
         return moments_spec(of.shape[1]), moments_spec(of.shape[0] * of.shape[1])
 
     return NativePlan(
         kernels,
+        name,
         input=input.spec,
         output=output.spec,
         weight=weight.spec if weight else vector_spec(0, torch.float32),

@@ -10,12 +10,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .. import _compat
 from .._core import activations, checks, settings
 from .._core.call import Gradients, Operands, Options
 from .._native import plans
 from .._native.geometry import dense_geometry
-from .._native.plans import FORWARD, Plan
+from .._native.plans import Plan
 from . import aten_saved
 
 
@@ -66,12 +65,10 @@ def forward(
             Operands(input, weight, bias, None, mean, var),
             Options(training, momentum, eps),
         )
-        result = _compat.profiled(
-            FORWARD, plan.native.forward, operands, options, False, None, None
-        )
+        result = plan.native.forward(operands, options, False, None, None)
         complete = (mean is None) == (var is None) and (training or mean is not None)
         if result is None and complete and _fits(plan, weight, bias, mean, var):
-            result = _compat.profiled(FORWARD, plans.forward, plan, operands, options)
+            result = plans.forward(plan, operands, options)
     if plan is None or result is None:
         return None
 

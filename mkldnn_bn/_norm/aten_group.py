@@ -19,7 +19,6 @@ from .._core.call import Gradients, Operands, Options, Reduction
 from .._native import plans
 from .._native.geometry import Geometry
 from .._native.memory import conform
-from .._native.plans import FORWARD
 from . import aten_saved
 
 
@@ -77,9 +76,9 @@ def forward(
     if (plan := _plan(operands, sizes, eps)) is None:  # type: ignore[arg-type]
         return None
     options = Options(True, 0.0, eps)
-    output, _, state = _compat.profiled(
-        FORWARD, plan.native.forward, operands, options, False, None, None
-    ) or _compat.profiled(FORWARD, plans.forward, plan, operands, options)
+    output, _, state = plan.native.forward(operands, options, False, None, None) or plans.forward(
+        plan, operands, options
+    )
     plan.ran_forward(state, operands, output, settings.STOCK)
     return output, *aten_saved.statistics(plan, state)
 

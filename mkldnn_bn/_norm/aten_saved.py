@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import _compat
 from .._core import settings
 from .._core.call import Gradients, Saved
 from .._native import plans
-from .._native.plans import BACKWARD, NormState, Plan
+from .._native.plans import NormState, Plan
 from .higher_order import Forward
 
 
@@ -50,9 +49,9 @@ def backward(
     needs: Sequence[bool],
 ) -> Gradients:
     arguments = (Saved(input), grad_output, (*needs, False))
-    gradients: Gradients = _compat.profiled(
-        BACKWARD, state.backward, *arguments, None
-    ) or _compat.profiled(BACKWARD, plans.backward, plan, state.backward, *arguments)
+    gradients: Gradients = state.backward(*arguments, None) or plans.backward(
+        plan, state.backward, *arguments
+    )
     plan.record("backward", state, False)
     if (verifier := settings.current.verifier) is not None:
         verifier.norm_backward(

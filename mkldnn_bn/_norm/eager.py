@@ -14,7 +14,7 @@ from .._core import settings
 from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import geometry_of
-from .._native.plans import BACKWARD, FORWARD, Plan
+from .._native.plans import Plan
 from ..layout import BlockedTensor, blocked_geometry, is_eager_cpu
 from . import higher_order
 
@@ -72,9 +72,7 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     if plan is None or not current.update_statistics or operands.mask is not None:
         return None
     differentiated = is_differentiated(operands)
-    result = _compat.profiled(
-        FORWARD, plan.native.forward, operands, options, differentiated, None, None
-    )
+    result = plan.native.forward(operands, options, differentiated, None, None)
     if result is None:
         return None
     plan.ran_forward(result[2], operands, result[0], options.layer)
@@ -103,7 +101,7 @@ def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
     unsavable = input.is_inference() or (weight is not None and weight.is_inference())
     if unsavable and is_differentiated(operands):
         return None
-    state = _compat.profiled(FORWARD, plan.native.prepare, operands, options, None)
+    state = plan.native.prepare(operands, options, None)
     return None if state is None else PreparedNorm(operands, options, plan, state, None)
 
 
@@ -115,7 +113,7 @@ def prepare(operands: Operands, options: Options, share: Share = None) -> Prepar
         _savable(operands)
     ranks = share(plan) if share else None
     measure = _measure(options, ranks)
-    state = _compat.profiled(FORWARD, plans.prepare, plan, operands, options, measure)
+    state = plans.prepare(plan, operands, options, measure)
     if not ranks:
         _remember(operands.input, options, plan)
     return PreparedNorm(operands, options, plan, state, ranks)
@@ -130,7 +128,7 @@ def finish(operands: Operands, options: Options) -> Tensor:
     if differentiated := is_differentiated(operands):
         operands = _savable(operands)
     arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
-    result = _compat.profiled(FORWARD, plans.finish, *arguments)
+    result = plans.finish(*arguments)
     plan.ran_forward(result[2], operands, result[0], options.layer, branch)
     return joined(operands, (plan, result, prepared.ranks)) if differentiated else result[0]
 
@@ -165,7 +163,7 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
         operands = _savable(operands)
     ranks = share(plan) if share else None
     arguments = (plan, operands, options, differentiated, _measure(options, ranks))
-    result = _compat.profiled(FORWARD, plans.forward, *arguments)
+    result = plans.forward(*arguments)
     if operands.input is given and not given.is_mkldnn and not ranks:
         _remember(given, options, plan)
     output, _, state = result
@@ -237,9 +235,7 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
             needs = (needs[0], *wanted, *needs[3:])
         if slope is not None or ranks:  # these write to the state, which threads may share
             state = plans.NormState(plan.native, state)
-        gradients = ranks and _compat.profiled(
-            BACKWARD, ranks.backward, state, saved, grad_output, needs
-        )
+        gradients = ranks and ranks.backward(state, saved, grad_output, needs)
         if gradients is None:
             if grad_output is None:
                 return (None,) * len(needs)
@@ -248,10 +244,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
                 return (*higher_order.backward(forward, grad_output, needs), None)
             if input is None or not input.is_mkldnn:
                 arguments: Any = (saved, grad_output, needs, None)
-                gradients = _compat.profiled(BACKWARD, state.backward, *arguments)
+                gradients = state.backward(*arguments)
         if gradients is None:
             arguments = (plan, state.backward, saved, grad_output, needs)
-            gradients = _compat.profiled(BACKWARD, plans.backward, *arguments)
+            gradients = plans.backward(*arguments)
         if settings.current.records is not None:
             plan.record("backward", state, added)
         if (verifier := settings.current.verifier) is not None and grad_output is not None:

@@ -174,9 +174,7 @@ def _plan(call: _Call) -> plans.Plan:
 
 def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
     plan = _plan(call)
-    output, _, state = _compat.profiled(
-        plans.FORWARD, plans.forward, plan, call.operands, call.options
-    )
+    output, _, state = plans.forward(plan, call.operands, call.options)
     plan.ran_forward(state, call.operands, output, None)
     return output, plans.table(state, "statistics").clone()
 
@@ -190,9 +188,7 @@ def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
     if operands.bias is not None:
         bias.copy_(operands.bias)
     arguments = (Saved(operands.input, operands.residual), call.grad_output, call.needs)
-    *others, grad_residual = _compat.profiled(
-        plans.BACKWARD, plans.backward, plan, state.backward, *arguments
-    )
+    *others, grad_residual = plans.backward(plan, state.backward, *arguments)
     plan.record("backward", state, operands.residual is not None)
     if (verifier := settings.current.verifier) is not None:
         forward = Forward(plan, state, arguments[0], operands.weight, None, mask=operands.mask)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _compat
@@ -41,9 +42,8 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
                 "The input of a batch-norm layer is needed for gradient computation, and has been "
                 "modified by an inplace operation."
             )
-        with _compat.outside_transforms():
-            arguments = (plan, Operands(input), state, False)
-            output: Tensor = _compat.profiled("mkldnn_bn::rebuild", plans.finish, *arguments)[0]
+        with _compat.outside_transforms(), torch.profiler.record_function("mkldnn_bn::rebuild"):
+            output = plans.finish(plan, Operands(input), state, False)[0]
         if (verifier := settings.current.verifier) is not None:
             verifier.norm_forward(plan, state, Operands(input), output, None, None)
         return output

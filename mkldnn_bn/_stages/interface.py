@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import _compat
 from .._core import settings
 from .._core.call import Gradients, Needs
 from .._native import plans
@@ -120,7 +118,7 @@ class StagePlan:
     def forward(
         self, leaves: Leaves, norm: AppliedNorm | None, ending: Ending, module: object = None
     ) -> Results:
-        results = Results._make(self._call("", self.native.forward, leaves, norm, ending))
+        results = Results._make(self.native.forward(leaves, norm, ending))
         if (verifier := settings.current.verifier) is not None:
             verifier.stage_forward(self, leaves, norm, ending.slope, results, module)
         return results
@@ -135,20 +133,10 @@ class StagePlan:
         slope: float | None = None,
     ) -> Leaves:
         arguments = (leaves, results, incoming, needs, norm, slope)
-        found = Leaves._make(self._call("_backward", self.native.backward, *arguments))
+        found = Leaves._make(self.native.backward(*arguments))
         if (verifier := settings.current.verifier) is not None:
             verifier.stage_backward(self, leaves, results, incoming, norm, slope, found)
         return found
-
-    def _call(self, direction: str, native: Callable[..., Any], *arguments: Any) -> Any:
-        """Under a profiler, the call has a name, and `explain` learns its time."""
-        if not _compat.profiler._is_profiler_enabled:
-            return native(*arguments)
-        start = time.perf_counter()
-        result = _compat.profiled(f"mkldnn_bn::{self.name}{direction}", native, *arguments)
-        if (seconds := settings.current.seconds) is not None and (weight := self.op.weight):
-            seconds[self.op.input.shape, weight.shape] += time.perf_counter() - start
-        return result
 
     def record(
         self,

@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import _compat
 from .._compat import profiling
-from .._core import settings
+from .._native import stages
 from . import hazards, trial
 
 _QUICK_SECONDS = 1.0  # a quicker step is repeated, since its first run is mostly set-up
@@ -59,7 +59,7 @@ def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
     except Exception:  # forward has run, but the model's code may refuse gradients in any way
         return None
     spent: defaultdict[str, float] = defaultdict(float)
-    torchs: settings.Seconds = defaultdict(float)
+    torchs: stages.Seconds = defaultdict(float)
     enabled = 0.0
     for event in events:
         if not (kind := _kind(event)):
@@ -121,14 +121,14 @@ def _kind(event: Any) -> str | None:
 
 def _profiled_step(
     model: nn.Module, inputs: tuple[Any, Any]
-) -> tuple[list[Any], settings.Seconds, float]:
+) -> tuple[list[Any], stages.Seconds, float]:
     with trial.undone(model), torch.compiler.set_stance("force_eager"):
         trial.isolate(model)
         args, kwargs = trial.copied(inputs)
         leaves = [each for each in model.parameters() if each.requires_grad]
         with (
             profiling.profile(record_shapes=True) as profile,
-            settings.timing_convolutions() as ours,
+            stages.timing() as ours,
         ):
             start = time.perf_counter()
             outputs = [x for x in trial.tensors_in(model(*args, **kwargs)) if x.requires_grad]

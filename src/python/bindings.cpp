@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "base/dispatch.h"
+#include "libtorch/profiler.h"
 #include "memory/arena.h"
 #include "memory/headroom.h"
 #include "memory/torch_allocator.h"
@@ -30,10 +31,11 @@ py::object reorder(py::handle tensor, const Shape& from, const TensorSpec& sourc
     throw py::value_error("a reorder goes between the dense and blocked forms of one tensor");
   }
   const void* data = source.require(tensor);
-  const NewTensor result = target.make();
-  const int threads = torch_threads();
+  const NewTensor result = target.create();
+  const int threads = libtorch::threads();
   {
     const py::gil_scoped_release without_gil;
+    const libtorch::Event event("mkldnn_bn::reorder");
     simd::reorder(from, data, to, result.data, threads);
   }
   return result.tensor;
@@ -41,10 +43,11 @@ py::object reorder(py::handle tensor, const Shape& from, const TensorSpec& sourc
 
 void bind_tensors(py::module_& module) {
   module.def("use_torch", use_torch);
+  module.def("use_profiler", [](Text library) { libtorch::load_profiler(Symbols(library)); });
   py::class_<TensorSpec>(module, "TensorSpec")
-      .def(py::init<std::vector<Index>, std::vector<Index>, Text, py::object>())
+      .def(py::init<std::vector<Index>, std::vector<Index>, Text>())
       .def("fits", [](const TensorSpec& spec, py::handle t) { return spec.find(t).has_value(); })
-      .def("make", [](const TensorSpec& spec) { return spec.make().tensor; });
+      .def("make", [](const TensorSpec& spec) { return spec.create().tensor; });
   py::class_<Box>(module, "Box")
       .def_readonly("size", &Box::size)
       .def_readonly("stride", &Box::stride)
@@ -129,6 +132,12 @@ void bind_plans(py::module_& module) {
                "sums"_a = +NormState::kSums, "slopes"_a = +NormState::kSlopes);
 }
 
+void set_out_of_memory(Index nbytes) {
+  const std::string message = "mkldnn_bn could not allocate " + std::to_string(nbytes) +
+                              " bytes, even without idle memory.";
+  py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
+}
+
 // Calls `make`, which has torch allocate `nbytes`, with the arena under it.
 py::object in_arena(const py::object& make, Index nbytes) {
   try {
@@ -137,10 +146,7 @@ py::object in_arena(const py::object& make, Index nbytes) {
   } catch (const py::error_already_set& error) {
     const std::string text = py::str(error.value());
     if (!error.matches(PyExc_RuntimeError) || text.find("allocate") == std::string::npos) throw;
-    const std::string message = "mkldnn_bn could not allocate " + std::to_string(nbytes) +
-                                " bytes, even without idle memory: " + text;
-    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
-    throw py::error_already_set();
+    throw libtorch::OutOfMemory(nbytes);
   }
 }
 
@@ -172,6 +178,8 @@ PYBIND11_MODULE(_C, module) {
   pybind11::register_local_exception_translator([](std::exception_ptr error) {
     try {
       if (error) std::rethrow_exception(error);
+    } catch (const libtorch::OutOfMemory& failure) {
+      python::set_out_of_memory(failure.nbytes);
     } catch (const std::bad_alloc&) {
       PyErr_SetString(PyExc_RuntimeError, "mkldnn_bn: can't allocate memory for its scratch space");
     }

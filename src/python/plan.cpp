@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include "libtorch/profiler.h"
 #include "memory/arena.h"
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
@@ -65,7 +66,7 @@ class TorchHost : public onednn::Host {
 
   void* allocate() override {
     const py::gil_scoped_acquire with_gil;
-    result_ = spec_.make(results_);
+    result_ = spec_.create(results_);
     return result_.data;
   }
 
@@ -84,8 +85,8 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
       data(std::move(data)),
       vector(std::move(vector)),
       relu_bits(std::move(relu_bits)),
-      counter({}, {}, "int64", py::none()),
-      moments({1 + 2 * segments(problem) * problem.shape.channels}, {1}, "float64", py::none()) {
+      counter({}, {}, "int64"),
+      moments({1 + 2 * segments(problem) * problem.shape.channels}, {1}, "float64") {
   const Shape& shape = problem.shape;
   if ((this->data.nbytes() != 0 && this->data.nbytes() != bytes(shape)) ||
       this->vector.nbytes() != shape.channels * size_of(problem.vector_dtype) ||
@@ -113,7 +114,8 @@ NewTensor Plan::relu_bits_for(py::handle operands) const {
   const bool frozen = problem.source == Source::running &&
                       !requires_grad(MKLDNN_BN_FIELD(operands, weight)) &&
                       !requires_grad(MKLDNN_BN_FIELD(operands, bias));
-  return frozen || !MKLDNN_BN_FIELD(operands, residual).is_none() ? relu_bits.make() : NewTensor{};
+  return frozen || !MKLDNN_BN_FIELD(operands, residual).is_none() ? relu_bits.create()
+                                                                  : NewTensor{};
 }
 
 py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object state_object,
@@ -147,9 +149,9 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.cumulative = momentum.is_none();
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
-  call.threads = torch_threads();
+  call.threads = libtorch::threads();
   const bool hosted = TorchHost::is_offered(make) && suits_a_host(problem, call, engine);
-  NewTensor output = goal == Goal::statistics || hosted ? NewTensor{} : data.make(make);
+  NewTensor output = goal == Goal::statistics || hosted ? NewTensor{} : data.create(make);
   TorchHost host(data, make, output);
   const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
   call.output = output.data;
@@ -164,6 +166,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   Index accepted = 1;
   {
     const py::gil_scoped_release without_gil;
+    const libtorch::Event event(libtorch::kNormForward);
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
       const Outcome outcome = mkldnn_bn::forward(problem, call, engine, hosted ? &host : nullptr);
@@ -199,13 +202,14 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
     call.branch.problem = &branch->plan().problem;
     branch->lend(call.branch.operands);
   }
-  const NewTensor output = data.make();
+  const NewTensor output = data.create();
   const NewTensor bits = differentiated ? relu_bits_for(operands) : NewTensor{};
   call.output = output.data;
   call.relu_bits = bits.data;
   call.statistics_given = true;
   {
     const py::gil_scoped_release without_gil;
+    const libtorch::Event event(libtorch::kNormForward);
     mkldnn_bn::forward(problem, call, Engine::simd);
   }
   return py::make_tuple(output.tensor, bits.tensor, std::move(state));
@@ -230,9 +234,9 @@ void NormState::restrict_to(py::handle mask) {
   const Shape& shape = plan_->problem.shape;
   if (!shape.masked) throw py::value_error("the plan has no mask");
   const Index positions = values_per_channel(shape);
-  const auto* counts = static_cast<const std::uint8_t*>(
-      TensorSpec({positions}, {1}, "uint8", py::none()).require(mask));
-  const int threads = torch_threads();
+  const auto* counts =
+      static_cast<const std::uint8_t*>(TensorSpec({positions}, {1}, "uint8").require(mask));
+  const int threads = libtorch::threads();
   const py::gil_scoped_release without_gil;
   mask_words_ = arena::scratch(simd::relu_bits_bytes(shape));
   simd::write_mask(shape, counts, mask_words_.get(), threads);
@@ -262,7 +266,7 @@ void NormState::lend(Operands& call) {
   call.slopes = row(kSlopes);
   call.count = count;
   call.mask = mask_;
-  call.threads = torch_threads();
+  call.threads = libtorch::threads();
 }
 
 void NormState::write_saved(const TensorSpec& spec, void* mean, void* invstd) {
@@ -285,8 +289,8 @@ void NormState::write_saved(const TensorSpec& spec, void* mean, void* invstd) {
 }
 
 py::tuple NormState::saved(const TensorSpec& spec) {
-  const NewTensor mean = spec.make();
-  const NewTensor invstd = spec.make();
+  const NewTensor mean = spec.create();
+  const NewTensor invstd = spec.create();
   write_saved(spec, mean.data, invstd.data);
   return py::make_tuple(mean.tensor, invstd.tensor);
 }
@@ -315,6 +319,7 @@ void NormState::finish_gradient(py::handle input, py::handle gradient) {
   PreparedNorm norm{&plan_->problem, {}};
   lend(norm.operands);
   const py::gil_scoped_release without_gil;
+  const libtorch::Event event(libtorch::kNormBackward);
   mkldnn_bn::finish_gradient(norm, values, row(kSums), result);
 }
 
@@ -323,12 +328,13 @@ void NormState::measure(py::handle input) {
   call.input = plan_->data.require(input);
   lend(call);
   const py::gil_scoped_release without_gil;
+  const libtorch::Event event(libtorch::kNormForward);
   if (call.input) mkldnn_bn::forward(plan_->problem, call, Engine::simd);
 }
 
 void NormState::merge(py::handle rows, Index parts, Index stride) {
   if (parts < 1 || stride <= 2 * channels()) throw py::value_error("the rows are too short");
-  const void* data = TensorSpec({parts, stride}, {stride, 1}, "float64", py::none()).require(rows);
+  const void* data = TensorSpec({parts, stride}, {stride, 1}, "float64").require(rows);
   count = merge_statistics(static_cast<const double*>(data), parts, stride, channels(),
                            row(kStatistics));
   measured = true;
@@ -349,10 +355,10 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual };
   const auto wanted = [&](Operand operand) { return is_true(needs[py::int_(+operand)]); };
   const auto new_data = [&](bool want) {
-    return want && sums != SumsUse::to_share ? plan.data.make(make) : NewTensor{};
+    return want && sums != SumsUse::to_share ? plan.data.create(make) : NewTensor{};
   };
   const auto new_vector = [&](bool want) {
-    return want && sums != SumsUse::shared ? plan.vector.make() : NewTensor{};
+    return want && sums != SumsUse::shared ? plan.vector.create() : NewTensor{};
   };
   const bool activated = problem.activation != Activation::none || problem.shape.masked;
   lend(call);
@@ -378,6 +384,7 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   call.sums_given = sums == SumsUse::shared;
   {
     const py::gil_scoped_release without_gil;
+    const libtorch::Event event(libtorch::kNormBackward);
     if (plan.data.nbytes() > 0) {
       const Engine ran = mkldnn_bn::backward(problem, call, engine, hosted ? &host : nullptr);
       if (engine == Engine::automatic) engine = ran;  // only in a state that no forward made

@@ -8,6 +8,8 @@
 
 #include "conv/dense/stage.h"
 #include "conv/depthwise/stage.h"
+#include "fused/profiled.h"
+#include "libtorch/profiler.h"
 #include "names.h"
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
@@ -64,7 +66,7 @@ struct Gradients {
 
 // Its arguments are the records of _native/stages.py.
 struct StagePlan {
-  std::shared_ptr<const fused::Stage> stage;
+  fused::ProfiledStage stage;
   TensorSpec input;
   TensorSpec output;
   TensorSpec weight;
@@ -130,7 +132,7 @@ struct StagePlan {
       throw py::value_error("a stage needs its input and its weight");
     }
     call.epilogue = slope.cast<std::optional<float>>();
-    call.threads = torch_threads();
+    call.threads = libtorch::threads();
     if (norm.is_none()) return parts;
     call.gate = find(gate, MKLDNN_BN_FIELD(leaves, gate));
     lend(MKLDNN_BN_FIELD(norm, state).cast<NormState&>(), call);
@@ -155,16 +157,16 @@ struct StagePlan {
     if (call.residual) check_residual(call);
     const auto measure = MKLDNN_BN_FIELD(ending, measure).cast<Measure>();
     const bool per_sample = measure == kOfSamples;
-    const NewTensor result = output.make();
-    const NewTensor row = measure == kNoMoments ? NewTensor{} : moments[per_sample].make();
-    const NewTensor activated = call.residual ? input.make() : NewTensor{};
+    const NewTensor result = output.create();
+    const NewTensor row = measure == kNoMoments ? NewTensor{} : moments[per_sample].create();
+    const NewTensor activated = call.residual ? input.create() : NewTensor{};
     call.output_segments = per_sample ? samples : 1;
     call.output = result.data;
     call.moments = static_cast<double*>(row.data);
     call.activated = activated.data;
     {
       const py::gil_scoped_release without_gil;
-      stage->forward(call);
+      stage.forward(call);
     }
     return py::make_tuple(result.tensor, row.tensor, activated.tensor);
   }
@@ -199,11 +201,11 @@ struct StagePlan {
     const PartList parts = find_operands(find, leaves, norm, slope, call);
     find_results(find, results, incoming, call);
     const auto make = [](const py::object& needed, const TensorSpec& spec) {
-      return is_true(needed) ? spec.make() : NewTensor{};
+      return is_true(needed) ? spec.create() : NewTensor{};
     };
     Gradients made;
     if (is_true(MKLDNN_BN_FIELD(needs, input))) {
-      made.input = parts.empty() ? input.make() : make_parts(parts, call);
+      made.input = parts.empty() ? input.create() : make_parts(parts, call);
     }
     made.weight = make(MKLDNN_BN_FIELD(needs, weight), weight);
     made.bias = make(MKLDNN_BN_FIELD(needs, bias), bias);
@@ -216,7 +218,7 @@ struct StagePlan {
     call.grad_residual = made.residual.data;
     if (norm.is_none()) {
       const py::gil_scoped_release without_gil;
-      stage->backward(call);
+      stage.backward(call);
     } else {
       auto& state = MKLDNN_BN_FIELD(norm, state).cast<NormState&>();
       const auto closer = MKLDNN_BN_FIELD(norm, closer).cast<Closer>();
@@ -237,7 +239,7 @@ struct StagePlan {
     py::list tensors;
     call.grad_parts = call.parts;
     for (std::size_t i = 0; i < parts.size(); ++i) {
-      const NewTensor part = parts[i].first->make();
+      const NewTensor part = parts[i].first->create();
       tensors.append(part.tensor);
       call.grad_parts[i].data = part.data;
       if (i == 0) result.data = part.data;
@@ -259,7 +261,7 @@ struct StagePlan {
                             made.norm_weight.data || made.norm_bias.data;
     call.sums = needs_sums ? sums.data() : nullptr;
     call.scaled = constant || closer == Closer::producer;
-    stage->backward(call);
+    stage.backward(call);
 
     segmented::store_parameter_gradients(call.prologue, sums.data(), made.norm_weight.data,
                                          made.norm_bias.data);
@@ -270,6 +272,7 @@ struct StagePlan {
       store_moments_gradient(call.prologue, state, sums.data(), row);
     }
     if (finishes) {
+      const libtorch::Event event(libtorch::kNormBackward);
       finish_gradient(call.prologue, call.input, sums.data(), call.grad_input);
     }
   }
@@ -353,14 +356,20 @@ void bind_stages(py::module_& module) {
       },
       "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "size"_a, "stride"_a,
       "padding"_a, "maximum"_a, "counts_padding"_a);
+  py::class_<fused::Timing>(module, "Timing")
+      .def_readonly("input", &fused::Timing::input)
+      .def_readonly("weight", &fused::Timing::weight)
+      .def_readonly("seconds", &fused::Timing::seconds);
+  module.def("time_stages", fused::time_calls);
   py::enum_<Closer>(module, "Closer")
       .value("stage", Closer::stage)
       .value("producer", Closer::producer)
       .value("ranks", Closer::ranks);
   py::class_<StagePlan>(module, "StagePlan")
-      .def(py::init([](Shared stage, Spec input, Spec output, Spec weight, Spec bias, Spec gate,
-                       Specs input_moments, Specs moments, Index samples, py::object copy) {
-             StagePlan plan{std::move(stage),
+      .def(py::init([](Shared stage, const std::string& name, Spec input, Spec output, Spec weight,
+                       Spec bias, Spec gate, Specs input_moments, Specs moments, Index samples,
+                       py::object copy) {
+             StagePlan plan{{std::move(stage), name, input.shape(), weight.shape()},
                             input,
                             output,
                             weight,
@@ -373,8 +382,8 @@ void bind_stages(py::module_& module) {
              plan.check();
              return plan;
            }),
-           "stage"_a.none(false), py::kw_only(), "input"_a, "output"_a, "weight"_a, "bias"_a,
-           "gate"_a, "input_moments"_a, "moments"_a, "samples"_a, "copy"_a)
+           "stage"_a.none(false), "name"_a, py::kw_only(), "input"_a, "output"_a, "weight"_a,
+           "bias"_a, "gate"_a, "input_moments"_a, "moments"_a, "samples"_a, "copy"_a)
       .def("forward", &StagePlan::forward)
       .def("backward", &StagePlan::backward);
 }

@@ -7,24 +7,45 @@ namespace {
 
 const Torch* the_torch = nullptr;  // never destroyed: the interpreter may be gone by then
 
+// A tensor's Python object starts with the tensor itself. `use_torch` verifies that.
+const libtorch::Tensor& held_by(py::handle tensor) {
+  return *reinterpret_cast<const libtorch::Tensor*>(tensor.ptr() + 1);
+}
+
+std::uint8_t code_of(const std::string& dtype) {
+  if (dtype == "int64") return dlpack::kSigned;
+  if (dtype == "uint8") return dlpack::kUnsigned;
+  return named<DType>(dtype) == DType::bfloat16 ? dlpack::kBFloat : dlpack::kFloat;
+}
+
 }  // namespace
 
-void use_torch(const py::type& tensor_class, const py::object& get_num_threads,
+void use_torch(const std::string& library, const py::type& tensor_class, py::handle example,
                const py::object& increment_version) {
-  const auto* exchange = py::capsule(tensor_class.attr("__dlpack_c_exchange_api__"))
-                             .get_pointer<const dlpack::Exchange>();
-  if (exchange->major_version != dlpack::kMajorVersion || !exchange->describe) {
-    throw py::import_error("this torch has a DLPack version that mkldnn_bn does not know");
-  }
-  the_torch = new Torch{tensor_class, get_num_threads, increment_version, exchange};
+  const Symbols symbols(library);
+  libtorch::load_tensors(symbols);
+  Torch found{tensor_class, increment_version, nullptr, nullptr};
+  found.exchange = py::capsule(tensor_class.attr("__dlpack_c_exchange_api__"))
+                       .get_pointer<const dlpack::Exchange>();
+  expect(found.exchange->major_version == dlpack::kMajorVersion && found.exchange->describe,
+         "torch has another version of DLPack than the one we know");
+  expect(reinterpret_cast<std::uintptr_t>(held_by(example).impl) ==
+             example.attr("_cdata").cast<std::uintptr_t>(),
+         "torch's Python tensors have another layout than the one we know");
+  symbols.find("_Z16THPVariable_WrapRKN2at10TensorBaseE", found.wrap);
+  the_torch = new Torch(std::move(found));
 }
 
 const Torch& torch() {
-  if (!the_torch) throw std::logic_error("use_torch has not been called");
+  if (!the_torch) throw std::runtime_error("the kernels cannot use this torch's tensors");
   return *the_torch;
 }
 
-int torch_threads() { return torch().get_num_threads().cast<int>(); }
+py::object to_python(const libtorch::Tensor& tensor) {
+  PyObject* object = torch().wrap(tensor);
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
 
 py::object call_method(py::handle object, py::handle name) {
   PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
@@ -33,20 +54,8 @@ py::object call_method(py::handle object, py::handle name) {
 }
 
 TensorSpec::TensorSpec(std::vector<Index> shape, std::vector<Index> strides,
-                       const std::string& dtype, py::object make)
-    : shape_(std::move(shape)), strides_(std::move(strides)), make_(std::move(make)) {
-  if (shape_.size() != strides_.size()) throw py::value_error("shape and strides differ in rank");
-  if (dtype == "int64") {
-    code_ = dlpack::kSigned;
-    size_ = 8;
-  } else if (dtype != "uint8") {
-    const auto type = named<DType>(dtype);
-    code_ = type == DType::bfloat16 ? dlpack::kBFloat : dlpack::kFloat;
-    size_ = size_of(type);
-  }
-  nbytes_ = size_;
-  for (const Index size : shape_) nbytes_ *= size;
-}
+                       const std::string& dtype)
+    : Spec(std::move(shape), std::move(strides), dtype), code_(code_of(dtype)) {}
 
 std::optional<void*> TensorSpec::describe(py::handle tensor) const {
   auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
@@ -56,16 +65,11 @@ std::optional<void*> TensorSpec::describe(py::handle tensor) const {
     PyErr_Clear();
     return std::nullopt;
   }
-  if (view.device_type != dlpack::kCpu || view.type_code != code_ || view.type_bits != 8 * size_ ||
-      static_cast<std::size_t>(view.rank) != shape_.size()) {
+  if (view.device_type != dlpack::kCpu || view.type_code != code_ ||
+      view.type_bits != 8 * itemsize() || !lies_as(view.rank, view.shape, view.strides)) {
     return std::nullopt;
   }
-  for (std::size_t i = 0; i < shape_.size(); ++i) {
-    const bool steps = nbytes_ > 0 && shape_[i] > 1;
-    if (view.shape[i] != shape_[i] || (steps && view.strides[i] != strides_[i]))
-      return std::nullopt;
-  }
-  if (nbytes_ == 0) return nullptr;
+  if (nbytes() == 0) return nullptr;
   if (!view.data) return std::nullopt;
   return static_cast<char*>(view.data) + view.byte_offset;
 }
@@ -73,12 +77,9 @@ std::optional<void*> TensorSpec::describe(py::handle tensor) const {
 std::optional<void*> TensorSpec::find(py::handle tensor) const {
   if (tensor.is_none()) return nullptr;
   const std::optional<void*> data = describe(tensor);
-  if (!data || nbytes_ == 0) return data;
+  if (!data || nbytes() == 0) return data;
   if (call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False) return std::nullopt;
-  const py::object storage = call_method(tensor, MKLDNN_BN_STRING(untyped_storage));
-  const auto base = call_method(storage, MKLDNN_BN_STRING(data_ptr)).cast<std::uintptr_t>();
-  const bool owned = reinterpret_cast<std::uintptr_t>(*data) + nbytes_ <= base + py::len(storage);
-  return owned ? data : std::nullopt;
+  return held_by(tensor).room() >= nbytes() ? data : std::nullopt;
 }
 
 void* TensorSpec::require(py::handle tensor) const {
@@ -87,8 +88,12 @@ void* TensorSpec::require(py::handle tensor) const {
   return *data;
 }
 
-NewTensor TensorSpec::make(py::handle other) const {
-  py::object tensor = other.is_none() ? make_() : other();
+NewTensor TensorSpec::create(py::handle maker) const {
+  if (maker.is_none()) {
+    const libtorch::Owned made = make();
+    return {to_python(*made), nbytes() > 0 ? made->mutable_data() : nullptr};
+  }
+  py::object tensor = maker();
   const std::optional<void*> data = describe(tensor);
   if (!data) throw std::runtime_error("torch did not make the CPU tensor that was asked for");
   return {std::move(tensor), *data};
@@ -96,7 +101,7 @@ NewTensor TensorSpec::make(py::handle other) const {
 
 void* Fitter::operator()(const TensorSpec& spec, py::handle tensor) {
   if (const std::optional<void*> data = spec.find(tensor)) return *data;
-  const NewTensor copy = spec.make();
+  const NewTensor copy = spec.create();
   copy_(tensor, copies_.emplace_back(copy.tensor));
   return copy.data;
 }

@@ -1,4 +1,4 @@
-// Finds the memory of torch's tensors, and has torch make new ones. Callers hold the GIL.
+// Finds the memory of the tensors that Python gives us, and makes new ones. Callers hold the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "dlpack_abi.h"
-#include "norm/problem.h"
+#include "libtorch/tensor.h"
 
 // A name as a Python string, made once.
 #define MKLDNN_BN_STRING(name)                                       \
@@ -26,51 +26,45 @@ namespace py = pybind11;
 // What we use of torch. The package hands these over when it is imported.
 struct Torch {
   py::type tensor_class;
-  py::object get_num_threads;
   py::object increment_version;
   const dlpack::Exchange* exchange;
+  PyObject* (*wrap)(const libtorch::Tensor&);
 };
 
-void use_torch(const py::type& tensor_class, const py::object& get_num_threads,
+// `library` names the loaded libtorch_python, and `example` is any tensor. Throws
+// std::runtime_error if this torch is not as we know it.
+void use_torch(const std::string& library, const py::type& tensor_class, py::handle example,
                const py::object& increment_version);
 const Torch& torch();
-int torch_threads();
+
+// None for an undefined tensor.
+py::object to_python(const libtorch::Tensor& tensor);
 
 py::object call_method(py::handle object, py::handle name);
 
-inline bool is_true(const py::object& value) { return value.ptr() == Py_True; }
+inline bool is_true(py::handle value) { return value.ptr() == Py_True; }
 
 struct NewTensor {
   py::object tensor = py::none();
   void* data = nullptr;
 };
 
-// What a tensor must be like for the kernels to use its memory as it is.
-class TensorSpec {
+class TensorSpec : public libtorch::Spec {
  public:
-  // `make` returns a new tensor like that.
-  TensorSpec(std::vector<Index> shape, std::vector<Index> strides, const std::string& dtype,
-             py::object make);
+  TensorSpec(std::vector<Index> shape, std::vector<Index> strides, const std::string& dtype);
 
   // The address of its values, or null for None. Nothing if it is not like that, or does not own
   // that much CPU memory.
   [[nodiscard]] std::optional<void*> find(py::handle tensor) const;
   // The same, but for None too this throws.
   [[nodiscard]] void* require(py::handle tensor) const;
-  // From `other` instead of our own function, unless that is None.
-  [[nodiscard]] NewTensor make(py::handle other = Py_None) const;
-
-  [[nodiscard]] Index nbytes() const { return nbytes_; }
+  // A new tensor like that. Unless `maker` is None, it is the function that makes it.
+  [[nodiscard]] NewTensor create(py::handle maker = Py_None) const;
 
  private:
   [[nodiscard]] std::optional<void*> describe(py::handle tensor) const;
 
-  std::vector<Index> shape_;
-  std::vector<Index> strides_;
-  py::object make_;
-  std::uint8_t code_ = dlpack::kUnsigned;
-  Index size_ = 1;
-  Index nbytes_ = 0;
+  std::uint8_t code_;  // of its dtype, in DLPack
 };
 
 // Finds tensors one after another, and remembers whether any was not as planned.

@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._native import plans
 
 FUSIONS = [(None, False), ("relu", True), ("silu", True), ("hardswish", False)]
 modes = pytest.mark.parametrize("training", [True, False])
@@ -289,11 +290,12 @@ def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked, monkey
         leaves = [x, *itertools.compress(layer.parameters(), asked)]
         return torch.autograd.grad(layer(x).sin().sum(), leaves)
 
-    def spy(name, function, *arguments):
+    def spy(state, *arguments):
         seen.append(arguments)
-        return function(*arguments)
+        return backward(state, *arguments)
 
-    monkeypatch.setattr(mkldnn_bn._compat, "profiled", spy)
+    backward = plans.NormState.backward
+    monkeypatch.setattr(plans.NormState, "backward", spy)
     for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
         assert_close(actual, expected, "float64")
     _, _, needs, _ = seen[-1]

@@ -13,9 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
-from mkldnn_bn import _compat
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages.interface import StagePlan
+from mkldnn_bn.verification import Verifier
 
 SHAPE = (4, 32, 24, 24)
 
@@ -40,6 +39,18 @@ def spoil(tensor, factor=1.01):
     tensor.data[(0,) * tensor.dim()] += tensor.data.abs().max() * (factor - 1)
 
 
+def plant(monkeypatch, method, fault):
+    """Lets `fault` change a call's results in place, between the kernels and the verifier."""
+    sound = getattr(Verifier, method)
+    place = {"stage_forward": 4, "norm_forward": 3}.get(method, -1)
+
+    def faulty(verifier, *arguments):
+        fault(arguments[0], arguments[place])
+        sound(verifier, *arguments)
+
+    monkeypatch.setattr(Verifier, method, faulty)
+
+
 def wrong_rows(found):
     assert not found.ok
     return {(row.name, row.direction, row.switch) for row in found if not row.ok}
@@ -50,15 +61,13 @@ def wrong_rows(found):
     ("direction", "result"), [("forward", 0), ("backward", 0), ("backward", 4), ("backward", 5)]
 )
 def test_it_names_the_convolution_with_a_fault(fused, switch, direction, result, monkeypatch):
-    def faulty(plan, suffix, *arguments):
-        results = sound(plan, suffix, *arguments)
-        if plan.op.output.shape[1] == 48 and bool(suffix) == (direction == "backward"):
+    def fault(plan, results):
+        if plan.op.output.shape[1] == 48:
             # The bias's gradient before a norm is only rounding, so a share of it would not show.
             results[result].data.add_(1) if result == 5 else spoil(results[result])
-        return results
 
-    sound, model = StagePlan._call, network()
-    monkeypatch.setattr(StagePlan, "_call", faulty)
+    model = network()
+    plant(monkeypatch, f"stage_{direction}", fault)
     mkldnn_bn.convert(model) if fused else mkldnn_bn.enable()
     found, _ = verified(model, torch.randn(SHAPE))
     assert wrong_rows(found) == {("1.0", direction, f"{switch}winograd=False)")}
@@ -72,15 +81,13 @@ def test_it_names_the_convolution_with_a_fault(fused, switch, direction, result,
 )
 @pytest.mark.parametrize("factor", [1.01, math.nan])
 def test_it_names_the_norm_with_a_fault(route, direction, result, factor, monkeypatch):
-    def faulty(name, function, *arguments):
-        results = function(*arguments)
-        is_ours = name == f"mkldnn_bn::{direction}" and isinstance(results, tuple)
-        if is_ours and results[0].shape[1] == 56:
+    def fault(_, results):
+        results = results if direction == "backward" else [results]
+        if results[0].shape[1] == 56:
             spoil(results[result], factor)
-        return results
 
     model = network()
-    monkeypatch.setattr(_compat, "profiled", faulty)
+    plant(monkeypatch, f"norm_{direction}", fault)
     mkldnn_bn.enable() if route == "enable" else mkldnn_bn.convert(model, fuse=route == "fused")
     switch = "enable(norms=False)" if route == "enable" else "revert(model)"
     assert wrong_rows(verified(model, torch.randn(SHAPE))[0]) == {("2.1", direction, switch)}
@@ -88,14 +95,11 @@ def test_it_names_the_norm_with_a_fault(route, direction, result, factor, monkey
 
 @pytest.mark.parametrize("result", [1, 2, 3])
 def test_it_finds_a_fault_in_the_norm_that_a_stage_applies(result, monkeypatch):
-    def faulty(plan, suffix, *arguments):
-        results = sound(plan, suffix, *arguments)
-        if suffix and plan.op.output.shape[1] == 48:
+    def fault(plan, results):
+        if plan.op.output.shape[1] == 48:
             results[result].data[1:] *= 1.01
-        return results
 
-    sound = StagePlan._call
-    monkeypatch.setattr(StagePlan, "_call", faulty)
+    plant(monkeypatch, "stage_backward", fault)
     found, _ = verified(mkldnn_bn.convert(network()), torch.randn(SHAPE))
     assert {row[:2] for row in wrong_rows(found)} == {("1.0", "backward")}
 

@@ -1,0 +1,30 @@
+// Shows our kernels to torch's profiler.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "base/symbols.h"
+
+namespace mkldnn_bn::libtorch {
+
+// Throws if this torch lacks a function. Nothing is shown until it has returned.
+void load_profiler(const Symbols& symbols);
+
+// An event that lasts as long as this object.
+class Event {
+ public:
+  explicit Event(std::string_view name);
+  ~Event();
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+ private:
+  bool started_ = false;
+  alignas(16) std::byte record_[2048];  // an at::RecordFunction, with room to spare
+};
+
+constexpr std::string_view kNormForward = "mkldnn_bn::forward";
+constexpr std::string_view kNormBackward = "mkldnn_bn::backward";
+
+}  // namespace mkldnn_bn::libtorch

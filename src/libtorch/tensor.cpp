@@ -1,0 +1,182 @@
+#include "tensor.h"
+
+#include <optional>
+#include <stdexcept>
+
+#include "memory/torch_allocator.h"
+
+namespace mkldnn_bn::libtorch {
+namespace {
+
+// Each returns 0, or prints torch's error and returns something else.
+using Status = std::int32_t;
+template <class Value>
+using Getter = Status (*)(const Tensor*, Value*);
+
+struct Shim {
+  std::optional<Symbols> symbols;
+  Getter<bool> is_defined;
+  Getter<std::int32_t> layout, device_type, dtype;
+  Getter<Index> rank, storage_size, storage_offset;
+  Getter<const Index*> shape, strides;
+  Getter<const void*> data;
+  Getter<void*> mutable_data;
+  Status (*threads)(std::uint32_t*);
+  Status (*undefined)(Tensor**);
+  Status (*empty)(Index rank, const Index* shape, const Index* strides, std::int32_t dtype,
+                  std::int32_t device_type, std::int32_t device_index, Tensor**);
+  Status (*reinterpret)(const Tensor*, Index rank, const Index* shape, const Index* strides,
+                        Index offset, Tensor**);
+  Status (*copy)(const Tensor* to, const Tensor* from, std::int32_t non_blocking);
+  Status (*release)(Tensor*);
+  std::size_t (*itemsize)(std::int32_t dtype);
+  std::int32_t cpu, strided;
+};
+
+Shim shim;
+
+void check(Status status) {
+  if (status != 0) throw std::runtime_error("mkldnn_bn: torch refused to handle a tensor");
+}
+
+template <class Value>
+Value get(Getter<Value> getter, const Tensor* tensor) {
+  Value value{};
+  check(getter(tensor, &value));
+  return value;
+}
+
+std::int32_t constant(const std::string& name) {
+  if (!shim.symbols) throw std::logic_error("load_tensors has not been called");
+  std::int32_t (*function)() = nullptr;
+  shim.symbols->find(("aoti_torch_" + name).c_str(), function);
+  return function();
+}
+
+}  // namespace
+
+void load_tensors(const Symbols& symbols) {
+  shim.symbols = symbols;
+  symbols.find("aoti_torch_is_defined", shim.is_defined);
+  symbols.find("aoti_torch_get_layout", shim.layout);
+  symbols.find("aoti_torch_get_device_type", shim.device_type);
+  symbols.find("aoti_torch_get_dtype", shim.dtype);
+  symbols.find("aoti_torch_get_dim", shim.rank);
+  symbols.find("aoti_torch_get_storage_size", shim.storage_size);
+  symbols.find("aoti_torch_get_storage_offset", shim.storage_offset);
+  symbols.find("aoti_torch_get_sizes", shim.shape);
+  symbols.find("aoti_torch_get_strides", shim.strides);
+  symbols.find("torch_get_const_data_ptr", shim.data);
+  symbols.find("torch_get_mutable_data_ptr", shim.mutable_data);
+  symbols.find("torch_get_num_threads", shim.threads);
+  symbols.find("aoti_torch_new_uninitialized_tensor", shim.undefined);
+  symbols.find("aoti_torch_empty_strided", shim.empty);
+  symbols.find("aoti_torch__reinterpret_tensor", shim.reinterpret);
+  symbols.find("aoti_torch_copy_", shim.copy);
+  symbols.find("aoti_torch_delete_tensor_object", shim.release);
+  symbols.find("aoti_torch_dtype_element_size", shim.itemsize);
+  shim.cpu = constant("device_type_cpu");
+  shim.strided = constant("layout_strided");
+}
+
+int threads() {
+  std::uint32_t count = 1;
+  check(shim.threads(&count));
+  return static_cast<int>(count);
+}
+
+bool Tensor::is_defined() const { return get(shim.is_defined, this); }
+
+bool Tensor::is_dense_cpu() const {
+  return get(shim.layout, this) == shim.strided && get(shim.device_type, this) == shim.cpu;
+}
+
+Index Tensor::rank() const { return get(shim.rank, this); }
+const Index* Tensor::shape() const { return get(shim.shape, this); }
+const Index* Tensor::strides() const { return get(shim.strides, this); }
+std::int32_t Tensor::dtype() const { return get(shim.dtype, this); }
+const void* Tensor::data() const { return get(shim.data, this); }
+void* Tensor::mutable_data() const { return get(shim.mutable_data, this); }
+
+Index Tensor::room() const {
+  const auto itemsize = static_cast<Index>(shim.itemsize(dtype()));
+  return get(shim.storage_size, this) - get(shim.storage_offset, this) * itemsize;
+}
+
+void Tensor::check_storage() const {
+  const Index *sizes = shape(), *steps = strides();
+  Index reach = 1;
+  for (Index i = rank(); i-- > 0;) {
+    if (sizes[i] == 0) return;
+    reach += (sizes[i] - 1) * steps[i];
+  }
+  const Index needed = reach * static_cast<Index>(shim.itemsize(dtype()));
+  if (needed <= room()) return;
+  throw std::runtime_error("A tensor must have its values in CPU memory, got a storage of " +
+                           std::to_string(get(shim.storage_size, this)) + " bytes where " +
+                           std::to_string(needed) + " are needed.");
+}
+
+void Release::operator()(Tensor* tensor) const { shim.release(tensor); }
+
+Owned undefined_tensor() {
+  Tensor* tensor = nullptr;
+  check(shim.undefined(&tensor));
+  return Owned(tensor);
+}
+
+void copy(const Tensor& from, const Tensor& to) {
+  from.check_storage();
+  to.check_storage();
+  check(shim.copy(&to, &from, 0));
+}
+
+Spec::Spec(std::vector<Index> shape, std::vector<Index> strides, const std::string& dtype)
+    : shape_(std::move(shape)),
+      strides_(std::move(strides)),
+      dtype_(constant("dtype_" + dtype)),
+      itemsize_(static_cast<Index>(shim.itemsize(dtype_))) {
+  if (shape_.size() != strides_.size())
+    throw std::invalid_argument("shape and strides differ in rank");
+  for (const Index size : shape_) elements_ *= size;
+}
+
+Owned Spec::make(Index spare) const {
+  const torch_allocator::Scope in_arena;
+  const auto empty = [&](Index rank, const Index* shape, const Index* strides) {
+    Tensor* tensor = nullptr;
+    if (shim.empty(rank, shape, strides, dtype_, shim.cpu, -1, &tensor) != 0)
+      throw OutOfMemory(nbytes());
+    return Owned(tensor);
+  };
+  const auto rank = static_cast<Index>(shape_.size());
+  if (spare == 0) return empty(rank, shape_.data(), strides_.data());
+  const Index length = elements_ + ceil_div(spare, itemsize_), step = 1;
+  const Owned whole = empty(1, &length, &step);
+  Tensor* part = nullptr;
+  check(shim.reinterpret(whole.get(), rank, shape_.data(), strides_.data(), 0, &part));
+  return Owned(part);
+}
+
+bool Spec::lies_as(Index rank, const Index* shape, const Index* strides) const {
+  if (static_cast<std::size_t>(rank) != shape_.size()) return false;
+  for (Index i = 0; i < rank; ++i) {
+    const bool steps = elements_ > 0 && shape_[i] > 1;
+    if (shape[i] != shape_[i] || (steps && strides[i] != strides_[i])) return false;
+  }
+  return true;
+}
+
+bool Spec::fits(const Tensor& tensor) const {
+  return tensor.dtype() == dtype_ && lies_as(tensor.rank(), tensor.shape(), tensor.strides()) &&
+         tensor.room() >= nbytes();
+}
+
+Spec Spec::like(const Spec& other) const {
+  Spec result = *this;
+  result.dtype_ = other.dtype_;
+  result.itemsize_ = other.itemsize_;
+  return result;
+}
+
+}  // namespace mkldnn_bn::libtorch

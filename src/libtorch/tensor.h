@@ -1,0 +1,86 @@
+// Reads and makes torch's tensors through its stable C interface. Nothing here needs the GIL.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/symbols.h"
+#include "norm/problem.h"
+
+namespace mkldnn_bn::libtorch {
+
+// Before anything else in this folder. Throws if this torch lacks a function.
+void load_tensors(const Symbols& symbols);
+
+// What `torch.get_num_threads()` gives.
+int threads();
+
+// Lies like an at::Tensor. torch counts the references to it, so ours are never copied.
+struct Tensor {
+  Tensor(const Tensor&) = delete;
+  Tensor& operator=(const Tensor&) = delete;
+
+  [[nodiscard]] bool is_defined() const;
+  // The rest are for a defined tensor, and all but the first for a dense one.
+  [[nodiscard]] bool is_dense_cpu() const;
+  [[nodiscard]] Index rank() const;
+  [[nodiscard]] const Index* shape() const;
+  [[nodiscard]] const Index* strides() const;
+  [[nodiscard]] std::int32_t dtype() const;
+  // The bytes of its storage from its first value on.
+  [[nodiscard]] Index room() const;
+  [[nodiscard]] const void* data() const;
+  // A copy-on-write tensor first gets memory of its own.
+  [[nodiscard]] void* mutable_data() const;
+  // Throws if its storage was shrunk, so that torch's own kernels would read past the end.
+  void check_storage() const;
+
+  void* impl;
+};
+
+struct Release {
+  void operator()(Tensor* tensor) const;
+};
+using Owned = std::unique_ptr<Tensor, Release>;
+
+// torch could not allocate a tensor.
+struct OutOfMemory : std::exception {
+  explicit OutOfMemory(Index nbytes) : nbytes(nbytes) {}
+  Index nbytes;
+};
+
+Owned undefined_tensor();
+// Converts between dtypes, as `copy_` does.
+void copy(const Tensor& from, const Tensor& to);
+
+// What a tensor must be like for the kernels to use its memory as it is.
+class Spec {
+ public:
+  // `dtype` is torch's name for it.
+  Spec(std::vector<Index> shape, std::vector<Index> strides, const std::string& dtype);
+
+  // A new tensor like that, from the arena if it is large. Its storage has `spare` more bytes.
+  [[nodiscard]] Owned make(Index spare = 0) const;
+  // For a dense CPU tensor.
+  [[nodiscard]] bool fits(const Tensor& tensor) const;
+  // The same shape and strides, in the dtype of `other`.
+  [[nodiscard]] Spec like(const Spec& other) const;
+
+  [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
+  [[nodiscard]] Index nbytes() const { return elements_ * itemsize_; }
+  [[nodiscard]] Index elements() const { return elements_; }
+  [[nodiscard]] Index itemsize() const { return itemsize_; }
+
+ protected:
+  [[nodiscard]] bool lies_as(Index rank, const Index* shape, const Index* strides) const;
+
+ private:
+  std::vector<Index> shape_;
+  std::vector<Index> strides_;
+  std::int32_t dtype_;
+  Index itemsize_;
+  Index elements_ = 1;
+};
+
+}  // namespace mkldnn_bn::libtorch
