@@ -19,8 +19,9 @@ import torch
 from families import AUDIO, FAMILIES, Family, from_torchvision
 from torch import nn
 
+from mkldnn_bn import _overrides
 from mkldnn_bn._native import arena, library
-from mkldnn_bn._stages import aten, planning, routing, winograd
+from mkldnn_bn._stages import planning, routing, winograd
 from mkldnn_bn._stages.interface import Gain
 from mkldnn_bn.bench.timing import progress
 
@@ -113,11 +114,12 @@ def random_shapes() -> Iterator[Shape]:
             yield shape
 
 
-def race(ours: Callable[[], object], torchs: Callable[[], object]) -> float:
+def race(call: Callable[[], object]) -> float:
     """Our speed-up. Each takes the least of its times, and quick ones get more turns."""
     least, end, turns = [math.inf, math.inf], time.perf_counter() + 0.006, 0
     while turns < 3 or time.perf_counter() < end:
-        for index, call in enumerate((ours, torchs)):
+        for index, ours in enumerate((True, False)):
+            _overrides.serve(convolutions=ours)
             start = time.perf_counter()
             call()
             least[index] = min(least[index], time.perf_counter() - start)
@@ -137,12 +139,10 @@ def timed(
     if isinstance(plan, str) or plan.op.crashes_torch:
         return None
     dy = plan.op.output.spec.make().uniform_(-1, 1)
-    passes: list[Any] = [(aten.forward, torch.convolution, (x, weight, None, *geometry))]
-    for of_input in (True, False):
-        arguments = (dy, x, weight, None, *geometry, (of_input, True, False))
-        passes.append((aten.backward, torch.ops.aten.convolution_backward.default, arguments))
+    backward = partial(torch.ops.aten.convolution_backward.default, dy, x, weight, None, *geometry)
     speed_ups = [
-        race(partial(ours, *each), partial(torchs, *each)) for ours, torchs, each in passes
+        race(partial(torch.convolution, x, weight, None, *geometry)),
+        *(race(partial(backward, (of_input, True, False))) for of_input in (True, False)),
     ]
     estimates = routing.estimates(plan.op, plan.cycles)
     surprises = (

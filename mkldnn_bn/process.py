@@ -23,6 +23,7 @@ class Parts(NamedTuple):
     winograd: bool = True
     convolutions: bool = True
     norms: bool = True
+    dropout: bool = True
     arena: bool = True
 
 
@@ -53,31 +54,43 @@ def switch(
         parts = parts or _parts
         transforms.allow_everywhere(parts.winograd)
         arena.serve_torch(on and parts.arena, keep_idle)
-        _overrides.serve(norms=on and parts.norms, convolutions=on and parts.convolutions)
+        _overrides.serve(
+            convolutions=on and parts.convolutions,
+            norms=on and parts.norms,
+            dropout=on and parts.dropout,
+        )
         _enabled, _parts = on, parts
     return restore
 
 
 def enable(
-    *, winograd: bool = True, convolutions: bool = True, norms: bool = True, arena: bool = True
+    *,
+    winograd: bool = True,
+    convolutions: bool = True,
+    norms: bool = True,
+    dropout: bool = True,
+    arena: bool = True,
 ) -> AbstractContextManager[object]:
     """Speeds up every model in the process, and changes none of them.
 
     torch's large CPU tensors come from our arena, so no page faults twice, and torch's own batch,
-    group and instance norm run on our kernels. So do its float32 convolutions, where ours are
-    faster. It takes effect at once. The end of a `with` block restores what was before.
+    group and instance norm run on our kernels. So do dropout's masks, and its convolutions where
+    ours are faster. It takes effect at once. The end of a `with` block restores what was before.
 
     Args:
         winograd: if False, no convolution of any model is computed through Winograd's transforms.
         convolutions: if False, torch keeps its convolutions. A converted model's stay ours.
         norms: the same for its batch, group and instance norm.
+        dropout: if False, torch draws its own masks, which have the same values as ours.
         arena: if False, torch's tensors come from its own allocator.
 
     Example:
         >>> with mkldnn_bn.enable():
         ...     loss = nn.Conv2d(3, 8, 3)(torch.randn(8, 3, 64, 64)).sum()
     """
-    return switch(True, parts=Parts._make(map(bool, (winograd, convolutions, norms, arena))))
+    return switch(
+        True, parts=Parts._make(map(bool, (winograd, convolutions, norms, dropout, arena)))
+    )
 
 
 def disable() -> AbstractContextManager[object]:

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from helpers import forget_plans
 from tolerances import TOLERANCES, worst
 
 import mkldnn_bn
@@ -10,7 +11,7 @@ from mkldnn_bn.__main__ import main
 from mkldnn_bn._fusion import concatenation
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
-from mkldnn_bn._norm import aten, aten_group, eager
+from mkldnn_bn._norm import eager
 from mkldnn_bn._stages import dense, planning
 from mkldnn_bn._stages.interface import Gain
 
@@ -46,18 +47,16 @@ def select_isa(name):
     _C.select_isa(name)
     plans.plan_of.cache_clear()  # the size of a plan's ReLU bits depends on the vectors'
     plans.with_activation.cache_clear()
-    planning.decide.cache_clear()
-    aten._plan.cache_clear()
-    aten_group._decide.cache_clear()
+    forget_plans()
     eager._checked.clear()
 
 
 @pytest.fixture
 def fresh_plans():
     """For a test that changes how stages are planned."""
-    planning.decide.cache_clear()
+    forget_plans()
     yield
-    planning.decide.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 from .. import _overrides, process
 from .._core import settings
 from .._native import arena, library
-from .._stages.aten import LEFT
+from .._stages.interface import LEFT
 from ..verification import Verifier
 
 _VERIFIED_CALLS = 4  # of each shape, in each direction

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _native
+from .. import _native, _overrides
 from .._version import __version__
 
 
@@ -48,7 +48,10 @@ def describe(facts: dict[str, str]) -> str:
 
 def report() -> str:
     failure, limit = _native.arena.install(), _native.cache_info().limit_bytes
+    ops, masks = map(_overrides.obstacle, ("norms", "dropout"))
     extra = {
+        "enable()": f"leaves torch's ops alone: {ops}" if ops else "runs under torch's ops",
+        "dropout": f"stays torch's: {masks}" if masks else "our masks are torch's own",
         "OpenMP runtime": ", ".join(openmp_runtimes()) or "not found",
         "arena": f"not in use: {failure}" if failure else f"keeps up to {limit >> 20} MiB idle",
     }

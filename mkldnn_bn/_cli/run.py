@@ -19,6 +19,7 @@ _OPTIONS = {
     "--no-winograd": "compute no convolution through Winograd's transforms",
     "--no-convolutions": "leave torch's convolutions to torch",
     "--no-norms": "leave torch's norms to torch",
+    "--no-dropout": "leave dropout's masks to torch",
     "--no-arena": "leave torch's memory to its own allocator",
 }
 

@@ -37,7 +37,6 @@ is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
 without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 without_handlers = private("torch._C.DisableTorchFunction")
 zero_tensor: Callable[..., Tensor] = private("torch._efficientzerotensor")
-_wait = private("torch._C.wait")
 _functorch = private("torch._C._functorch")
 _has_key = private("torch._C._dispatch_tls_is_dispatch_key_included")
 _PRE_DISPATCH = private("torch._C.DispatchKey.PreDispatch")
@@ -72,6 +71,7 @@ _NEEDED = (
     dispatch_modes,
     is_legacy_batched,
     zero_tensor,
+    without_handlers,
     _has_key,
     _PRE_DISPATCH,
     _function_modes,
@@ -131,12 +131,6 @@ def ops_are_watched() -> bool:
 def has_handler(tensor: Tensor) -> bool:
     """Whether a `__torch_function__` of its class would run now, and we could switch it off."""
     return bool(without_subclasses) and torch.overrides.has_torch_function_unary(tensor)
-
-
-def wait_without_gil(on: bool) -> None:
-    """`torch.jit.wait` holds the GIL, and so would wait for ever on a task with a Python kernel."""
-    if _wait:
-        torch._C.wait = (lambda future: future.wait()) if on else _wait  # type: ignore[assignment]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

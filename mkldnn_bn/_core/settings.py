@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._native import gates
 from .activations import public_name
 from .call import Operands, Options, Reduction
 
 ENGINES = ("auto", "simd", "onednn")
+MASK = "mask"  # the kind of a call of `bernoulli_`
 STOCK = "stock"  # stands for the module of a call that came through torch's own op
 
 
@@ -28,7 +30,7 @@ class Record(NamedTuple):
     activation: str | None
     residual: bool
     layer: object  # for a stage, a tuple: the layer fused before it, its module, the layer after
-    kind: str = "batch"  # of its statistics, or "convolution"
+    kind: str = "batch"  # of its statistics, or "convolution", "pool" or "mask"
     gated: bool = False  # a stage scaled its input for each sample and channel
     parts: int = 0  # of the concatenation that a stage read
 
@@ -39,6 +41,10 @@ class Record(NamedTuple):
     @property
     def is_convolution(self) -> bool:
         return self.kind == "convolution"
+
+    @property
+    def is_norm(self) -> bool:
+        return self.kind not in ("convolution", "pool", MASK)
 
 
 class _Settings(threading.local):
@@ -67,6 +73,18 @@ class _Override(ContextDecorator):
 
     def __exit__(self, *error: object) -> None:
         setattr(current, self._name, current.previous.pop())
+
+
+class _Watching(_Override):
+    """The kernels under torch's ops then report this thread's calls."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        gates.watch_thread(1)
+
+    def __exit__(self, *error: object) -> None:
+        gates.watch_thread(-1)
+        super().__exit__(*error)
 
 
 def check_engine(name: object) -> None:
@@ -107,20 +125,22 @@ def no_stats_update() -> AbstractContextManager[None]:
 def recording(records: list[Record] | None = None) -> Iterator[list[Record]]:
     """Collects a record of each call that this thread makes."""
     records = [] if records is None else records
-    with _Override("records", records):
+    with _Watching("records", records):
         yield records
 
 
 def record_everywhere(records: list[Record]) -> None:
     _Settings.records = records
+    gates.watch_everywhere()
 
 
 def verifying(verifier: Any) -> AbstractContextManager[None]:
-    return _Override("verifier", verifier)
+    return _Watching("verifier", verifier)
 
 
 def verify_everywhere(verifier: Any) -> None:
     _Settings.verifier = verifier
+    gates.watch_everywhere()
 
 
 @contextmanager

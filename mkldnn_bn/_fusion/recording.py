@@ -17,7 +17,7 @@ from .. import _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS
 from .._native.geometry import dense_geometry, hollow, lies_in, memory_format_of
-from .._norm import aten_group
+from .._norm import small_samples
 from .._stages import planning
 from .._stages.interface import StagePlan
 from ..layout import is_dense_cpu
@@ -66,7 +66,7 @@ def norm(call: NormCall, source: Node) -> Node:
 
 
 def _has_short_channels(input: Tensor) -> bool:
-    return not aten_group.gains_alone(dense_geometry(input.shape, input.stride(), input.dtype))
+    return not small_samples.gains_alone(dense_geometry(input.shape, input.stride(), input.dtype))
 
 
 def is_bare_norm(node: Node) -> bool:

@@ -13,7 +13,7 @@ from .. import _compat
 from .._core import checks
 from .._core.call import BATCH, INSTANCE, NO_MOMENTS, OF_SAMPLES, Operands, Options, Reduction
 from .._native.geometry import memory_format_of
-from .._norm import aten_group
+from .._norm import small_samples
 from ..layout import PLAIN_TYPES
 from ..modules import FusionSettings, Norm
 from . import originals
@@ -48,7 +48,7 @@ class StockNorm(Norm):
             and all(v.shape == input.shape[1:2] for v in given)
             and type(eps) is float
             and eps > 0
-            and aten_group.is_profitable(input.shape)
+            and small_samples.is_profitable(input.shape)
         )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core import activations, checks, settings
 from .._core.call import BATCH, Gradients, Needs, Operands, Options, Reduction, Saved
-from .geometry import Geometry, dtype_name, spec, vector_spec
+from .geometry import Geometry, dtype_name, vector_spec
 from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
@@ -38,7 +38,6 @@ class Plan:
     signature: Signature
     native: _C.Plan
     relu_bits_bytes: int
-    saved: _C.TensorSpec  # of the statistics that torch's own op saves
 
     def ran_forward(
         self,
@@ -87,11 +86,7 @@ def plan_of(signature: Signature) -> Plan:
         vector=vector_spec(geometry.shape[1], signature.vector_dtype),
         relu_bits=vector_spec(problem.relu_bits_bytes(), torch.uint8),
     )
-    (batch, channels), reduction = geometry.shape[:2], signature.reduction
-    groups = channels // reduction.channels
-    size, strides = ((batch, groups), (groups, 1)) if reduction.samples else ((channels,), (1,))
-    saved = spec(size, strides, signature.vector_dtype)
-    return Plan(signature, native, problem.relu_bits_bytes(), saved)
+    return Plan(signature, native, problem.relu_bits_bytes())
 
 
 @lru_cache(maxsize=1024)
@@ -118,6 +113,15 @@ def table(state: NormState, name: str) -> Tensor:
     rows = torch.frombuffer(state, dtype=torch.float64).view(-1, state.channels)
     start = _C.TABLE_ROWS[name]
     return rows[start:] if name == "statistics" else rows[start : start + 2]
+
+
+def restore(state: NormState, statistics: Tensor, weight: Any, bias: Any) -> None:
+    """Fills a new state as a forward pass would have."""
+    table(state, "statistics").copy_(statistics.view(-1, state.channels))
+    for row, parameter, default in zip(
+        table(state, "parameters"), (weight, bias), (1, 0), strict=True
+    ):
+        row.fill_(default) if parameter is None else row.copy_(parameter)
 
 
 def new_state(plan: Plan, mask: Tensor | None) -> NormState:

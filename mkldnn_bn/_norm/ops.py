@@ -182,11 +182,7 @@ def _forward_cpu(call: _Call) -> tuple[Tensor, Tensor]:
 def _backward_cpu(call: _Call) -> tuple[Tensor, ...]:
     plan, operands = _plan(call), call.operands
     state = plans.new_state(plan, operands.mask)
-    plans.table(state, "statistics").copy_(call.statistics)
-    weight, bias = plans.table(state, "parameters")
-    weight.fill_(1) if operands.weight is None else weight.copy_(operands.weight)
-    if operands.bias is not None:
-        bias.copy_(operands.bias)
+    plans.restore(state, call.statistics, operands.weight, operands.bias)
     arguments = (Saved(operands.input, operands.residual), call.grad_output, call.needs)
     *others, grad_residual = plans.backward(plan, state.backward, *arguments)
     plan.record("backward", state, operands.residual is not None)

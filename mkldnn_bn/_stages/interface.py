@@ -16,6 +16,7 @@ from .._native.geometry import Geometry
 from .._native.stages import Closer, Ending, Kernels, Leaves, NativePlan, Results
 
 Sizes = tuple[int, ...]
+LEFT = "torch"  # in a record, the engine of a convolution that we passed on
 AS_FAST = "torch's own is at least as fast on this shape"
 UNUSUAL = "its input, weight or settings are unusual"
 

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from torch import Tensor, nn
 
 from .. import _compat
+from .._native import gates
 
 _ATTRIBUTE = "_mkldnn_bn_no_winograd"
 _refusals: WeakSet[Refusal] = WeakSet()
 _refused_everywhere = False
+_LONGEST_SEARCH = 64  # in autograd's nodes
 
 
 class Refusal:
@@ -26,6 +28,8 @@ class Refusal:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         self.parameters = parameters
         _refusals.add(self)
+        _tell_gates()
+        finalize(self, _tell_gates).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Refusal, (self.parameters,)
@@ -41,11 +45,33 @@ def allow_for(model: nn.Module, allowed: bool) -> None:
 def allow_everywhere(allowed: bool) -> None:
     global _refused_everywhere
     _refused_everywhere = not allowed
+    _tell_gates()
+
+
+def _tell_gates() -> None:
+    some = gates.Transforms.by_weight if list(_refusals) else gates.Transforms.all
+    gates.allow_transforms(gates.Transforms.none if _refused_everywhere else some)
+
+
+def _sources(weight: Tensor) -> list[Tensor]:
+    """The parameters that it is or was computed from. Empty where autograd does not know."""
+    if isinstance(weight, nn.Parameter):
+        return [weight]
+    found: list[Tensor] = []
+    nodes = [weight.grad_fn]
+    for _ in range(_LONGEST_SEARCH):
+        if not nodes:
+            return found
+        if (node := nodes.pop()) is not None:
+            nodes += [each for each, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                found.append(leaf)
+    return []
 
 
 def is_allowed(weight: Tensor) -> bool:
-    """A weight that was computed could be any model's, and so counts as one that refuses."""
+    """A weight of unknown origin could be any model's, and so counts as one that refuses."""
     if _refused_everywhere or not _refusals:
         return not _refused_everywhere
-    refused = (each for refusal in list(_refusals) for each in refusal.parameters.values())
-    return isinstance(weight, nn.Parameter) and not any(each is weight for each in refused)
+    refused = {id(each) for refusal in list(_refusals) for each in refusal.parameters.values()}
+    return bool(sources := _sources(weight)) and refused.isdisjoint(map(id, sources))

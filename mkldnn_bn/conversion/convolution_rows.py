@@ -13,8 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .. import _compat
 from .._fusion import ops
 from .._stages import convolution, planning
-from .._stages.aten import LEFT
-from .._stages.interface import AS_FAST, StagePlan
+from .._stages.interface import AS_FAST, LEFT, StagePlan
 from .report import ConvolutionRow
 from .time_shares import Shares
 

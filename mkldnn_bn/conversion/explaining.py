@@ -198,7 +198,7 @@ def _observe(
     records: list[Record] = []
 
     def note(module: nn.Module, x: Tensor, inside: list[Record]) -> None:
-        engines = [r.engine for r in inside if r.layer is None and not r.is_convolution]
+        engines = [r.engine for r in inside if r.layer is None and r.is_norm]
         place = (engines[0] if engines else "torch", _layout(x), tuple(x.shape))
         records.append(Record("forward", *place, None, False, module))
 

@@ -27,6 +27,7 @@ _KINDS = {
     "mkldnn_bn::direct": "our direct convolutions",
     "mkldnn_bn::depthwise": "our depthwise convolutions",
     "mkldnn_bn::pooling": "our pools",
+    "mkldnn_bn::bernoulli": "our dropout masks",
     "mkldnn_bn::": "our norm layers' own passes",
     "aten::.*conv(olution|[123]d|_)": TORCHS_CONVOLUTIONS,
     "aten::(.*mm$|.*linear$|matmul|.*attention)": "torch's matrix products",

@@ -14,12 +14,13 @@ struct Build {
   dense::KernelFactory* dense;
   depthwise::KernelFactory* depthwise;
   pool::KernelFactory* pool;
+  random::KernelFactory* random;
 };
 
-#define MKLDNN_BN_BUILD(isa, lanes)                                         \
-  Build {                                                                   \
-    #isa, lanes, isa##_kernels, fused::isa##_kernels, dense::isa##_kernels, \
-        depthwise::isa##_kernels, pool::isa##_kernels                       \
+#define MKLDNN_BN_BUILD(isa, lanes)                                          \
+  Build {                                                                    \
+    #isa, lanes, isa##_kernels, fused::isa##_kernels, dense::isa##_kernels,  \
+        depthwise::isa##_kernels, pool::isa##_kernels, random::isa##_kernels \
   }
 
 const std::vector<Build>& builds() {
@@ -83,5 +84,9 @@ depthwise::Kernels select_kernels(const depthwise::Choice& choice) {
 }
 
 pool::Kernels select_kernels(const pool::Choice& choice) { return current().load()->pool(choice); }
+
+random::Kernels select_kernels(const random::Choice& choice) {
+  return current().load()->random(choice);
+}
 
 }  // namespace mkldnn_bn::simd

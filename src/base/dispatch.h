@@ -8,6 +8,7 @@
 #include "conv/depthwise/kernels.h"
 #include "norm/kernels.h"
 #include "pool/kernels.h"
+#include "random/kernels.h"
 
 namespace mkldnn_bn::simd {
 
@@ -24,5 +25,6 @@ fused::Kernels select_kernels(const fused::Choice& choice);
 dense::Kernels select_kernels(const dense::Choice& choice);
 depthwise::Kernels select_kernels(const depthwise::Choice& choice);
 pool::Kernels select_kernels(const pool::Choice& choice);
+random::Kernels select_kernels(const random::Choice& choice);
 
 }  // namespace mkldnn_bn::simd

@@ -13,6 +13,7 @@
 #include "norm/reorder.h"
 #include "norm/segments.h"
 #include "onednn/engine.h"
+#include "overrides.h"
 #include "plan.h"
 #include "stages.h"
 
@@ -119,8 +120,6 @@ void bind_plans(py::module_& module) {
       .def_property_readonly("channels", &NormState::channels)
       .def("restrict_to", &NormState::restrict_to)
       .def("measure", &NormState::measure)
-      .def("saved", &NormState::saved)
-      .def("agrees", &NormState::agrees)
       .def("merge", &NormState::merge)
       .def("finish_gradient", &NormState::finish_gradient)
       .def("backward", backward<SumsUse::own>)
@@ -186,6 +185,7 @@ PYBIND11_MODULE(_C, module) {
   });
   python::bind_tensors(module);
   python::bind_plans(module);
+  python::bind_overrides(module);
   python::bind_stages(module);
   python::bind_arena(module);
   module.def("available_isas", simd::available_isas);

@@ -269,50 +269,6 @@ void NormState::lend(Operands& call) {
   call.threads = libtorch::threads();
 }
 
-void NormState::write_saved(const TensorSpec& spec, void* mean, void* invstd) {
-  const Problem& problem = plan_->problem;
-  const Index step = problem.shape.pooled, groups = channels() / step, variances = channels();
-  if (spec.nbytes() != segments(problem) * groups * size_of(problem.vector_dtype)) {
-    throw py::value_error("the saved statistics have another size");
-  }
-  with_dtype(problem.vector_dtype, [&, eps = problem.eps](auto dtype) {
-    for (Index segment = 0; segment < segments(problem); ++segment) {
-      const double* statistics = row(kStatistics) + segment * 2 * channels();
-#pragma omp simd
-      for (Index g = 0; g < groups; ++g) {
-        const double variance = statistics[variances + g * step];
-        write(mean, dtype, segment * groups + g, statistics[g * step]);
-        write(invstd, dtype, segment * groups + g, 1 / std::sqrt(variance + eps));
-      }
-    }
-  });
-}
-
-py::tuple NormState::saved(const TensorSpec& spec) {
-  const NewTensor mean = spec.create();
-  const NewTensor invstd = spec.create();
-  write_saved(spec, mean.data, invstd.data);
-  return py::make_tuple(mean.tensor, invstd.tensor);
-}
-
-bool NormState::agrees(const TensorSpec& spec, py::handle mean, py::handle invstd,
-                       py::handle weight) {
-  const void* given_mean = spec.find(mean).value_or(nullptr);
-  const void* given_invstd = spec.find(invstd).value_or(nullptr);
-  const std::optional<void*> given_weight = plan_->vector.find(weight);
-  if (!given_mean || !given_invstd || !given_weight) return false;
-  const Index size = spec.nbytes();
-  std::vector<char> ours(2 * size);
-  write_saved(spec, ours.data(), &ours[size]);
-  bool same = std::memcmp(ours.data(), given_mean, size) == 0 &&
-              std::memcmp(&ours[size], given_invstd, size) == 0;
-  const double* found = row(kParameters);
-  for (Index c = 0; c < channels(); ++c) {
-    same &= found[c] == (*given_weight ? read(*given_weight, plan_->problem.vector_dtype, c) : 1);
-  }
-  return same;
-}
-
 void NormState::finish_gradient(py::handle input, py::handle gradient) {
   const void* values = plan_->data.require(input);
   void* result = plan_->data.require(gradient);

@@ -78,12 +78,6 @@ class NormState {
   // Turns g, the gradient behind the activation, into the input's, in place, with the state's sums.
   void finish_gradient(py::handle input, py::handle gradient);
 
-  // The mean and the inverse standard deviation, as torch's own op saves them for backward: one
-  // value for each segment and group of channels, in tensors like `spec`.
-  py::tuple saved(const TensorSpec& spec);
-  // Whether those are what `saved` gives, and the weight is the one that forward found.
-  bool agrees(const TensorSpec& spec, py::handle mean, py::handle invstd, py::handle weight);
-
   // Points a call at the table.
   void lend(Operands& call);
   [[nodiscard]] double* row(Row index) { return &table_[index * channels()]; }
@@ -97,8 +91,6 @@ class NormState {
   std::vector<double> moments;  // as adopted, where channels share their statistics
 
  private:
-  void write_saved(const TensorSpec& spec, void* mean, void* invstd);
-
   std::shared_ptr<const Plan> plan_;
   std::vector<double> table_;
   std::shared_ptr<void> mask_words_;

@@ -14,6 +14,7 @@
 #include "norm/batch_norm.h"
 #include "norm/channels.h"
 #include "norm/segments.h"
+#include "overrides/route.h"
 #include "plan.h"
 #include "pool/stage.h"
 
@@ -384,6 +385,11 @@ void bind_stages(py::module_& module) {
            }),
            "stage"_a.none(false), "name"_a, py::kw_only(), "input"_a, "output"_a, "weight"_a,
            "bias"_a, "gate"_a, "input_moments"_a, "moments"_a, "samples"_a, "copy"_a)
+      .def("route",
+           [](const StagePlan& plan, bool backward) {
+             return overrides::convolution_route(
+                 plan.stage, {plan.input, plan.output, plan.weight, plan.bias}, backward);
+           })
       .def("forward", &StagePlan::forward)
       .def("backward", &StagePlan::backward);
 }

@@ -200,12 +200,11 @@ def test_switching_is_silent_and_safe_beside_busy_threads():
         for _ in range(3):
             with mkldnn_bn.enable():
                 layer(x)
-        assert "_overrides.py" not in torch._C._dispatch_dump("aten::native_batch_norm")
         def work():
             for _ in range(300):
                 torch.nn.BatchNorm1d(3)(x).sum().backward()
         mkldnn_bn.enable()
-        assert "_overrides.py" in torch._C._dispatch_dump("aten::native_batch_norm")
+        assert torch._C._dispatch_dump("aten::native_batch_norm").count("dispatcher.cpp") == 1
         thread = threading.Thread(target=work)
         thread.start()
         while thread.is_alive():

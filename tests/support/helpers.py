@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import mkldnn_bn
+from mkldnn_bn import _overrides
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._stages import planning
 from mkldnn_bn.conversion.explaining import survey
 
 ROOT = Path(__file__).parents[2]
@@ -348,3 +350,9 @@ def torchrun(ranks, *arguments):
 
 def fused_activations(model, x):
     return [row.activation for row in survey(model, ((x,), {}))]
+
+
+def forget_plans():
+    """After a change to how calls are planned."""
+    planning.decide.cache_clear()
+    _overrides.forget_routes()
