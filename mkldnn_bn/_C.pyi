@@ -3,8 +3,8 @@ from enum import Enum
 
 from torch import Tensor
 
-from ._core.call import Gradients, Needs, Operands, Options, Saved
-from ._native.stages import Ending, Leaves, Results
+from ._core.call import Gradients, Operands, Options
+from ._native.stages import Ending, Leaves
 
 ACTIVATIONS: list[str]
 ARENA_MIN_BYTES: int
@@ -48,6 +48,9 @@ class Problem:
     ) -> None: ...
     def relu_bits_bytes(self) -> int: ...
 
+class Queue:
+    def flush(self) -> None: ...
+
 class Plan:
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Plan:
         /,
     ) -> tuple[Tensor, Tensor | None, NormState] | None: ...
     def prepare(
-        self, operands: Operands, options: Options, state: NormState | None, /
+        self, operands: Operands, options: Options, state: NormState | None, queue: Queue | None, /
     ) -> NormState | None: ...
     def finish(
         self,
@@ -76,6 +79,7 @@ class Plan:
         prepared: NormState,
         differentiated: bool,
         branch: NormState | None,
+        queue: Queue | None,
         /,
     ) -> tuple[Tensor, Tensor | None, NormState] | None: ...
 
@@ -94,7 +98,7 @@ class NormState:
     def merge(self, rows: Tensor, parts: int, stride: int, /) -> None: ...
     def finish_gradient(self, input: Tensor, gradient: Tensor, /) -> None: ...
     def backward(
-        self, saved: Saved, grad_output: Tensor, needs: Needs, make: _Make, /
+        self, saved: Sequence[object], grad_output: Tensor, needs: Sequence[bool], make: _Make, /
     ) -> Gradients | None: ...
     backward_to_sums = backward
     backward_from_sums = backward
@@ -172,14 +176,14 @@ class StagePlan:
     ) -> None: ...
     def route(self, backward: bool, /) -> Route: ...
     def forward(
-        self, leaves: Leaves, norm: object, ending: Ending, /
+        self, leaves: Leaves, norm: object, ending: Ending, queue: Queue | None, /
     ) -> tuple[Tensor | None, ...]: ...
     def backward(
         self,
-        leaves: Leaves,
-        results: Results,
-        incoming: Results,
-        needs: Leaves,
+        leaves: Sequence[object],
+        results: Sequence[object],
+        incoming: Sequence[object],
+        needs: Sequence[object],
         norm: object,
         slope: float | None,
         /,

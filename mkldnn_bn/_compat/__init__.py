@@ -47,6 +47,7 @@ _disable_functorch = private("torch._C._DisableFuncTorch")
 _frames = private("torch._C._dynamo.eval_frame")
 _keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 _will_execute = private("torch._C._will_engine_execute_node")
+_clear_saved = private("torch._C._FunctionBase.maybe_clear_saved_tensors")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
 # What this torch lacks for the kernels to run. Unless it is empty, torch's own ops do the work.
@@ -170,15 +171,23 @@ def keeps_graph() -> bool:
     return not _keeps_graph or bool(_keeps_graph())
 
 
-def is_wanted(ctx: Any, place: int) -> bool:
-    """Whether this backward pass needs the gradient of a Function's tensor number `place`.
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running needs a gradient for this node.
 
     `needs_input_grad` says only that some pass might, and not what `autograd.grad` asked for.
     """
     try:
-        return not _will_execute or bool(_will_execute(ctx.next_functions[place][0]))
+        return not _will_execute or bool(_will_execute(node))
     except RuntimeError:  # for a leaf that `autograd.grad` asked for, or outside the engine
         return True
+
+
+def take_saved(ctx: Any) -> list[Any]:
+    """A Function's saved tensors. Unless the graph is retained, the list alone then holds them."""
+    saved = list(ctx.saved_tensors)
+    if _clear_saved:
+        _clear_saved(ctx)
+    return saved
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -1,4 +1,7 @@
-"""Runs a schedule. Every decision has been made, so each step is one call of a kernel or an op."""
+"""Runs a schedule. Every decision has been made, so each step is one call of a kernel or an op.
+
+Consecutive calls of the kernels form a run. Whatever else reads a tensor must first close that.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,12 @@ import torch
 from torch import Tensor
 
 from .. import _compat, _norm
-from .._core.call import Operands, Options
+from .._core.activations import Activation
+from .._core.call import Operands
 from .._native.stages import PLAIN, Ending
 from .._norm import recompute
+from .._norm.eager import PreparedNorm
+from .._runs import Run
 from .._stages import function, planning, snapshots
 from ..layout import PLAIN_TYPES
 from . import planner
@@ -23,55 +29,91 @@ _READ_NOTHING = ("none", "relu")
 
 def run(schedule: Schedule, places: list[Any]) -> None:
     """`places` has the tape's nodes, and lets go of each as soon as it can."""
-    for step, last_uses in zip(schedule.steps, schedule.last_uses, strict=True):
-        _ACTIONS[step.action](step, places)
-        for place in last_uses:
-            places[place] = None
+    run = Run()
+    try:
+        for index, step in enumerate(schedule.steps):
+            _ACTIONS[step.action](step, places, run)
+            if schedule.ends_run[index]:
+                run.close()
+            for place in schedule.last_uses[index]:
+                places[place] = None
+    finally:
+        run.close()
 
 
-def _call_of(chain: Chain, places: list[Any], input: Any = None) -> tuple[Operands, Options]:
-    """The norm's call, with the chain's activation."""
-    norm = places[chain.norm]
-    (source,), (_, operands, options, _) = norm.inputs, norm.norm
-    input = source.tensor if input is None else input
+def _call_of(norm: Any, input: Tensor, activation: Activation | None = None) -> tuple[Any, Any]:
+    """Its operands and options, now that its input exists."""
+    _, operands, options, _ = norm.norm
     if input is not operands.input:
-        operands = operands._replace(input=input)
-    is_activated = chain.activation is not None
-    activation = places[chain.activation].op.activation if is_activated else options.activation  # type: ignore[index]
-    options = options._replace(
-        activation=activation, moments=source.moments, prepared=norm.prepared
+        operands = Operands(input, *operands[1:])
+    activation = options.activation if activation is None else activation
+    moments = norm.inputs[0].moments
+    return operands, options._replace(
+        activation=activation, moments=moments, prepared=norm.prepared
     )
-    return operands, options
 
 
-def _prepare(step: Step, places: list[Any]) -> None:
-    norm = places[step.result]
+def _activation_of(chain: Chain, places: list[Any]) -> Activation:
+    if chain.activation is None:
+        return places[chain.norm].norm.options.activation  # type: ignore[no-any-return]
+    return places[chain.activation].op.activation  # type: ignore[no-any-return]
+
+
+def _prepared(norm: Any, run: Run, input: Tensor | None = None) -> PreparedNorm:
     if norm.prepared is None:
-        norm.prepared = _norm.prepare(*_call_of(Chain(step.result, step.result), places))
-        norm.facts = norm.facts._replace(prepared=True)
+        call = _call_of(norm, norm.inputs[0].tensor if input is None else input)
+        norm.prepared = _norm.eager.prepare_again(*call, run.open())
+        if norm.prepared is None:
+            run.close()
+            norm.prepared = _norm.prepare(*call)
+    return norm.prepared  # type: ignore[no-any-return]
 
 
-def _write(step: Step, places: list[Any]) -> None:
+def _prepare(step: Step, places: list[Any], run: Run) -> None:
+    norm = places[step.result]
+    _prepared(norm, run)
+    norm.facts = norm.facts._replace(prepared=True)
+
+
+def _can_join(norm: Any, run: Run) -> bool:
+    """Whether its own pass can be a call of the run. In halves it must not measure its input, which
+    in one piece it finishes while that is in cache."""
+    layer, _, options, is_planar = norm.norm
+    is_usual = layer._run is _norm.run and not (is_planar or layer._fusion.save_memory)
+    has_statistics = norm.prepared or norm.inputs[0].moments is not None or not options.training
+    return bool(run.is_open and norm.facts.splits and is_usual and has_statistics)
+
+
+def _write(step: Step, places: list[Any], run: Run) -> None:
     """A norm layer's own pass, with its add and its activation."""
     chain: Any = step.chain
-    norm = places[chain.norm]
-    call, (operands, options) = norm.norm, _call_of(chain, places)
-    input, is_plain = operands.input, options.activation.name in _READ_NOTHING
+    norm, activation = places[chain.norm], _activation_of(chain, places)
+    call, input = norm.norm, norm.inputs[0].tensor
+    slope = None if chain.activation is None else places[chain.activation].op.slope
+    residual = None if chain.term is None else places[chain.term].tensor
+    # Backward reads these, and stock lets later code change them.
+    is_plain = activation.name in _READ_NOTHING
+    copies_input = not (is_plain or step.owns_input or norm.facts.saves_input)
+    copies_term = residual is not None and not (is_plain or step.owns_term)
+    joins = slope is None and not (copies_input or copies_term) and _can_join(norm, run)
+    _prepared(norm, run) if joins else run.close()
+    operands, options = _call_of(norm, input, activation)
     if call.is_planar and options.prepared is None and not input.is_contiguous():
         input, moments = planar_copy(input, call)
         options = options._replace(moments=moments)
-    elif not (is_plain or step.owns_input or norm.facts.saves_input) and type(input) in PLAIN_TYPES:
-        input = input.clone()  # backward reads it, and stock lets later code change it
-    residual = None if chain.term is None else places[chain.term].tensor
+    elif copies_input and type(input) in PLAIN_TYPES:
+        input = input.clone()
     if chain.has_branch:
         options = options._replace(branch=places[chain.term].prepared)
-    elif residual is not None and not (is_plain or step.owns_term) and torch.is_grad_enabled():
-        residual = residual.clone()  # likewise
-    slope = None if chain.activation is None else places[chain.activation].op.slope
+    elif copies_term and torch.is_grad_enabled():
+        residual = residual.clone()  # type: ignore[union-attr]
     if input is not operands.input or residual is not None or slope is not None:
         operands = operands._replace(input=input, residual=residual, slope=slope)
-    output = call.layer._run(operands, options)
     result = places[step.result]
+    if joins:
+        result.store(_norm.eager.finish(operands, options, run))
+        return None if result.tensor.requires_grad else run.flush()
+    output = call.layer._run(operands, options)
     result.store(output.contiguous() if call.is_planar else output)
     if call.layer._fusion.save_memory and chain.add is None:
         result.rebuild = recompute.rebuilder(result.tensor, operands)
@@ -84,22 +126,23 @@ def planar_copy(input: Tensor, call: NormCall) -> tuple[Tensor, Tensor | None]:
     return input.contiguous(), None
 
 
-def _prologue(step: Step, chain: Chain, places: list[Any]) -> function.Prologue:
-    norm = places[chain.norm]
+def _prologue(step: Step, chain: Chain, places: list[Any], run: Run) -> function.Prologue:
+    norm, activation = places[chain.norm], _activation_of(chain, places)
+    (source,) = norm.inputs
     if step.in_parts:
-        whole = norm.inputs[0].op
-        parts, norm.inputs[0].moments = whole.read(norm.norm.layer._wanted_moments())
-        operands, options = _call_of(chain, places, whole.stand_in())
-        return function.Prologue(operands, options, parts=parts, geometries=whole.layout.parts)
+        whole = source.op
+        parts, source.moments = whole.read(norm.norm.layer._wanted_moments())
+        call = (_prepared(norm, run, whole.stand_in()), activation, source.moments)
+        return function.Prologue(*call, parts=parts, geometries=whole.layout.parts)
     gate = None if step.gate is None else places[step.gate].op.tensor
     if gate is not None:
         # A stage saves it even where stock's product would not, and lets later code change it.
         gate = gate.to(torch.float32, copy=torch.is_grad_enabled()).view(-1)
     residual = None if chain.term is None else places[chain.term].tensor
-    return function.Prologue(*_call_of(chain, places), gate, residual)
+    return function.Prologue(_prepared(norm, run), activation, source.moments, gate, residual)
 
 
-def _run_stage(step: Step, places: list[Any]) -> None:
+def _run_stage(step: Step, places: list[Any], run: Run) -> None:
     result, chain, ending = places[step.result], step.chain, PLAIN
     if step.reader is not None:
         layer = places[step.reader].norm.layer
@@ -108,23 +151,28 @@ def _run_stage(step: Step, places: list[Any]) -> None:
     stage: Any = None if step.stage is None else places[step.stage]
     if chain is None:
         (source,) = stage.inputs
-        results = function.run(stage.op.alone, stage.op.module, source.tensor, ending)
-        if step.owns_input:
+        # A node can forget only the first tensor that it has saved.
+        if forgets := step.owns_input and source.rebuild is not None:
+            run.close()
+        results = function.run(run, stage.op.alone, stage.op.module, source.tensor, ending)
+        if forgets:
+            run.close()
             was_read(source, results.output)
     elif stage is None:
-        prologue, call = _prologue(step, chain, places), places[chain.norm].norm
-        plan: Any = planning.plan_copy(prologue.operands.input, call.is_planar)
-        results = function.run(plan, None, prologue)
+        prologue, call = _prologue(step, chain, places, run), places[chain.norm].norm
+        plan: Any = planning.plan_copy(prologue.prepared.operands.input, call.is_planar)
+        results = function.run(run, plan, None, prologue)
     else:
-        prologue = _prologue(step, chain, places)
-        results = function.run(stage.op.after_norm, stage.op.module, prologue, ending)
+        prologue = _prologue(step, chain, places, run)
+        results = function.run(run, stage.op.after_norm, stage.op.module, prologue, ending)
         if chain.add is not None:
             places[chain.end].store(results.activated)
     result.store(results.output)
     result.moments = results.moments
 
 
-def _as_written(step: Step, places: list[Any]) -> None:
+def _as_written(step: Step, places: list[Any], run: Run) -> None:
+    run.close()
     node = places[step.result]
     inputs, tensors = node.inputs, [each.tensor for each in node.inputs]
     if node.in_place and not step.owns_input:  # its other readers came before the change

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from . import reasons
+from . import grouping, reasons
 
 # What the planner is told about each kind of op. `kind` keeps two of these from being equal.
 
@@ -113,6 +113,7 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     steps: tuple[Step, ...]
     last_uses: tuple[tuple[int, ...], ...]  # for each step, the places that no later one names
+    ends_run: tuple[bool, ...]  # for each step, whether it is the last of a run
     waiting: tuple[int, ...]  # the ops that stay on the tape
     obstacles: tuple[tuple[int, str], ...]  # why ops fused no further. "" leaves it to the caller.
 
@@ -150,7 +151,29 @@ class _Planner:
             self.place_stage(place)
         steps = tuple(step for step in self.steps if step is not None)
         last_uses = _last_uses(steps, len(self.ops))
-        return Schedule(steps, last_uses, tuple(sorted(self.waiting)), tuple(self.obstacles))
+        ends = self.run_ends(steps)
+        ends_run = tuple(index in ends for index in range(len(steps)))
+        waiting, obstacles = tuple(sorted(self.waiting)), tuple(self.obstacles)
+        return Schedule(steps, last_uses, ends_run, waiting, obstacles)
+
+    def run_ends(self, steps: tuple[Step, ...]) -> set[int]:
+        if self.keeps_order:
+            return set(range(len(steps)))
+        flows = []
+        for index, step in enumerate(steps):
+            chain = step.chain or Chain(step.result, step.result)
+            branch = chain.term if chain.has_branch else None
+            members = (chain.norm, chain.add, branch, step.gate, step.stage, step.result)
+            reads = [
+                place for each in members if each is not None for place in self.ops[each].inputs
+            ]
+            makes = {step.result, *[chain.end] * (chain.add is not None)}
+            if step.action != PREPARE:
+                flows.append(grouping.Flow(index, step.action != AS_WRITTEN, reads, makes))
+        kept = {place for place in range(len(self.ops)) if not self.is_private(place)}
+        return grouping.run_ends(
+            flows, kept.union(*(self.ops[each].inputs for each in self.waiting))
+        )
 
     # Questions about the tape.
 

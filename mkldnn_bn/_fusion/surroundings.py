@@ -59,9 +59,12 @@ def role_of(module: nn.Module) -> Role:
 
 
 def _is_debugged() -> bool:
-    """Whether someone may be stepping through the model's code, and looking at its variables."""
+    """Whether someone may be stepping through the model's code, and looking at its variables. Or
+    `detect_anomaly` is on, which must find the line of each op."""
     if is_dynamo_compiling():
         return False
+    if torch.is_anomaly_enabled():
+        return True
     if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
         return True
     tracer = sys.gettrace()

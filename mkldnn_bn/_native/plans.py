@@ -18,6 +18,7 @@ from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
 NormState = _C.NormState
+Queue = _C.Queue
 # Gives a new state the batch's statistics, from the input as the plan reads it.
 Measure = Callable[[NormState, Tensor], None] | None
 
@@ -201,7 +202,7 @@ def forward(
 def prepare(plan: Plan, operands: Operands, options: Options, measure: Measure) -> NormState:
     """All of a checked call but its output."""
     fitting = conformed(plan, operands)
-    state = plan.native.prepare(fitting, options, _start(plan, fitting, measure))
+    state = plan.native.prepare(fitting, options, _start(plan, fitting, measure), None)
     assert state is not None
     _write_back(operands, fitting, options)
     return state
@@ -213,12 +214,15 @@ def finish(
     prepared: NormState,
     differentiated: bool,
     branch: NormState | None = None,
+    queue: Queue | None = None,
 ) -> tuple[Tensor, Tensor | None, NormState]:
     """The rest of `forward`, for dense tensors."""
-    result = plan.native.finish(operands, prepared, differentiated, branch)
-    result = result or plan.native.finish(
-        conformed(plan, operands), prepared, differentiated, branch
-    )
+    result = plan.native.finish(operands, prepared, differentiated, branch, queue)
+    if result is None:
+        if queue is not None:
+            queue.flush()
+        fitting = conformed(plan, operands)
+        result = plan.native.finish(fitting, prepared, differentiated, branch, None)
     assert result is not None
     return result
 

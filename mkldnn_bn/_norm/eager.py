@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _compat, _runs
 from .._core import settings
 from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import geometry_of
 from .._native.plans import Plan
+from .._runs import Run
 from ..layout import BlockedTensor, blocked_geometry, is_eager_cpu
 from . import higher_order
 
 _MAX_SIGNATURES = 1024
+# Their places among the leaves. With fixed statistics only they need sums, and saliency maps want
+# neither.
+_PARAMETERS = (1, 2)
 # The plans of dense calls that passed the checks, by what those look at and a plan does not.
 _checked: dict[tuple[Any, ...], Plan] = {}
 
@@ -76,7 +80,7 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     if result is None:
         return None
     plan.ran_forward(result[2], operands, result[0], options.layer)
-    output: Tensor = joined(operands, (plan, result, None)) if differentiated else result[0]
+    output: Tensor = joined(operands, plan, result) if differentiated else result[0]
     return output
 
 
@@ -92,7 +96,9 @@ def _measure(options: Options, ranks: Any) -> plans.Measure:
     return partial(ranks.share_statistics, row=options.moments) if ranks else None
 
 
-def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
+def prepare_again(
+    operands: Operands, options: Options, queue: plans.Queue | None = None
+) -> PreparedNorm | None:
     """Prepares an unchecked call like an earlier one. None, having changed nothing, if not."""
     input, weight = operands.input, operands.weight
     plan = _checked.get(_key(input, options, "simd"))
@@ -101,7 +107,7 @@ def prepare_again(operands: Operands, options: Options) -> PreparedNorm | None:
     unsavable = input.is_inference() or (weight is not None and weight.is_inference())
     if unsavable and is_differentiated(operands):
         return None
-    state = plan.native.prepare(operands, options, None)
+    state = plan.native.prepare(operands, options, None, queue)
     return None if state is None else PreparedNorm(operands, options, plan, state, None)
 
 
@@ -119,33 +125,62 @@ def prepare(operands: Operands, options: Options, share: Share = None) -> Prepar
     return PreparedNorm(operands, options, plan, state, ranks)
 
 
-def finish(operands: Operands, options: Options) -> Tensor:
+def finish(operands: Operands, options: Options, run: Run | None = None) -> Tensor:
     """The second half of the call `options.prepared`, now with what follows it."""
     prepared, branch = options.prepared, options.branch
+    queue = None if run is None else run.open()
     if branch is not None:
-        operands = operands._replace(residual=_stand_in(branch))
+        operands = operands._replace(residual=_stand_in(branch, run))
     plan = plans.with_activation(prepared.plan, options.activation)
     if differentiated := is_differentiated(operands):
         operands = _savable(operands)
     arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
-    result = plans.finish(*arguments)
+    result = plans.finish(*arguments, queue)
     plan.ran_forward(result[2], operands, result[0], options.layer, branch)
-    return joined(operands, (plan, result, prepared.ranks)) if differentiated else result[0]
+    return joined(operands, plan, result, prepared.ranks, run) if differentiated else result[0]
 
 
-def _stand_in(branch: PreparedNorm) -> Tensor:
+def _stand_in(branch: PreparedNorm, run: Run | None) -> Tensor:
     """The branch's input, in the place that its output would have in the graph."""
     branch.plan.record("forward", branch.state, True, branch.options.layer)
     values: Tensor = branch.operands.input.detach()
     if not is_differentiated(branch.operands):
         return values
-    return joined(branch.operands, (branch.plan, (values, None, branch.state), branch.ranks))
+    return joined(branch.operands, branch.plan, (values, None, branch.state), branch.ranks, run)
 
 
-def joined(operands: Operands, ran: tuple[Any, ...]) -> Tensor:
-    """`ran` has the plan, its result, and the other ranks if there are any."""
-    leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
-    return _join(*leaves, (*ran, operands.mask))  # type: ignore[no-any-return]
+def joined(
+    operands: Operands,
+    plan: Plan,
+    result: tuple[Tensor, Tensor | None, plans.NormState],
+    ranks: Any = None,
+    run: Run | None = None,
+) -> Tensor:
+    """Gives the output its place in the graph: in `run`, or else with a node of its own."""
+    (input, weight, bias, residual), (output, relu_bits, state) = operands[:4], result
+    # The output is never saved, because models modify it in place. Backward works out the
+    # activation's input again, or reads a bit per value where that would need the residual.
+    recomputed = relu_bits is None and plan.signature.activation.name != "none"
+    is_fixed = plan.signature.source == "running"
+    frozen = is_fixed and not any(
+        each is not None and each.requires_grad for each in (weight, bias)
+    )
+    unread = frozen and not recomputed and state.engine == "simd" and not input.is_mkldnn
+    # The state has the parameters' values. Their tensors serve higher derivatives, and as in
+    # stock, autograd watches the weight for changes and not the bias.
+    saved = (
+        None if unread else input,
+        residual if recomputed else None,
+        relu_bits,
+        None if frozen else weight,
+        operands.mask,
+    )
+    call = NormCall(plan, state, ranks, bias, operands.slope, residual is not None)
+    leaves = (input, weight, bias, residual, operands.slope)
+    if run is None:
+        return _join((call, output, saved), *leaves)  # type: ignore[no-any-return]
+    run.add(call, leaves, (output,), saved, _PARAMETERS if is_fixed else ())
+    return output
 
 
 def run(operands: Operands, options: Options, share: Share = None) -> Any:
@@ -169,7 +204,7 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
     output, _, state = result
     plan.ran_forward(state, operands, output, options.layer)
     if differentiated:
-        output = joined(operands, (plan, result, ranks))
+        output = joined(operands, plan, result, ranks)
     return (
         BlockedTensor(output, given.shape, given.block)
         if geometry.block and operands.input is not given
@@ -190,74 +225,64 @@ def _savable(operands: Operands) -> Operands:
     return operands
 
 
+class NormCall(NamedTuple):
+    """What is left of a call for its backward. Its leaves are the input, the weight, the bias, the
+    residual and the slope."""
+
+    plan: Plan
+    state: plans.NormState
+    ranks: Any
+    bias: Tensor | None
+    slope: Tensor | None
+    added: bool
+
+    def backward(
+        self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any, is_plain: bool
+    ) -> Gradients:
+        (plan, state, ranks, bias, slope, added), (grad_output,) = self, incoming
+        if is_plain and ranks is slope is None and grad_output is not None:  # noqa: SIM102
+            if (found := state.backward(tensors, grad_output, needs, None)) is not None:
+                return found
+        saved, (weight, mask) = Saved(*tensors[:3]), tensors[3:]
+        if slope is not None or ranks:  # these write to the state, which threads may share
+            state = plans.NormState(plan.native, state)
+        forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
+        gradients = ranks and ranks.backward(state, saved, grad_output, needs)
+        if gradients is None:
+            if grad_output is None:
+                return ()
+            if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
+                return higher_order.backward(forward, grad_output, needs)
+            gradients = plans.backward(plan, state.backward, saved, grad_output, needs)
+        plan.record("backward", state, added)
+        if (verifier := settings.current.verifier) is not None and grad_output is not None:
+            slopes = [plans.table(state, "slopes")[1]] * needs[4]
+            verifier.norm_backward(forward, grad_output, (*gradients, *slopes))
+        if slope is not None and needs[4] and grad_output is not None:
+            grad_slope = plans.table(state, "slopes")[1].sum_to_size(slope.shape)
+            return *gradients, grad_slope.to(slope.dtype, copy=True)
+        return gradients  # type: ignore[no-any-return]
+
+
 class MkldnnBnBatchNorm(torch.autograd.Function):
+    """A layer on its own, for which a run would be the slower."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        slope: Tensor | None,
-        ran: tuple[Plan, tuple[Tensor, Tensor | None, plans.NormState], Any, Tensor | None],
-    ) -> Tensor:
-        # The output is never saved, because models modify it in place. Backward works out the
-        # activation's input again, or reads a bit per value where that would need the residual.
-        plan, (output, relu_bits, state), ranks, mask = ran
-        signature = plan.signature
-        recomputed = relu_bits is None and signature.activation.name != "none"
-        frozen = signature.source == "running" and not any(ctx.needs_input_grad[1:3])
-        unread = frozen and not recomputed and state.engine == "simd" and not input.is_mkldnn
-        # The state has the parameters' values. Their tensors serve higher derivatives, and as in
-        # stock, autograd watches the weight for changes and not the bias.
-        ctx.save_for_backward(
-            None if unread else input,
-            residual if recomputed else None,
-            relu_bits,
-            None if frozen else weight,
-            mask,
-        )
-        ctx.call = (plan, state, ranks, bias, slope, residual is not None)
+    def forward(ctx: Any, ran: tuple[NormCall, Tensor, tuple[Any, ...]], *leaves: Any) -> Tensor:
+        ctx.call, output, saved = ran
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     @_compat.never_compiled
-    def backward(ctx: Any, grad_output: Tensor | None) -> Gradients:
-        plan, state, ranks, bias, slope, added = ctx.call
-        input, residual, relu_bits, weight, mask = ctx.saved_tensors
-        saved, needs = Saved(input, residual, relu_bits), ctx.needs_input_grad
-        if plan.signature.source == "running" and needs[1]:
-            # With fixed statistics only the parameters need sums, and saliency maps want neither.
-            wanted = [
-                need and _compat.is_wanted(ctx, place) for place, need in enumerate(needs[1:3], 1)
-            ]
-            needs = (needs[0], *wanted, *needs[3:])
-        if slope is not None or ranks:  # these write to the state, which threads may share
-            state = plans.NormState(plan.native, state)
-        gradients = ranks and ranks.backward(state, saved, grad_output, needs)
-        if gradients is None:
-            if grad_output is None:
-                return (None,) * len(needs)
-            if torch.is_grad_enabled() or not is_eager_cpu(grad_output):
-                forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
-                return (*higher_order.backward(forward, grad_output, needs), None)
-            if input is None or not input.is_mkldnn:
-                arguments: Any = (saved, grad_output, needs, None)
-                gradients = state.backward(*arguments)
-        if gradients is None:
-            arguments = (plan, state.backward, saved, grad_output, needs)
-            gradients = plans.backward(*arguments)
-        if settings.current.records is not None:
-            plan.record("backward", state, added)
-        if (verifier := settings.current.verifier) is not None and grad_output is not None:
-            forward = higher_order.Forward(plan, state, saved, weight, bias, slope, mask)
-            slopes = [plans.table(state, "slopes")[1]] * needs[4]
-            verifier.norm_backward(forward, grad_output, (*gradients, *slopes))
-        if needs[4] and grad_output is not None:
-            grad_slope = plans.table(state, "slopes")[1].sum_to_size(slope.shape)
-            return (*gradients, grad_slope.to(slope.dtype, copy=True), None)
-        return (*gradients, None, None)
+    def backward(ctx: Any, gradient: Tensor | None) -> Gradients:
+        call, saved, needs = ctx.call, ctx.saved_tensors, list(ctx.needs_input_grad[1:])
+        if call.plan.signature.source == "running" and needs[1]:
+            for place in _PARAMETERS:
+                needs[place] = needs[place] and _compat.will_run(ctx.next_functions[place][0])
+        is_plain = _runs.is_plain([gradient]) and not plans.is_opaque(saved[0])
+        return None, *(*call.backward(saved, (gradient,), needs, is_plain), *[None] * 5)[:5]
 
 
 _join = _compat.direct_apply(MkldnnBnBatchNorm)

@@ -61,6 +61,6 @@ def forget(result: Any, input: Tensor, rebuild: Rebuild) -> None:
 
     node = (result[0] if isinstance(result, tuple) else result).grad_fn  # a pool's, with indices
     named = [getattr(node, name) for name in _SAVED_NAMES if hasattr(node, name)]
-    for saved in named or getattr(node, "_raw_saved_tensors", ())[:1]:  # a stage's
+    for saved in named or getattr(node, "_raw_saved_tensors", ())[:1]:  # a run's
         with suppress(RuntimeError):  # it saved nothing, since no gradient needs it
             saved.register_hooks(pack, lambda get: get())

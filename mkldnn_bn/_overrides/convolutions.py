@@ -34,12 +34,12 @@ def _backward_plan(
 
 def _forward(*arguments: Any) -> Route | None:
     plan = _forward_plan(*arguments)
-    return plan and plan.native.route(False)
+    return plan.native.route(False) if plan else None
 
 
 def _backward(*arguments: Any) -> Route | None:
     plan = _backward_plan(*arguments)
-    return plan and plan.native.route(True)
+    return plan.native.route(True) if plan else None
 
 
 def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:

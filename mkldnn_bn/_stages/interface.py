@@ -117,9 +117,14 @@ class StagePlan:
     like_output: Tensor  # has the output's shape, strides and dtype
 
     def forward(
-        self, leaves: Leaves, norm: AppliedNorm | None, ending: Ending, module: object = None
+        self,
+        leaves: Leaves,
+        norm: AppliedNorm | None,
+        ending: Ending,
+        module: object = None,
+        queue: plans.Queue | None = None,
     ) -> Results:
-        results = Results._make(self.native.forward(leaves, norm, ending))
+        results = Results._make(self.native.forward(leaves, norm, ending, queue))
         if (verifier := settings.current.verifier) is not None:
             verifier.stage_forward(self, leaves, norm, ending.slope, results, module)
         return results

@@ -99,6 +99,7 @@ void bind_plans(py::module_& module) {
            "shape"_a, py::kw_only(), "vector_dtype"_a, "activation"_a, "parameter"_a, "source"_a,
            "eps"_a, "reduction"_a)
       .def("relu_bits_bytes", segmented::relu_bits_bytes);
+  py::class_<Queue>(module, "Queue").def(py::init<>()).def("flush", &Queue::flush);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](const Problem& problem, Text engine, const TensorSpec& data,
                        const TensorSpec& vector, const TensorSpec& relu_bits) {

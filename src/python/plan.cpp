@@ -98,11 +98,12 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
 py::object Plan::forward(py::handle operands, py::handle options, bool differentiated,
                          py::object state, py::handle make) const {
   const Goal goal = differentiated ? Goal::output_and_backward : Goal::output;
-  return run(operands, options, goal, std::move(state), make);
+  return run(operands, options, goal, std::move(state), make, nullptr);
 }
 
-py::object Plan::prepare(py::handle operands, py::handle options, py::object state) const {
-  return run(operands, options, Goal::statistics, std::move(state), py::none());
+py::object Plan::prepare(py::handle operands, py::handle options, py::object state,
+                         Queue* queue) const {
+  return run(operands, options, Goal::statistics, std::move(state), py::none(), queue);
 }
 
 // With a bit per value, ReLU's backward needs no residual, and in a frozen layer no input either.
@@ -119,7 +120,7 @@ NewTensor Plan::relu_bits_for(py::handle operands) const {
 }
 
 py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object state_object,
-                     py::handle make) const {
+                     py::handle make, Queue* queue) const {
   const bool differentiated = goal == Goal::output_and_backward;
   const py::object input = MKLDNN_BN_FIELD(operands, input);
   const py::object residual = MKLDNN_BN_FIELD(operands, residual);
@@ -145,6 +146,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
     return py::none();
   }
 
+  if (queue && momentum.is_none()) queue->flush();  // which may count a batch of this layer
   const Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.cumulative = momentum.is_none();
@@ -159,30 +161,32 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   if (state_object.is_none()) state_object = py::cast(NormState(shared_from_this()));
   auto& state = state_object.cast<NormState&>();
   if (&state.plan() != this) throw py::value_error("the state belongs to another plan");
-  if (moments && problem.source == Source::batch) state.adopt(static_cast<const double*>(moments));
   state.lend(call);
-  call.statistics_given = state.measured;
-
-  Index accepted = 1;
-  {
-    const py::gil_scoped_release without_gil;
+  // A host is only offered to a call without a queue, which this one outlasts.
+  const auto kernels = [this, call, parameters, moments, &state,
+                        host = hosted ? &host : nullptr]() mutable -> Index {
     const libtorch::Event event(libtorch::kNormForward);
+    if (moments && problem.source == Source::batch)
+      state.adopt(static_cast<const double*>(moments));
+    call.statistics_given = state.measured;
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
-      const Outcome outcome = mkldnn_bn::forward(problem, call, engine, hosted ? &host : nullptr);
+      const Outcome outcome = mkldnn_bn::forward(problem, call, engine, host);
       state.engine = outcome.engine;
-      accepted = outcome.batches;
-    } else if (call.count > 0 && call.running_mean) {  // other ranks have values
-      accepted = segmented::update_running_statistics(problem, call);
+      return outcome.batches;
     }
-  }
-  batches.add(accepted);
+    const bool others_have_values = call.count > 0 && call.running_mean;
+    return others_have_values ? segmented::update_running_statistics(problem, call) : 1;
+  };
+  Queue::submit(queue, {kernels,
+                        [batches](Index accepted) { batches.add(accepted); },
+                        {borrowed(operands), borrowed(options), state_object}});
   if (goal == Goal::statistics) return state_object;
   return py::make_tuple(output.tensor, bits.tensor, state_object);
 }
 
 py::object Plan::finish(py::handle operands, NormState& prepared, bool differentiated,
-                        NormState* branch) const {
+                        NormState* branch, Queue* queue) const {
   const Index channels = problem.shape.channels;
   if (branch && branch->channels() != channels)
     throw py::value_error("the state has other channels");
@@ -193,11 +197,9 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
   const void* slope = find(vector, MKLDNN_BN_FIELD(operands, slope));
   if (!find.found) return py::none();
 
-  NormState state(shared_from_this(), prepared);
+  py::object state_object = py::cast(NormState(shared_from_this(), prepared));
+  auto& state = state_object.cast<NormState&>();
   state.lend(call);
-  for (Index c = 0; slope && c < channels; ++c) {
-    call.slopes[c] = read(slope, problem.vector_dtype, c);
-  }
   if (branch) {
     call.branch.problem = &branch->plan().problem;
     branch->lend(call.branch.operands);
@@ -207,12 +209,18 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
   call.output = output.data;
   call.relu_bits = bits.data;
   call.statistics_given = true;
-  {
-    const py::gil_scoped_release without_gil;
+  const auto kernels = [this, call, slope, &state, &prepared] {
     const libtorch::Event event(libtorch::kNormForward);
-    mkldnn_bn::forward(problem, call, Engine::simd);
-  }
-  return py::make_tuple(output.tensor, bits.tensor, std::move(state));
+    // The first half may only now have run.
+    std::copy_n(prepared.row(NormState::kParameters), state.size(), call.parameters);
+    for (Index c = 0; slope && c < state.channels(); ++c)
+      call.slopes[c] = read(slope, problem.vector_dtype, c);
+    return mkldnn_bn::forward(problem, call, Engine::simd).batches;
+  };
+  py::object result = py::make_tuple(output.tensor, bits.tensor, state_object);
+  Queue::submit(queue,
+                {kernels, {}, {result, borrowed(operands), py::cast(&prepared), py::cast(branch)}});
+  return result;
 }
 
 NormState::NormState(std::shared_ptr<const Plan> plan)
@@ -302,14 +310,14 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   const Problem& problem = plan.problem;
   Backward call;
   Finder find;
-  call.input = find(plan.data, MKLDNN_BN_FIELD(saved, input));
-  call.residual = find(plan.data, MKLDNN_BN_FIELD(saved, residual));
-  call.relu_bits = find(plan.relu_bits, MKLDNN_BN_FIELD(saved, relu_bits));
-  call.grad_output = find(plan.data, py::reinterpret_borrow<py::object>(grad_output));
+  call.input = find(plan.data, item_of(saved, 0));
+  call.residual = find(plan.data, item_of(saved, 1));
+  call.relu_bits = find(plan.relu_bits, item_of(saved, 2));
+  call.grad_output = find(plan.data, grad_output);
   if (!find.found) return py::none();
 
   enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual };
-  const auto wanted = [&](Operand operand) { return is_true(needs[py::int_(+operand)]); };
+  const auto wanted = [&](Operand operand) { return is_true(item_of(needs, operand)); };
   const auto new_data = [&](bool want) {
     return want && sums != SumsUse::to_share ? plan.data.create(make) : NewTensor{};
   };
@@ -332,7 +340,7 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   call.grad_bias = bias.data;
   call.grad_residual = residual.data;
   if (wanted(kResidual) && !activated) {
-    residual.tensor = py::reinterpret_borrow<py::object>(grad_output);
+    residual.tensor = borrowed(grad_output);
   }
   if (sums != SumsUse::own && segments(problem) > 1)
     throw py::value_error("segments share no sums");

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "tensors.h"
+#include "queue.h"
 
 namespace mkldnn_bn::python {
 
@@ -31,9 +31,10 @@ struct Plan : std::enable_shared_from_this<Plan> {
   // `forward` in two halves. `prepare` does all that concerns statistics and parameters, and
   // returns the state or None. `finish` writes the output, for a state of any plan with this shape,
   // and may do so again. With `branch`, the residual is the input of that state's layer.
-  py::object prepare(py::handle operands, py::handle options, py::object state) const;
+  // The kernels of either wait in `queue`, unless that is null.
+  py::object prepare(py::handle operands, py::handle options, py::object state, Queue* queue) const;
   py::object finish(py::handle operands, NormState& prepared, bool differentiated,
-                    NormState* branch) const;
+                    NormState* branch, Queue* queue) const;
 
   Problem problem;
   Engine engine;
@@ -46,7 +47,7 @@ struct Plan : std::enable_shared_from_this<Plan> {
  private:
   enum class Goal : std::uint8_t { statistics, output, output_and_backward };
   py::object run(py::handle operands, py::handle options, Goal goal, py::object state,
-                 py::handle make) const;
+                 py::handle make, Queue* queue) const;
   [[nodiscard]] NewTensor relu_bits_for(py::handle operands) const;
 };
 

@@ -60,12 +60,25 @@ void store_moments_gradient(const PreparedNorm& norm, const NormState& state, co
 // The parts of a concatenation, each with how it must lie.
 using PartList = std::vector<std::pair<const TensorSpec*, py::object>>;
 
-// In the order of `Leaves`, in _native/stages.py.
+// The places in the records of _native/stages.py.
+enum Leaf : std::uint8_t {
+  kInput,
+  kInputMoments,
+  kNormWeight,
+  kNormBias,
+  kWeight,
+  kBias,
+  kGate,
+  kResidual
+};
+enum Result : std::uint8_t { kOutput, kMoments, kActivated };
+
+// Of the leaves.
 struct Gradients {
   NewTensor input, moments, norm_weight, norm_bias, weight, bias, gate, residual;
 };
 
-// Its arguments are the records of _native/stages.py.
+// Its arguments are the records of _native/stages.py, or any tuples or lists like them.
 struct StagePlan {
   fused::ProfiledStage stage;
   TensorSpec input;
@@ -114,29 +127,31 @@ struct StagePlan {
     return parts;
   }
 
-  void lend(NormState& state, fused::Operands& call) const {
-    if (const Problem& problem = state.plan().problem;
-        state.channels() != stage->input.channels || problem.shape.masked ||
+  // The state may come from a plan with another activation.
+  void lend(const Problem& problem, NormState& state, fused::Operands& call) const {
+    if (state.channels() != stage->input.channels || problem.shape.channels != state.channels() ||
+        problem.shape.masked || segments(problem) != segments(state.plan().problem) ||
         (segments(problem) != 1 && segments(problem) != samples)) {
       throw py::value_error("the state has other channels or segments");
     }
-    call.prologue.problem = &state.plan().problem;
+    call.prologue.problem = &problem;
     state.lend(call.prologue.operands);
   }
 
   // What both directions take. `norm` is None, or has the state of the prologue.
   PartList find_operands(Fitter& find, py::handle leaves, py::handle norm, py::handle slope,
                          fused::Operands& call) const {
-    PartList parts = find_input(find, MKLDNN_BN_FIELD(leaves, input), call);
-    call.weight = find(weight, MKLDNN_BN_FIELD(leaves, weight));
+    PartList parts = find_input(find, item_of(leaves, kInput), call);
+    call.weight = find(weight, item_of(leaves, kWeight));
     if (!call.input || (stage->weights > 0 && !call.weight)) {
       throw py::value_error("a stage needs its input and its weight");
     }
     call.epilogue = slope.cast<std::optional<float>>();
     call.threads = libtorch::threads();
     if (norm.is_none()) return parts;
-    call.gate = find(gate, MKLDNN_BN_FIELD(leaves, gate));
-    lend(MKLDNN_BN_FIELD(norm, state).cast<NormState&>(), call);
+    call.gate = find(gate, item_of(leaves, kGate));
+    const py::object plan = MKLDNN_BN_FIELD(MKLDNN_BN_FIELD(norm, plan), native);
+    lend(plan.cast<const Plan&>().problem, MKLDNN_BN_FIELD(norm, state).cast<NormState&>(), call);
     return parts;
   }
 
@@ -149,12 +164,13 @@ struct StagePlan {
   }
 
   // Returns the fields of `Results`.
-  [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, py::handle ending) const {
+  [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, py::handle ending,
+                                  Queue* queue) const {
     fused::Forward call;
-    Fitter find(copy);
+    Fitter find{copy, queue, {}};
     find_operands(find, leaves, norm, MKLDNN_BN_FIELD(ending, slope), call);
-    call.bias = find(bias, MKLDNN_BN_FIELD(leaves, bias));
-    call.residual = find(input, MKLDNN_BN_FIELD(leaves, residual));
+    call.bias = find(bias, item_of(leaves, kBias));
+    call.residual = find(input, item_of(leaves, kResidual));
     if (call.residual) check_residual(call);
     const auto measure = MKLDNN_BN_FIELD(ending, measure).cast<Measure>();
     const bool per_sample = measure == kOfSamples;
@@ -165,27 +181,30 @@ struct StagePlan {
     call.output = result.data;
     call.moments = static_cast<double*>(row.data);
     call.activated = activated.data;
-    {
-      const py::gil_scoped_release without_gil;
+    py::tuple results = py::make_tuple(result.tensor, row.tensor, activated.tensor);
+    find.found.insert(find.found.end(), {results, borrowed(norm), py::cast(this)});
+    const auto kernels = [this, call] {
       stage.forward(call);
-    }
-    return py::make_tuple(result.tensor, row.tensor, activated.tensor);
+      return Index{0};
+    };
+    Queue::submit(queue, {kernels, {}, std::move(find.found)});
+    return results;
   }
 
   void find_results(Fitter& find, py::handle results, py::handle incoming,
                     fused::Backward& call) const {
-    call.grad_output = find(output, MKLDNN_BN_FIELD(incoming, output));
-    call.output = find(output, MKLDNN_BN_FIELD(results, output));
-    call.activated = find(input, MKLDNN_BN_FIELD(results, activated));
+    call.grad_output = find(output, item_of(incoming, kOutput));
+    call.output = find(output, item_of(results, kOutput));
+    call.activated = find(input, item_of(results, kActivated));
     if (call.activated) {
       check_residual(call);
-      call.grad_activated = find(input, MKLDNN_BN_FIELD(incoming, activated));
+      call.grad_activated = find(input, item_of(incoming, kActivated));
     }
-    if (const py::object gradient = MKLDNN_BN_FIELD(incoming, moments); !gradient.is_none()) {
-      const bool per_sample = static_cast<Index>(py::len(gradient)) * 8 > moments[0].nbytes();
+    if (const py::handle gradient = item_of(incoming, kMoments); !gradient.is_none()) {
+      const bool per_sample = !moments[0].find(item_of(results, kMoments));
       const TensorSpec& row = moments[per_sample];
       call.output_segments = per_sample ? samples : 1;
-      call.moments = static_cast<double*>(row.require(MKLDNN_BN_FIELD(results, moments)));
+      call.moments = static_cast<double*>(row.require(item_of(results, kMoments)));
       call.grad_moments = static_cast<double*>(find(row, gradient));
     }
     if (!call.grad_output || ((call.grad_moments || call.epilogue) && !call.output)) {
@@ -198,20 +217,20 @@ struct StagePlan {
   [[nodiscard]] py::tuple backward(py::handle leaves, py::handle results, py::handle incoming,
                                    py::handle needs, py::handle norm, py::handle slope) const {
     fused::Backward call;
-    Fitter find(copy);
+    Fitter find{copy, nullptr, {}};
     const PartList parts = find_operands(find, leaves, norm, slope, call);
     find_results(find, results, incoming, call);
-    const auto make = [](const py::object& needed, const TensorSpec& spec) {
+    const auto make = [](py::handle needed, const TensorSpec& spec) {
       return is_true(needed) ? spec.create() : NewTensor{};
     };
     Gradients made;
-    if (is_true(MKLDNN_BN_FIELD(needs, input))) {
+    if (is_true(item_of(needs, kInput))) {
       made.input = parts.empty() ? input.create() : make_parts(parts, call);
     }
-    made.weight = make(MKLDNN_BN_FIELD(needs, weight), weight);
-    made.bias = make(MKLDNN_BN_FIELD(needs, bias), bias);
-    if (call.gate) made.gate = make(MKLDNN_BN_FIELD(needs, gate), gate);
-    if (call.activated) made.residual = make(MKLDNN_BN_FIELD(needs, residual), input);
+    made.weight = make(item_of(needs, kWeight), weight);
+    made.bias = make(item_of(needs, kBias), bias);
+    if (call.gate) made.gate = make(item_of(needs, kGate), gate);
+    if (call.activated) made.residual = make(item_of(needs, kResidual), input);
     call.grad_input = made.input.data;
     call.grad_weight = made.weight.data;
     call.grad_bias = made.bias.data;
@@ -224,9 +243,9 @@ struct StagePlan {
       auto& state = MKLDNN_BN_FIELD(norm, state).cast<NormState&>();
       const auto closer = MKLDNN_BN_FIELD(norm, closer).cast<Closer>();
       const TensorSpec& row = input_moments[call.input_segments() > 1];
-      made.moments = make(MKLDNN_BN_FIELD(needs, moments), row);
-      made.norm_weight = make(MKLDNN_BN_FIELD(needs, norm_weight), state.plan().vector);
-      made.norm_bias = make(MKLDNN_BN_FIELD(needs, norm_bias), state.plan().vector);
+      made.moments = make(item_of(needs, kInputMoments), row);
+      made.norm_weight = make(item_of(needs, kNormWeight), state.plan().vector);
+      made.norm_bias = make(item_of(needs, kNormBias), state.plan().vector);
       const py::gil_scoped_release without_gil;
       run_with_norm(call, state, closer, made);
     }

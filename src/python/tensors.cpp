@@ -53,6 +53,15 @@ py::object call_method(py::handle object, py::handle name) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+py::handle item_of(py::handle sequence, std::size_t index) {
+  PyObject* items = sequence.ptr();
+  const auto place = static_cast<Py_ssize_t>(index);
+  PyObject* item =
+      PyList_Check(items) ? PyList_GetItem(items, place) : PyTuple_GetItem(items, place);
+  if (!item) throw py::error_already_set();
+  return item;
+}
+
 TensorSpec::TensorSpec(std::vector<Index> shape, std::vector<Index> strides,
                        const std::string& dtype)
     : Spec(std::move(shape), std::move(strides), dtype), code_(code_of(dtype)) {}
@@ -97,13 +106,6 @@ NewTensor TensorSpec::create(py::handle maker) const {
   const std::optional<void*> data = describe(tensor);
   if (!data) throw std::runtime_error("torch did not make the CPU tensor that was asked for");
   return {std::move(tensor), *data};
-}
-
-void* Fitter::operator()(const TensorSpec& spec, py::handle tensor) {
-  if (const std::optional<void*> data = spec.find(tensor)) return *data;
-  const NewTensor copy = spec.create();
-  copy_(tensor, copies_.emplace_back(copy.tensor));
-  return copy.data;
 }
 
 }  // namespace mkldnn_bn::python

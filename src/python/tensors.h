@@ -42,6 +42,10 @@ py::object to_python(const libtorch::Tensor& tensor);
 
 py::object call_method(py::handle object, py::handle name);
 
+// An item of a tuple or a list. Throws if there is none.
+py::handle item_of(py::handle sequence, std::size_t index);
+
+inline py::object borrowed(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
 inline bool is_true(py::handle value) { return value.ptr() == Py_True; }
 
 struct NewTensor {
@@ -76,19 +80,6 @@ struct Finder {
     found = data.has_value();
     return data.value_or(nullptr);
   }
-};
-
-// Finds tensors, and has Python copy those that are not as planned. The copies last as long as it.
-class Fitter {
- public:
-  // `copy(tensor, destination)` raises if the tensor has another shape or dtype.
-  explicit Fitter(py::handle copy) : copy_(copy) {}
-
-  void* operator()(const TensorSpec& spec, py::handle tensor);
-
- private:
-  py::handle copy_;
-  std::vector<py::object> copies_;
 };
 
 }  // namespace mkldnn_bn::python

@@ -1,0 +1,169 @@
+"""A run is several consecutive calls of the kernels, which become one node of autograd's graph.
+
+Python first sets up all its calls and allocates their results. Their kernels wait in a queue, and
+then follow one another with no Python in between. So until the run is closed, its results must go
+only to its own further calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from . import _compat
+from ._compat import checkpointing
+from ._core import settings
+from ._core.call import Gradients
+from ._native.plans import Queue
+from .layout import is_eager_cpu
+
+_NOWHERE = 0  # the slot of every tensor that is absent, or that needs no gradient
+
+
+class Call(Protocol):
+    """What is left of a call for its backward."""
+
+    def backward(
+        self, saved: list[Any], incoming: list[Any], needs: list[bool], is_plain: bool, /
+    ) -> Sequence[Any]:
+        """Takes the gradients of its results, and returns those of its first leaves."""
+
+
+def is_plain(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether the kernels may run a backward that starts from these, and nobody watches."""
+    watchers = settings.current
+    if watchers.records is not None or watchers.verifier is not None or torch.is_grad_enabled():
+        return False
+    return all(each is None or is_eager_cpu(each) for each in gradients)
+
+
+class _Step(NamedTuple):
+    call: Call
+    first_saved: int
+    leaves: list[int]  # their slots
+    results: list[int]
+
+
+class _Graph:
+    """Each tensor that needs a gradient has a slot. One from outside has one for each use."""
+
+    def __init__(self) -> None:
+        self.slots = 1
+        self.steps: list[_Step] = []
+        self.inputs: list[int] = []
+        self.outputs: list[int] = []
+        self.optional: list[int] = []  # inputs whose gradient is costly, and may not be wanted
+
+
+class Run:
+    is_open = False
+
+    def open(self) -> Queue | None:
+        """The queue for the next call. There is none under `verify`, which reads each result."""
+        if not self.is_open:
+            self.is_open, self._graph = True, _Graph()
+            self._queue = Queue() if settings.current.verifier is None else None
+            # A hook is given each saved tensor at once, and may read it.
+            self._is_hooked = checkpointing.may_have_hooks()
+            self._slots: dict[int, int] = {}  # of the results, by their ids
+            self._inputs: list[Tensor] = []
+            self._outputs: list[Tensor] = []
+            self._saved: list[Any] = []
+        return self._queue
+
+    def flush(self) -> None:
+        if self.is_open and self._queue is not None:
+            self._queue.flush()
+
+    def add(
+        self,
+        call: Call,
+        leaves: Sequence[Any],
+        results: Sequence[Any],
+        saved: Sequence[Any],
+        optional: Sequence[int] = (),
+    ) -> None:
+        """Notes a call that has a backward. `optional` has the places of some of its leaves."""
+        graph, slots = self._graph, self._slots
+        step = _Step(call, len(self._saved), [], [])
+        for leaf in leaves:
+            if leaf is None or not leaf.requires_grad:
+                step.leaves.append(_NOWHERE)
+            elif (slot := slots.get(id(leaf))) is not None:
+                step.leaves.append(slot)
+            else:
+                step.leaves.append(graph.slots)
+                graph.inputs.append(graph.slots)
+                graph.slots += 1
+                self._inputs.append(leaf)
+        for result in results:
+            if result is None:
+                step.results.append(_NOWHERE)
+                continue
+            slots[id(result)] = graph.slots
+            step.results.append(graph.slots)
+            graph.outputs.append(graph.slots)
+            graph.slots += 1
+            # So the run's further calls see it as they would once it has its node.
+            self._outputs.append(result.requires_grad_())
+        graph.optional += [step.leaves[place] for place in optional if step.leaves[place]]
+        graph.steps.append(step)
+        self._saved += saved
+        if self._is_hooked:
+            self.close()
+            self.open()
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        graph, inputs, outputs, saved = self._graph, self._inputs, self._outputs, self._saved
+        del self._inputs, self._outputs, self._saved
+        if self._queue is not None:
+            self._queue.flush()
+        if graph.steps:
+            # autograd then adds a tensor's gradients in the order that separate nodes would give.
+            graph.inputs.reverse()
+            _join((graph, tuple(outputs), saved), *reversed(inputs))
+
+
+class MkldnnBnRun(torch.autograd.Function):
+    """Every result of the run is an output, so that its backward can be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, ran: tuple[_Graph, Any, list[Any]], *inputs: Tensor) -> Any:
+        ctx.graph, outputs, saved = ran
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    @_compat.never_compiled
+    def backward(ctx: Any, *given: Tensor | None) -> Gradients:
+        graph, saved, plain = ctx.graph, _compat.take_saved(ctx), is_plain(given)
+        gradients: list[Any] = [None] * graph.slots
+        for slot, gradient in zip(graph.outputs, given, strict=True):
+            gradients[slot] = gradient
+        needs, nodes = [False, *[True] * (graph.slots - 1)], ctx.next_functions
+        for slot in graph.optional:
+            if slot in graph.inputs:
+                needs[slot] = _compat.will_run(nodes[graph.inputs.index(slot)][0])
+        for call, first_saved, leaves, results in reversed(graph.steps):
+            incoming, wanted = [gradients[slot] for slot in results], [needs[s] for s in leaves]
+            found = call.backward(saved[first_saved:], incoming, wanted, plain)
+            # Memory is freed as it would be between nodes.
+            for slot in results:
+                gradients[slot] = None
+            for slot, gradient in zip(leaves, found, strict=False):
+                if gradient is not None and slot != _NOWHERE:
+                    earlier = gradients[slot]
+                    gradients[slot] = gradient if earlier is None else earlier + gradient
+            saved[first_saved:] = incoming = found = ()  # type: ignore[assignment]
+            gradient = earlier = None
+        return None, *[gradients[slot] for slot in graph.inputs]
+
+
+_join = _compat.direct_apply(MkldnnBnRun)

@@ -1,0 +1,39 @@
+#include "queue.h"
+
+#include <utility>
+
+namespace mkldnn_bn::python {
+
+void Queue::submit(Queue* queue, Launch launch) {
+  Queue own;
+  (queue ? queue : &own)->launches_.push_back(std::move(launch));
+  own.flush();
+}
+
+void Queue::flush() {
+  if (launches_.empty()) return;
+  const std::vector<Launch> launches = std::exchange(launches_, {});
+  std::vector<Index> results;
+  results.reserve(launches.size());
+  {
+    const py::gil_scoped_release without_gil;
+    for (const Launch& launch : launches) results.push_back(launch.kernels());
+  }
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    if (launches[i].afterwards) launches[i].afterwards(results[i]);
+  }
+}
+
+void* Fitter::operator()(const TensorSpec& spec, py::handle tensor) {
+  if (tensor.is_none()) return nullptr;
+  if (const std::optional<void*> data = spec.find(tensor)) {
+    found.push_back(borrowed(tensor));
+    return *data;
+  }
+  if (queue) queue->flush();
+  const NewTensor fitting = spec.create();
+  copy(tensor, found.emplace_back(fitting.tensor));
+  return fitting.data;
+}
+
+}  // namespace mkldnn_bn::python

@@ -1,0 +1,40 @@
+// Kernels that wait until Python has set up several calls.
+//
+// A kernel leaves the caches cold, and Python is several times slower after one. So it first does
+// its part for a whole run of calls, and their kernels then follow one another without it.
+#pragma once
+
+#include <functional>
+
+#include "tensors.h"
+
+namespace mkldnn_bn::python {
+
+class Queue {
+ public:
+  struct Launch {
+    std::function<Index()> kernels;         // runs without the GIL
+    std::function<void(Index)> afterwards;  // may be empty. It gets the kernels' result.
+    std::vector<py::object> kept;           // whatever owns the memory that they use
+  };
+
+  // The kernels of a call that has no queue run at once.
+  static void submit(Queue* queue, Launch launch);
+  // Until this is called, the results of the calls hold anything.
+  void flush();
+
+ private:
+  std::vector<Launch> launches_;
+};
+
+// Finds tensors, and has Python copy those that are not as planned.
+struct Fitter {
+  void* operator()(const TensorSpec& spec, py::handle tensor);
+
+  // `copy(tensor, destination)` raises if the tensor has another shape or dtype.
+  py::handle copy;
+  Queue* queue;  // that may have yet to write the tensors
+  std::vector<py::object> found;
+};
+
+}  // namespace mkldnn_bn::python
