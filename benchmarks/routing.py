@@ -78,7 +78,8 @@ def shapes_of(family: Family) -> list[Shape]:
     return found
 
 
-def random_shapes() -> Iterator[Shape]:
+def random_shapes(least: float, most: float) -> Iterator[Shape]:
+    """With a load between those."""
     draw = random.Random(0)
     while True:
         rank, transposed = draw.choice([1, 1, 2, 2, 2, 2, 3]), draw.random() < 0.15
@@ -110,7 +111,7 @@ def random_shapes() -> Iterator[Shape]:
             groups,
         )
         fits = side > (max(size) - 1) * dilation * (not padded)
-        if fits and 1e-3 < shape.load() < 0.4 and math.prod(shape.weight) < 3e6:
+        if fits and least < shape.load() < most and math.prod(shape.weight) < 3e6:
             yield shape
 
 
@@ -182,7 +183,8 @@ def main() -> None:
     ]
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     rows: dict[object, tuple[routing.Timed, list[float]]] = {}
-    shapes = list(dict.fromkeys([*real, *islice(random_shapes(), count)]))
+    usual, tiny = random_shapes(1e-3, 0.4), random_shapes(0, 1e-3)
+    shapes = list(dict.fromkeys([*real, *islice(usual, count), *islice(tiny, count // 2)]))
     # Some are timed again, for those who turn Winograd's transforms off.
     for shape, transforms in progress([*product(shapes, [True]), *product(shapes[::5], [False])]):
         winograd.allow_everywhere(transforms)

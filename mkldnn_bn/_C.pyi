@@ -114,6 +114,7 @@ class DenseStage(Stage):
         input: Sequence[int],
         output: Sequence[int],
         planar: Sequence[bool],
+        dtype: str,
         *,
         groups: int,
         size: Sequence[int],

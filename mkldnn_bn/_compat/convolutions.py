@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -35,6 +37,42 @@ def reason_to_leave() -> str | None:
     return None
 
 
+class Products(Enum):
+    """What torch's convolutions in some half precision run on."""
+
+    UNFOLDED = "a matrix product outside oneDNN"
+    WIDENED = "oneDNN's kernels, which convert every value"
+    PAIRS = "oneDNN's kernels, with instructions that take two terms at once"
+    TILES = "oneDNN's kernels, with AMX"
+
+
+# The caps on oneDNN's instruction set that lie below each kind. It ignores an unknown one.
+_BELOW_PAIRS = (
+    "SSE41",
+    "AVX",
+    "AVX2",
+    "AVX2_VNNI",
+    "AVX2_VNNI_2",
+    "AVX512_CORE",
+    "AVX512_CORE_VNNI",
+)
+_BELOW_TILES = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2_512", "AVX10_2")
+
+
+@cache
+def products_in(dtype: torch.dtype) -> Products:
+    if dtype == torch.float16:  # which oneDNN runs only where it has instructions for it
+        has_kernels = torch.ops.mkldnn._is_mkldnn_fp16_supported()
+        return Products.TILES if has_kernels else Products.UNFOLDED
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return Products.UNFOLDED
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "")).upper()
+    if cap in _BELOW_PAIRS or not torch.cpu._is_avx512_bf16_supported():
+        return Products.WIDENED
+    has_tiles = cap not in _BELOW_TILES and torch.cpu._is_amx_tile_supported()
+    return Products.TILES if has_tiles else Products.PAIRS
+
+
 def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether oneDNN's weight gradient may write out of bounds (its issue 6035). It does so for a
     strided 1 x 1 filter with fewer input channels than a vector."""
@@ -42,8 +80,10 @@ def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]
     return max(weight_shape[2:]) == 1 < max(stride) and weight_shape[1] < widest_vector
 
 
-def runs_on_onednn(shape: tuple[int, ...], weight_shape: tuple[int, ...], *geometry: Any) -> bool:
-    """For a valid float32 call, with the last arguments of `aten::convolution`."""
-    value = torch.empty((), dtype=torch.float32, device="cpu")
+def runs_on_onednn(
+    shape: tuple[int, ...], weight_shape: tuple[int, ...], dtype: torch.dtype, *geometry: Any
+) -> bool:
+    """For a valid call, with the last arguments of `aten::convolution`."""
+    value = torch.empty((), dtype=dtype, device="cpu")
     backend = _select(value.expand(shape), value.expand(weight_shape), None, *geometry)
     return not backend.name.startswith("Slow")  # its name for transposed ones is missing

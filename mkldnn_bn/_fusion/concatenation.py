@@ -63,14 +63,16 @@ def _decide(dim: int, *parts: tuple[torch.Size, Sizes, torch.dtype]) -> Layout |
         return None
     if any(s[1] % _WIDEST_VECTOR for s, _, _ in parts[:-1]):
         return None
-    if any(dtype != torch.float32 for _, _, dtype in parts):  # whose convolutions are torch's
+    if len({dtype for _, _, dtype in parts}) > 1:
         return None
     copies: Any = tuple(planning.plan_snapshot(*part) for part in parts)
+    if not all(copies):
+        return None
     for memory_format in (torch.contiguous_format, CHANNELS_LAST[len(sides) + 2]):
         geometries = tuple(Geometry.of(s, dtype, 0, memory_format) for s, _, dtype in parts)
-        if all(copies) and all(g.strides == p[1] for g, p in zip(geometries, parts, strict=True)):
+        if all(g.strides == p[1] for g, p in zip(geometries, parts, strict=True)):
             shape = (*batch, sum(s[1] for s, _, _ in parts), *sides)
-            return Layout(Geometry.of(shape, torch.float32, 0, memory_format), geometries, copies)
+            return Layout(Geometry.of(shape, parts[0][2], 0, memory_format), geometries, copies)
     return None
 
 

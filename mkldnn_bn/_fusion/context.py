@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
-from .._stages import planning
+from .._native import stages
+from .._stages import convolution, planning
 from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Layer, Norm
 from . import concatenation, derived, executor, nodes, ops, originals, reasons, recording
@@ -170,6 +171,9 @@ class FusionContext(Ordering):
             stage: Node | str = reasons.NO_STAGES
             if surroundings.runs_stages:
                 stage = recording.stage(tape.node_of(value), module, module, surroundings.autocast)
+            if stage is convolution.CAST and peek(value).dtype in stages.DTYPES:
+                cast = tape.compute(value, stage).tensor.to(surroundings.autocast)
+                return self._produce(module, self._result(cast, value), surroundings)
             if type(stage) is Node:
                 return tape.record(stage, value)
             if surroundings.explains:

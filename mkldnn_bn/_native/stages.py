@@ -15,6 +15,7 @@ from .geometry import Geometry, spec, vector_spec
 from .library import _C
 from .memory import copy_into
 
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Kernels = _C.Stage
 NativePlan = _C.StagePlan
 Closer = _C.Closer
@@ -91,8 +92,8 @@ def native_plan(
         name,
         input=input.spec,
         output=output.spec,
-        weight=weight.spec if weight else vector_spec(0, torch.float32),
-        bias=vector_spec(output.shape[1], torch.float32),
+        weight=weight.spec if weight else vector_spec(0, input.dtype),
+        bias=vector_spec(output.shape[1], input.dtype),
         gate=vector_spec(input.shape[0] * input.shape[1], torch.float32),
         input_moments=moments(input),
         moments=moments(output),

@@ -21,6 +21,7 @@ from .interface import UNUSUAL, Sizes, StageOp
 RANKS: dict[type, int] = {
     getattr(nn, f"{name}{rank}d"): rank for name in ("Conv", "ConvTranspose") for rank in (1, 2, 3)
 }
+CAST = "autocast changes its input's dtype"
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -54,7 +55,7 @@ class Convolution(StageOp):
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         extra = [n for after in reversed(self.uneven) for n in (0, after)]
         geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)
-        padded = F.pad(input, extra) if any(extra) else input
+        padded, weight = F.pad(input, extra) if any(extra) else input, weight.float()
         if self.crashes_torch:
             # With an axis of length 1, `contiguous` could leave strides that mean channels-last.
             padded, weight = (each.flatten().view(each.shape) for each in (padded, weight))
@@ -119,8 +120,8 @@ def settings_for(
 def describe(*fields: Any) -> Convolution | str:
     call = _Call._make(fields)
     if call.autocast not in (None, call.dtype):
-        return "autocast changes its input's dtype"
-    if call.dtype not in (torch.float32, torch.bfloat16):
+        return CAST
+    if call.dtype not in stages.DTYPES:
         return f"it runs in {str(call.dtype).removeprefix('torch.')}"
     size = call.weight_shape[2:]
     # torch takes one number for every axis.
@@ -145,19 +146,14 @@ def describe(*fields: Any) -> Convolution | str:
         return UNUSUAL
     source, target = _memory_formats(call)
     geometry = (call.stride, padding, call.dilation, call.transposed, call.output_padding)
-    # torch's other kernels for volumes write only NCDHW.
     if target == torch.channels_last_3d and not convolutions.runs_on_onednn(
-        call.shape, call.weight_shape, *geometry, call.groups
+        call.shape, call.weight_shape, call.dtype, *geometry, call.groups
     ):
-        return "torch chooses its output's layout by rules of its own"
-    weight = _weight_geometry(call.weight_shape, call.weight_strides)
+        target = torch.contiguous_format  # which is all that torch's other kernels write
+    strides = call.weight_strides
     if call.is_op:
-        source, weight = (
-            target,
-            _weight_geometry(
-                call.weight_shape, Geometry.of(call.weight_shape, torch.float32, 0, target).strides
-            ),
-        )
+        source, strides = target, Geometry.of(call.weight_shape, call.dtype, 0, target).strides
+    weight = _weight_geometry(call.weight_shape, strides, call.dtype)
     return Convolution(
         input=Geometry.of(call.shape, call.dtype, 0, source),
         output=Geometry.of(shape, call.dtype, 0, target),
@@ -194,7 +190,10 @@ def _is_valid(call: _Call, padding: Sizes) -> bool:
         and outer % call.groups == 0
         and call.bias_shape in (None, (outputs,))
         and all(extra < most for extra, most in zip(call.output_padding, room, strict=True))
-        and call.weight_dtype in (call.dtype, call.autocast and torch.float32)
+        and (
+            call.weight_dtype == call.dtype
+            or (bool(call.autocast) and call.weight_dtype in stages.DTYPES)
+        )
     )
 
 
@@ -227,11 +226,11 @@ def _is_planar_signal(shape: Sizes, strides: Sizes) -> bool:
     return _compat.suggest_memory_format(weight) == torch.contiguous_format
 
 
-def _weight_geometry(shape: Sizes, strides: Sizes) -> Geometry:
+def _weight_geometry(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Geometry:
     """The kernels read a dense weight where it lies, and give its gradient the same strides."""
     weight = torch.empty_strided(shape, strides, device="meta")
     plain = torch.contiguous_format
     for memory_format in (plain, CHANNELS_LAST.get(len(shape), plain)):
         if weight.is_contiguous(memory_format=memory_format):
-            return stages.with_strides(Geometry.of(shape, torch.float32, 0, memory_format), strides)
-    return Geometry.of(shape, torch.float32, 0, plain)
+            return stages.with_strides(Geometry.of(shape, dtype, 0, memory_format), strides)
+    return Geometry.of(shape, dtype, 0, plain)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.call import Gradients, Needs
+from .._native import stages
 from .._native.geometry import dense_geometry
 from . import pooling
 from .interface import UNUSUAL, Gain, Offer, Sizes
@@ -26,7 +27,7 @@ class Copy(pooling.Pooling):
 def describe(
     shape: Sizes, strides: Sizes, as_planar: bool, dtype: torch.dtype, needed: bool
 ) -> Copy | str:
-    if dtype not in (torch.float32, torch.bfloat16) or len(shape) not in (3, 4, 5) or 0 in shape:
+    if dtype not in stages.DTYPES or len(shape) not in (3, 4, 5) or 0 in shape:
         return UNUSUAL
     input, ones = dense_geometry(shape, strides, dtype), (1,) * (len(shape) - 2)
     output = input.contiguous() if as_planar else input

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from .._native import stages
+from .._native.geometry import dtype_name
 from . import routing
 from .convolution import Convolution
 from .interface import Offer, Sizes
@@ -21,8 +20,6 @@ _MAX_SPAN_WITH_HOLES = 32
 
 
 def offer(op: Convolution) -> Offer | str:
-    if op.input.dtype != torch.float32:
-        return "it runs in bfloat16"
     stride = _stride(op)
     if math.prod(op.size) > _MAX_TAPS or (math.prod(stride) > _MAX_PHASES and not op.crashes_torch):
         return "its filter or its stride is very large"
@@ -33,6 +30,7 @@ def offer(op: Convolution) -> Offer | str:
         op.input.shape,
         op.output.shape,
         (False, False) if _is_linear(op) else op.planar,
+        dtype_name(op.input.dtype),
         groups=op.groups,
         size=op.size,
         stride=stride,

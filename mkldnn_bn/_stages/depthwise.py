@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
-
 from .._native import stages
 from .._native.geometry import dtype_name
 from . import routing
@@ -38,7 +36,7 @@ def offer(op: Convolution) -> Offer | str | None:
     )
     cycles = (routing.direct_cycles(op),) * 2
     gain, passes = routing.gains(op, "depthwise", cycles)
-    if gain != Gain.ALONE or op.input.dtype != torch.float32:
+    if gain != Gain.ALONE:
         gain = Gain.WITH_NORM if _gains_with_norm(op) else Gain.NONE
     return Offer("depthwise", kernels, gain, passes, cycles)
 

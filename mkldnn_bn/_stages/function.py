@@ -95,11 +95,9 @@ def _parameters(plan: StagePlan, module: Any) -> tuple[Tensor | None, Tensor | N
     if plan.op.weight is None:
         return None, None
     weight, bias = _compat.weight_and_bias(module)
-    if weight.dtype != torch.float32:
-        return weight.float(), None if bias is None else bias.float()
-    if plan.op.input.dtype != torch.float32 and torch.is_grad_enabled():
-        return weight.clone(), bias  # autocast saves a copy, so later code may change the weight
-    return weight, bias
+    if weight.dtype is (dtype := plan.op.input.dtype):
+        return weight, bias
+    return weight.to(dtype), None if bias is None else bias.to(dtype)  # as autocast does
 
 
 def _apply(prologue: Prologue, weight: Any, bias: Any) -> tuple[Leaves, AppliedNorm]:

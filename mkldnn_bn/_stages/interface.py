@@ -27,7 +27,7 @@ class StageOp:
 
     input: Geometry
     output: Geometry
-    weight: Geometry | None  # in float32
+    weight: Geometry | None  # in the input's dtype
     size: Sizes
     stride: Sizes
     padding: Sizes

@@ -96,7 +96,7 @@ def describe(
     if any(type(n) is not int or not 0 <= n < 2**31 for n in numbers):
         return UNUSUAL
     # Autocast takes some pools of volumes to float32.
-    if dtype != torch.float32 and (dtype != torch.bfloat16 or rank == 3):
+    if dtype not in stages.DTYPES or (dtype != torch.float32 and rank == 3):
         return f"it runs in {dtype_name(dtype)}"
     if len(numbers) == rank:
         axes = list(zip(shape[2:], numbers, strict=True))

@@ -15,6 +15,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from .._compat import convolutions
+from .._compat.convolutions import Products
 from .._native import library
 from .convolution import Convolution
 from .interface import Gain, Passes
@@ -23,10 +27,8 @@ FOLDER = Path(__file__).with_name("timed")
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 _CAUTION = 0.5  # of the neighbours' spread
-_CALL = 150_000  # in cycles, for either side
-# With less work in a pass than this, a stage's Python costs more than its kernels save.
-_LEAST_CYCLES = 33_000
-_LEAST_POSITIONS = 16  # with fewer, our time goes to moving the weights
+# In cycles: what a call costs on each side, and what a stage's Python adds to a step.
+_TORCHS_CALL, _OUR_CALL, _STAGE = 150_000, 30_000, 100_000
 # What a stage saves for each vector of its input and output, if a norm is next to it. It then also
 # saves memory, which is worth a little time.
 _NORM_PASSES = 25
@@ -42,6 +44,17 @@ class _Source(NamedTuple):
 # An instruction set that has been timed has a table of its own name. Until AVX-512 has, it borrows
 # AVX2's, and allows for torch's better kernels there. Without FMA, everything stays torch's.
 _BORROWED = {"avx512": _Source("avx2", 1.15), "portable16": _Source("avx2", 1.15)}
+
+
+# The tables are for float32. In half precision our time is about the same, and torch's is this many
+# times as long, as whole steps show: 0.4x its float32 speed on Ice Lake, and 1.6x on Zen 5.
+# Nothing of ours has been timed beside AMX.
+_IN_HALF = {
+    Products.UNFOLDED: math.inf,
+    Products.WIDENED: 2.5,
+    Products.PAIRS: 0.6,
+    Products.TILES: 0.0,
+}
 
 
 class Timed(NamedTuple):
@@ -114,7 +127,7 @@ def estimates(op: Convolution, cycles: Sequence[float]) -> list[tuple[float, flo
     (forward, backward), torchs = cycles, direct_cycles(op)
     both = min(2 * backward, backward + forward)
     passes = ((torchs, forward), (2 * torchs, both), (torchs, forward))
-    return [(theirs + _CALL, ours + _CALL) for theirs, ours in passes]
+    return [(theirs + _TORCHS_CALL, ours + _OUR_CALL) for theirs, ours in passes]
 
 
 class Guess(NamedTuple):
@@ -160,16 +173,15 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
     """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
     table, margin = _timings(library.isa())
     margin = 1.0 if engine == "winograd" and max(op.stride) == 1 else margin
-    # On one position, as in a squeeze-and-excite block, torch's time goes to reordering the weight.
-    is_linear = max(*op.input.shape[2:], *op.size) == 1 and op.input.shape[0] >= 8
-    work = direct_cycles(op) if _positions(op) >= _LEAST_POSITIONS else 0
-    size = math.inf if is_linear else work / _LEAST_CYCLES
-    surprises = (
-        surprises_near(place_of(op), table.get(kind_of(op, engine), ())) if size >= 1 else None
-    )
-    if surprises is None:
-        return Gain.NONE, Passes(False, False, False)
+    slowness = 1.0
+    if op.input.dtype != torch.float32:
+        slowness = _IN_HALF[convolutions.products_in(op.input.dtype)]
+    surprises = surprises_near(place_of(op), table.get(kind_of(op, engine), ()))
+    if surprises is None or slowness in (0, math.inf):
+        is_ours = bool(table) and slowness > 1
+        return Gain.ALONE if is_ours else Gain.NONE, Passes(is_ours, is_ours, is_ours)
     torchs, ours = zip(*estimates(op, cycles), strict=True)
+    torchs = tuple(slowness * each for each in torchs)
     likely, at_worst = (
         [own / math.exp(surprise) for own, surprise in zip(ours, guesses, strict=True)]
         for guesses in zip(*surprises, strict=True)
@@ -180,7 +192,7 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
     def step(cycles: Sequence[float]) -> float:
         return cycles[0] + cycles[2 if is_stem else 1]  # a stem's input needs no gradient
 
-    if step(torchs) >= margin * step(at_worst) and size >= 2:
+    if step(torchs) >= margin * step(at_worst) + _STAGE:
         return Gain.ALONE, passes
     with_norm = step(torchs) + _NORM_PASSES * _vectors(op) >= _WITH_NORM * step(likely)
     return Gain.WITH_NORM if with_norm else Gain.NONE, passes

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -33,10 +34,10 @@ def why_not_alone(module: Any, x: Tensor) -> str:
     """Why `enable()` would not run this call on our kernels. Empty if it would."""
     padding = [0] if isinstance(module.padding, str) else module.padding
     geometry = (module.stride, padding, module.dilation, module.transposed, module.output_padding)
-    if (cast := _compat.autocast_dtype()) is not None:
-        return f"autocast runs it in {str(cast).removeprefix('torch.')}"
-    x = x if x.dim() == module.weight.dim() else x[None]
-    plan = planning.plan_convolution(x, module.weight, None, (*geometry, module.groups))
+    x, weight = x if x.dim() == module.weight.dim() else x[None], module.weight
+    if (cast := _compat.autocast_dtype()) is not None and x.dtype != torch.float64:
+        x, weight = x.to(cast), weight.to(cast)
+    plan = planning.plan_convolution(x, weight, None, (*geometry, module.groups))
     return plan if not isinstance(plan, StagePlan) else "" if plan.passes.forward else AS_FAST
 
 

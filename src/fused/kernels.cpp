@@ -196,7 +196,9 @@ Kernels MKLDNN_BN_KERNELS(const Choice& choice) {
   kernels.add_moments_gradient = add_moments_gradient;
   kernels.through_epilogue = through_epilogue;
   kernels.sum = sum;
-  (choice.dtype == DType::float32 ? choose_dtype<float> : choose_dtype<BFloat16>)(kernels, choice);
+  constexpr void (*kDTypes[])(Kernels&, const Choice&) = {
+      choose_dtype<float>, nullptr, choose_dtype<BFloat16>, choose_dtype<Float16>};
+  kDTypes[static_cast<int>(choice.dtype)](kernels, choice);
 #define MKLDNN_BN_CHOOSE(name, Struct) choose_activation<Struct>,
   constexpr void (*kActivations[])(Kernels&) = {MKLDNN_BN_ACTIVATIONS(MKLDNN_BN_CHOOSE)};
 #undef MKLDNN_BN_CHOOSE

@@ -118,7 +118,7 @@ struct Kernels {
 };
 
 struct Choice {
-  DType dtype;  // float32 or bfloat16
+  DType dtype;  // any but float64
   bool planar;
   Activation activation;
   bool epilogue = false;

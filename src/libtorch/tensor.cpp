@@ -172,11 +172,4 @@ bool Spec::fits(const Tensor& tensor) const {
          tensor.room() >= nbytes();
 }
 
-Spec Spec::like(const Spec& other) const {
-  Spec result = *this;
-  result.dtype_ = other.dtype_;
-  result.itemsize_ = other.itemsize_;
-  return result;
-}
-
 }  // namespace mkldnn_bn::libtorch

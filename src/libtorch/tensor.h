@@ -51,7 +51,6 @@ struct OutOfMemory : std::exception {
 };
 
 Owned undefined_tensor();
-// Converts between dtypes, as `copy_` does.
 void copy(const Tensor& from, const Tensor& to);
 
 // What a tensor must be like for the kernels to use its memory as it is.
@@ -64,8 +63,6 @@ class Spec {
   [[nodiscard]] Owned make(Index spare = 0) const;
   // For a dense CPU tensor.
   [[nodiscard]] bool fits(const Tensor& tensor) const;
-  // The same shape and strides, in the dtype of `other`.
-  [[nodiscard]] Spec like(const Spec& other) const;
 
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
   [[nodiscard]] Index nbytes() const { return elements_ * itemsize_; }

@@ -49,18 +49,7 @@ class Backward final : public Convolution {
     call.grad_bias = add_result(outcome, tensors_.bias, needs[2].flag);
     call.threads = libtorch::threads();
     stage_.backward(call);
-    narrow(outcome.results[1], tensors_.weight);
-    narrow(outcome.results[2], tensors_.bias);
     return true;
-  }
-
- private:
-  // Gives a parameter's gradient the input's dtype.
-  void narrow(Owned& gradient, const Spec& spec) const {
-    if (!gradient || tensors_.input.itemsize() == spec.itemsize()) return;
-    Owned narrowed = spec.like(tensors_.input).make();
-    libtorch::copy(*gradient, *narrowed);
-    gradient = std::move(narrowed);
   }
 };
 

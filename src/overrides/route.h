@@ -47,7 +47,6 @@ class Fitter {
 // Adds a result, which is undefined unless it is wanted. Returns its memory.
 void* add_result(Outcome& outcome, const Spec& spec, bool wanted = true, Index spare = 0);
 
-// The parameters are float32, and those that torch gives and takes have the input's dtype.
 struct ConvolutionTensors {
   Spec input;
   Spec output;

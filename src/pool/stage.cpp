@@ -244,8 +244,7 @@ std::unique_ptr<fused::Stage> make_stage(const Image& input, bool planar_output,
   };
   std::array<Axis, 3> axes = given;
   auto& [planes, rows, columns] = axes;
-  if (input.batch < 1 || input.channels < 1 ||
-      (input.dtype != DType::float32 && input.dtype != DType::bfloat16) ||
+  if (input.batch < 1 || input.channels < 1 || input.dtype == DType::float64 ||
       !std::all_of(axes.begin(), axes.end(), fits) || planes.inputs * rows.inputs != input.height ||
       columns.inputs != input.width) {
     throw std::invalid_argument("the pooling kernels cannot run these windows");

@@ -9,6 +9,7 @@
 #include "conv/dense/stage.h"
 #include "conv/depthwise/stage.h"
 #include "fused/profiled.h"
+#include "fused/widened.h"
 #include "libtorch/profiler.h"
 #include "names.h"
 #include "norm/batch_norm.h"
@@ -97,8 +98,10 @@ struct StagePlan {
       return specs[0].nbytes() == (1 + 2 * image.channels) * 8 &&
              specs[1].nbytes() == (1 + 2 * samples * image.channels) * 8;
     };
+    const Index size = size_of(stage->input.dtype);
     if (input.nbytes() != bytes(stage->input) || output.nbytes() != bytes(stage->output) ||
-        weight.nbytes() != stage->weights * 4 || bias.nbytes() != stage->output.channels * 4 ||
+        weight.nbytes() != stage->weights * size ||
+        bias.nbytes() != stage->output.channels * size ||
         gate.nbytes() != samples * stage->input.channels * 4 || !fit(input_moments, stage->input) ||
         !fit(moments, stage->output)) {
       throw py::value_error("the tensors of a plan must have the sizes of its stage");
@@ -343,10 +346,10 @@ void bind_stages(py::module_& module) {
       "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "size"_a, "stride"_a,
       "dilation"_a, "padding"_a);
   py::class_<dense::Stage, Stage, std::shared_ptr<dense::Stage>>(module, "DenseStage")
-      .def(py::init([](Sizes shape, Sizes outputs, Planar planar, Index groups, Sizes size,
-                       Sizes stride, Sizes dilation, Sizes padding, bool transposed,
-                       bool channels_last, double handicap) {
-             const fused::Image input = image_of(shape, planar[0], "float32");
+      .def(py::init([](Sizes shape, Sizes outputs, Planar planar, const std::string& dtype,
+                       Index groups, Sizes size, Sizes stride, Sizes dilation, Sizes padding,
+                       bool transposed, bool channels_last, double handicap) {
+             const fused::Image input = image_of(shape, planar[0], dtype);
              const dense::Filter filter{outputs.at(1),
                                         groups,
                                         on_three_axes(size),
@@ -358,8 +361,8 @@ void bind_stages(py::module_& module) {
              return dense::make_stage(input, planar[1], sides_of(shape), sides_of(outputs), filter,
                                       handicap);
            }),
-           "input"_a, "output"_a, "planar"_a, py::kw_only(), "groups"_a, "size"_a, "stride"_a,
-           "dilation"_a, "padding"_a, "transposed"_a, "channels_last"_a, "handicap"_a)
+           "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "groups"_a, "size"_a,
+           "stride"_a, "dilation"_a, "padding"_a, "transposed"_a, "channels_last"_a, "handicap"_a)
       .def_property_readonly("transforms", &dense::Stage::transforms)
       .def_property_readonly("cycles", &dense::Stage::cycles);
   module.def(
@@ -389,7 +392,8 @@ void bind_stages(py::module_& module) {
       .def(py::init([](Shared stage, const std::string& name, Spec input, Spec output, Spec weight,
                        Spec bias, Spec gate, Specs input_moments, Specs moments, Index samples,
                        py::object copy) {
-             StagePlan plan{{std::move(stage), name, input.shape(), weight.shape()},
+             StagePlan plan{{fused::with_own_dtype_for_parameters(std::move(stage)), name,
+                             input.shape(), weight.shape()},
                             input,
                             output,
                             weight,

@@ -21,16 +21,17 @@ constexpr Index kWeightsPerHole = Index{1} << 14;
 
 bool is_fixed_point(Values values, Index first) {
   const Index end = std::min(first + kRun, values.count);
-  float largest = 0;
-  for (Index i = first; i < end; ++i) {
-    largest = std::max(largest, std::abs(read_as<float>(values.data, i)));
-  }
+  double run[kRun], largest = 0;
+  with_dtype(values.dtype, [&](auto dtype) {
+    for (Index i = first; i < end; ++i) run[i - first] = read(values.data, dtype, i);
+  });
+  for (Index i = first; i < end; ++i) largest = std::max(largest, std::abs(run[i - first]));
   if (!std::isfinite(largest)) return false;
   int exponent = 0;
   std::frexp(largest, &exponent);
   const double scale = std::ldexp(1.0, kFixedPointBits - exponent);
   for (Index i = first; i < end; ++i) {
-    const double scaled = read_as<float>(values.data, i) * scale;
+    const double scaled = run[i - first] * scale;
     if (std::isnan(scaled) || scaled != static_cast<int>(scaled)) return false;
   }
   return true;

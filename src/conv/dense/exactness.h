@@ -6,10 +6,11 @@
 
 namespace mkldnn_bn::dense {
 
-// Some float32 values in memory.
+// Some values in memory.
 struct Values {
   const void* data;
   Index count;
+  DType dtype = DType::float32;
 };
 
 // Whether both hold integers of at most 16 bits, or such integers times a power of two. Their

@@ -106,8 +106,9 @@ class Dense final : public Stage {
   [[nodiscard]] bool has_exact_gradient(const fused::Backward& operands) const {
     const bool as_given = !operands.prologue.problem && operands.parts.empty();
     return operands.grad_weight && as_given &&
-           are_fixed_point({operands.input, positions(input) * input.channels},
-                           {operands.grad_output, positions(output) * output.channels});
+           are_fixed_point(
+               {operands.input, positions(input) * input.channels, input.dtype},
+               {operands.grad_output, positions(output) * output.channels, output.dtype});
   }
 
   // Makes all that `operands` asks for. Returns whether the weight's gradient may stand.
@@ -201,7 +202,7 @@ std::unique_ptr<Stage> make_stage(const Image& image, bool planar_output, Sizes 
                                   Sizes outputs, const Filter& f, double handicap) {
   bool valid = image.batch > 0 && image.channels > 0 && f.channels > 0 && f.groups > 0 &&
                image.channels % f.groups == 0 && f.channels % f.groups == 0 &&
-               image.dtype == DType::float32 && image.height == inputs[0] * inputs[1] &&
+               image.dtype != DType::float64 && image.height == inputs[0] * inputs[1] &&
                image.width == inputs[2] && handicap > 0;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     valid &= std::min({inputs[i], outputs[i], f.size[i], f.stride[i], f.dilation[i]}) > 0 &&

@@ -242,7 +242,7 @@ std::unique_ptr<fused::Stage> make_stage(const Image& input, const Image& output
       !fits(f.columns, input.width, output.width) ||
       (f.columns.dilation > 1 && f.columns.stride > 1) || output.batch != input.batch ||
       output.channels != input.channels || output.dtype != input.dtype ||
-      (input.dtype != DType::float32 && input.dtype != DType::bfloat16)) {
+      input.dtype == DType::float64) {
     throw std::invalid_argument("the depthwise kernels cannot run this convolution");
   }
   return std::make_unique<Depthwise>(input, output, f);
