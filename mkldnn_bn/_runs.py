@@ -60,12 +60,14 @@ class _Graph:
 
 class Run:
     is_open = False
+    _queue: Queue | None = None  # the same however often it is closed and opened again
 
     def open(self) -> Queue | None:
         """The queue for the next call. There is none under `verify`, which reads each result."""
         if not self.is_open:
             self.is_open, self._graph = True, _Graph()
-            self._queue = Queue() if settings.current.verifier is None else None
+            if self._queue is None and settings.current.verifier is None:
+                self._queue = Queue()
             # A hook is given each saved tensor at once, and may read it.
             self._is_hooked = checkpointing.may_have_hooks()
             self._slots: dict[int, int] = {}  # of the results, by their ids
@@ -75,7 +77,7 @@ class Run:
         return self._queue
 
     def flush(self) -> None:
-        if self.is_open and self._queue is not None:
+        if self._queue is not None:
             self._queue.flush()
 
     def add(
@@ -122,8 +124,7 @@ class Run:
         self.is_open = False
         graph, inputs, outputs, saved = self._graph, self._inputs, self._outputs, self._saved
         del self._inputs, self._outputs, self._saved
-        if self._queue is not None:
-            self._queue.flush()
+        self.flush()
         if graph.steps:
             # autograd then adds a tensor's gradients in the order that separate nodes would give.
             graph.inputs.reverse()
@@ -147,10 +148,10 @@ class MkldnnBnRun(torch.autograd.Function):
         gradients: list[Any] = [None] * graph.slots
         for slot, gradient in zip(graph.outputs, given, strict=True):
             gradients[slot] = gradient
-        needs, nodes = [False, *[True] * (graph.slots - 1)], ctx.next_functions
-        for slot in graph.optional:
-            if slot in graph.inputs:
-                needs[slot] = _compat.will_run(nodes[graph.inputs.index(slot)][0])
+        needs = [False, *[True] * (graph.slots - 1)]
+        if not _compat.runs_every_node():
+            for slot, (node, _) in zip(graph.inputs, ctx.next_functions, strict=True):
+                needs[slot] = slot not in graph.optional or _compat.will_run(node)
         for call, first_saved, leaves, results in reversed(graph.steps):
             incoming, wanted = [gradients[slot] for slot in results], [needs[s] for s in leaves]
             found = call.backward(saved[first_saved:], incoming, wanted, plain)

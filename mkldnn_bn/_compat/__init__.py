@@ -47,6 +47,7 @@ _disable_functorch = private("torch._C._DisableFuncTorch")
 _frames = private("torch._C._dynamo.eval_frame")
 _keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 _will_execute = private("torch._C._will_engine_execute_node")
+_is_whole_pass = private("torch.autograd._is_checkpoint_valid")
 _clear_saved = private("torch._C._FunctionBase.maybe_clear_saved_tensors")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
@@ -171,6 +172,11 @@ def keeps_graph() -> bool:
     return not _keeps_graph or bool(_keeps_graph())
 
 
+def runs_every_node() -> bool:
+    """Whether the backward pass that is running is one that names no inputs."""
+    return bool(_is_whole_pass) and bool(_is_whole_pass())
+
+
 def will_run(node: Any) -> bool:
     """Whether the backward pass that is running needs a gradient for this node.
 
@@ -185,7 +191,7 @@ def will_run(node: Any) -> bool:
 def take_saved(ctx: Any) -> list[Any]:
     """A Function's saved tensors. Unless the graph is retained, the list alone then holds them."""
     saved = list(ctx.saved_tensors)
-    if _clear_saved:
+    if _clear_saved and isinstance(ctx, torch.autograd.function.BackwardCFunction):  # not compiled
         _clear_saved(ctx)
     return saved
 
@@ -227,6 +233,10 @@ def has_hooks(module: nn.Module) -> bool:
         or "_conv_forward" in module.__dict__
         or module._compiled_call_impl is not None
     )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def has_global_hooks() -> bool:

@@ -1,0 +1,144 @@
+"""Consecutive calls of the kernels share one node, and nothing can tell but the clock."""
+
+import copy
+import sys
+import weakref
+
+import pytest
+import torch
+from chains import pair, step
+from helpers import assert_close
+from models import Block
+from torch import nn
+
+from mkldnn_bn._fusion.grouping import Flow, run_ends
+
+pytestmark = pytest.mark.usefixtures("any_size")
+SHAPE = (3, 8, 9, 9)
+
+
+def units(count):
+    return nn.Sequential(
+        *(
+            nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.SiLU())
+            for _ in range(count)
+        )
+    )
+
+
+def nodes_of(tensor):
+    found, todo = [], [tensor.grad_fn]
+    while todo:
+        if (node := todo.pop()) is not None and node not in found:
+            found.append(node)
+            todo += [each for each, _ in node.next_functions]
+    return [node for node in found if not hasattr(node, "variable")]
+
+
+def warmed(model):
+    """A layer's first call is checked in Python, which ends a run."""
+    ours, stock, x = pair(model, SHAPE)
+    copy.deepcopy(ours)(x)
+    return ours, stock, x
+
+
+@pytest.mark.parametrize(
+    ("make", "lengths"),
+    [
+        (lambda: units(3), [4]),
+        (lambda: units(19), [8, 8, 4]),
+        (lambda: nn.Sequential(Block(8, 8), Block(8, 8)), [5]),
+        (lambda: nn.Sequential(Block(8, 12)), [5]),
+    ],
+)
+def test_a_run_has_up_to_eight_calls_and_the_bits_of_separate_ones(make, lengths):
+    ours, stock, x = warmed(make())
+    apart = copy.deepcopy(ours)
+    assert [len(node.graph.steps) for node in nodes_of(copy.deepcopy(ours)(x))][::-1] == lengths
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        assert len(nodes_of(copy.deepcopy(ours)(x))) == sum(lengths)
+        separate = step(apart, x)
+    together, expected = step(ours, x), step(stock, x.double())
+    for name in expected:
+        assert torch.equal(together[name], separate[name]), name
+        assert_close(together[name], expected[name], "float32_block", name)
+
+
+def test_second_derivatives_pass_through_a_run():
+    ours, stock, x = warmed(units(3))
+
+    def penalised(model):
+        return lambda x: torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
+
+    actual = step(ours, x, penalised(ours))
+    for name, expected in step(stock, x.double(), penalised(stock)).items():
+        assert_close(actual[name], expected, "float32_block", name)
+
+
+class Tapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = units(2), units(2)
+
+    def forward(self, x):
+        features = self.body(x)
+        return features, self.head(features)
+
+
+def test_value_that_the_code_gets_ends_a_run():
+    """So its loss can go backward after the head's weights have been updated."""
+    ours, stock, x = warmed(Tapped())
+    for model, x_ in ((ours, x), (stock, x.double())):
+        features, output = model(x_)
+        features.retain_grad()
+        output.square().sum().backward(retain_graph=True)
+        model.tapped = features.grad.clone()
+        with torch.no_grad():
+            model.head[0][0].weight.mul_(2)
+        features.square().sum().backward()
+    assert_close(ours.tapped, stock.tapped, "float32_block")
+    assert_close(ours.body[0][0].weight.grad, stock.body[0][0].weight.grad, "float32_block")
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_layer_that_comes_twice_in_a_run_counts_both_batches(momentum):
+    model = units(3)
+    model[1][1] = model[2][1] = model[0][1]
+    model[0][1].momentum = momentum
+    ours, stock, x = warmed(model)
+    actual = step(ours, x)
+    for name, expected in step(stock, x.double()).items():
+        assert_close(actual[name], expected, "float32_block", name)
+
+
+def test_backward_frees_each_calls_tensors_as_it_goes():
+    ours, _, x = warmed(units(4))
+    output, alive = ours(x), []
+    saved = [each for each in output.grad_fn.saved_tensors if each is not None and each.dim() == 4]
+    storages = {weakref.ref(each.untyped_storage()) for each in saved if each.shape == SHAPE}
+    del saved
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "backward" and "is_plain" in frame.f_locals:
+            alive.append(sum(each() is not None for each in storages))
+
+    sys.setprofile(note)
+    output.sum().backward()
+    sys.setprofile(None)
+    assert alive == [5, 5, 4, 3, 2]
+    with pytest.raises(RuntimeError, match="second time"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("reads", "kept", "ends"),
+    [
+        ([[9], [0], [1]], [2], {2}),
+        ([[9], [0], [1]], [1, 2], {1, 2}),
+        ([[9], [9], [0, 1]], [2], {2}),
+        ([[9], [9], [1]], [0, 2], {0, 2}),
+        ([[9], [0], [0]], [1, 2], {0, 1, 2}),
+    ],
+)
+def test_only_the_last_steps_results_leave_a_run(reads, kept, ends):
+    assert run_ends([Flow(i, True, each, [i]) for i, each in enumerate(reads)], kept) == ends
