@@ -29,6 +29,8 @@ struct Shim {
                         Index offset, Tensor**);
   Status (*copy)(const Tensor* to, const Tensor* from, std::int32_t non_blocking);
   Status (*release)(Tensor*);
+  bool (*has_gradients)();
+  void (*set_gradients)(bool);
   std::size_t (*itemsize)(std::int32_t dtype);
   std::int32_t cpu, strided;
 };
@@ -75,6 +77,8 @@ void load_tensors(const Symbols& symbols) {
   symbols.find("aoti_torch_copy_", shim.copy);
   symbols.find("aoti_torch_delete_tensor_object", shim.release);
   symbols.find("aoti_torch_dtype_element_size", shim.itemsize);
+  symbols.find("aoti_torch_grad_mode_is_enabled", shim.has_gradients);
+  symbols.find("aoti_torch_grad_mode_set_enabled", shim.set_gradients);
   shim.cpu = constant("device_type_cpu");
   shim.strided = constant("layout_strided");
 }
@@ -128,7 +132,11 @@ Owned undefined_tensor() {
 void copy(const Tensor& from, const Tensor& to) {
   from.check_storage();
   to.check_storage();
-  check(shim.copy(&to, &from, 0));
+  const bool had_gradients = shim.has_gradients();
+  shim.set_gradients(false);
+  const Status status = shim.copy(&to, &from, 0);
+  shim.set_gradients(had_gradients);
+  check(status);
 }
 
 Spec::Spec(std::vector<Index> shape, std::vector<Index> strides, const std::string& dtype)
@@ -161,7 +169,7 @@ Owned Spec::make(Index spare) const {
 bool Spec::lies_as(Index rank, const Index* shape, const Index* strides) const {
   if (static_cast<std::size_t>(rank) != shape_.size()) return false;
   for (Index i = 0; i < rank; ++i) {
-    const bool steps = elements_ > 0 && shape_[i] > 1;
+    const bool steps = strides && elements_ > 0 && shape_[i] > 1;
     if (shape[i] != shape_[i] || (steps && strides[i] != strides_[i])) return false;
   }
   return true;

@@ -51,6 +51,7 @@ struct OutOfMemory : std::exception {
 };
 
 Owned undefined_tensor();
+// Autograd does not record it.
 void copy(const Tensor& from, const Tensor& to);
 
 // What a tensor must be like for the kernels to use its memory as it is.
@@ -70,6 +71,7 @@ class Spec {
   [[nodiscard]] Index itemsize() const { return itemsize_; }
 
  protected:
+  // Null `strides` stand for any.
   [[nodiscard]] bool lies_as(Index rank, const Index* shape, const Index* strides) const;
 
  private:

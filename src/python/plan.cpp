@@ -313,8 +313,13 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   call.input = find(plan.data, item_of(saved, 0));
   call.residual = find(plan.data, item_of(saved, 1));
   call.relu_bits = find(plan.relu_bits, item_of(saved, 2));
-  call.grad_output = find(plan.data, grad_output);
   if (!find.found) return py::none();
+  // A concatenation hands each of its parts a slice of its gradient.
+  call.grad_output = find(plan.data, grad_output);
+  const std::optional<NewTensor> copy =
+      find.found ? NewTensor{} : plan.data.rearranged(grad_output);
+  if (!copy) return py::none();
+  if (copy->data) call.grad_output = copy->data;
 
   enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual };
   const auto wanted = [&](Operand operand) { return is_true(item_of(needs, operand)); };

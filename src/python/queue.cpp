@@ -31,6 +31,10 @@ void* Fitter::operator()(const TensorSpec& spec, py::handle tensor) {
     return *data;
   }
   if (queue) queue->flush();
+  if (const std::optional<NewTensor> rearranged = spec.rearranged(tensor)) {
+    found.push_back(rearranged->tensor);
+    return rearranged->data;
+  }
   const NewTensor fitting = spec.create();
   copy(tensor, found.emplace_back(fitting.tensor));
   return fitting.data;

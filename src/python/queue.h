@@ -27,11 +27,11 @@ class Queue {
   std::vector<Launch> launches_;
 };
 
-// Finds tensors, and has Python copy those that are not as planned.
+// Finds tensors, and copies those that are not as planned.
 struct Fitter {
   void* operator()(const TensorSpec& spec, py::handle tensor);
 
-  // `copy(tensor, destination)` raises if the tensor has another shape or dtype.
+  // For unusual ones. `copy(tensor, destination)` raises if the tensor has another shape or dtype.
   py::handle copy;
   Queue* queue;  // that may have yet to write the tensors
   std::vector<py::object> found;

@@ -66,7 +66,7 @@ TensorSpec::TensorSpec(std::vector<Index> shape, std::vector<Index> strides,
                        const std::string& dtype)
     : Spec(std::move(shape), std::move(strides), dtype), code_(code_of(dtype)) {}
 
-std::optional<void*> TensorSpec::describe(py::handle tensor) const {
+std::optional<void*> TensorSpec::describe(py::handle tensor, bool any_strides) const {
   auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_class)) return std::nullopt;
   dlpack::Tensor view{};
@@ -75,7 +75,8 @@ std::optional<void*> TensorSpec::describe(py::handle tensor) const {
     return std::nullopt;
   }
   if (view.device_type != dlpack::kCpu || view.type_code != code_ ||
-      view.type_bits != 8 * itemsize() || !lies_as(view.rank, view.shape, view.strides)) {
+      view.type_bits != 8 * itemsize() ||
+      !lies_as(view.rank, view.shape, any_strides ? nullptr : view.strides)) {
     return std::nullopt;
   }
   if (nbytes() == 0) return nullptr;
@@ -89,6 +90,16 @@ std::optional<void*> TensorSpec::find(py::handle tensor) const {
   if (!data || nbytes() == 0) return data;
   if (call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False) return std::nullopt;
   return held_by(tensor).room() >= nbytes() ? data : std::nullopt;
+}
+
+std::optional<NewTensor> TensorSpec::rearranged(py::handle tensor) const {
+  // torch would show the copy to a subclass.
+  if (!py::type::handle_of(tensor).is(torch().tensor_class) || !describe(tensor, true))
+    return std::nullopt;
+  NewTensor result = create();
+  const py::gil_scoped_release without_gil;
+  libtorch::copy(held_by(tensor), held_by(result.tensor));
+  return result;
 }
 
 void* TensorSpec::require(py::handle tensor) const {

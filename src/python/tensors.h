@@ -62,11 +62,13 @@ class TensorSpec : public libtorch::Spec {
   [[nodiscard]] std::optional<void*> find(py::handle tensor) const;
   // The same, but for None too this throws.
   [[nodiscard]] void* require(py::handle tensor) const;
+  // A copy that fits, if the tensor is an ordinary one that differs only in its strides.
+  [[nodiscard]] std::optional<NewTensor> rearranged(py::handle tensor) const;
   // A new tensor like that. Unless `maker` is None, it is the function that makes it.
   [[nodiscard]] NewTensor create(py::handle maker = Py_None) const;
 
  private:
-  [[nodiscard]] std::optional<void*> describe(py::handle tensor) const;
+  [[nodiscard]] std::optional<void*> describe(py::handle tensor, bool any_strides = false) const;
 
   std::uint8_t code_;  // of its dtype, in DLPack
 };
