@@ -59,6 +59,7 @@ class _Settings(threading.local):
 
 
 current = _Settings()
+_INHERITED = object()  # from the class, which holds what is set for every thread
 
 
 class _Override(ContextDecorator):
@@ -68,11 +69,14 @@ class _Override(ContextDecorator):
         self._value = value
 
     def __enter__(self) -> None:
-        current.previous.append(getattr(current, self._name))
+        current.previous.append(vars(current).get(self._name, _INHERITED))
         setattr(current, self._name, self._value)
 
     def __exit__(self, *error: object) -> None:
-        setattr(current, self._name, current.previous.pop())
+        if (previous := current.previous.pop()) is _INHERITED:
+            delattr(current, self._name)
+        else:
+            setattr(current, self._name, previous)
 
 
 class _Watching(_Override):
