@@ -12,7 +12,7 @@ from mkldnn_bn._fusion import concatenation
 from mkldnn_bn._native import plans
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._norm import eager
-from mkldnn_bn._stages import dense, planning
+from mkldnn_bn._stages import dense, planning, routing
 from mkldnn_bn._stages.interface import Gain
 
 
@@ -72,6 +72,14 @@ def any_size(fresh_plans, monkeypatch):
 def alone(any_size, monkeypatch):
     """The same without a norm, and under `enable()`."""
     monkeypatch.setattr(planning, "least_gain", Gain.ALONE)
+
+
+@pytest.fixture
+def torch_is_as_fast(fresh_plans, monkeypatch):
+    """At every convolution, so that none is a stage."""
+    monkeypatch.setattr(planning, "least_gain", Gain.NONE)
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: None)
+    monkeypatch.setattr(routing, "_IN_HALF", dict.fromkeys(routing._IN_HALF, 1))
 
 
 @pytest.fixture(params=_C.available_isas())

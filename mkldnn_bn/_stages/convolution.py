@@ -49,6 +49,11 @@ class Convolution(StageOp):
         )
 
     @property
+    def needs_prologue(self) -> bool:
+        """Where torch's output is NCDHW in spite of its input, so is the input's gradient."""
+        return self.planar == (False, True)
+
+    @property
     def saves_a_copy(self) -> bool:
         return any(self.uneven)
 

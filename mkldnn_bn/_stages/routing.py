@@ -27,8 +27,11 @@ FOLDER = Path(__file__).with_name("timed")
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 _CAUTION = 0.5  # of the neighbours' spread
-# In cycles: what a call costs on each side, and what a stage's Python adds to a step.
-_TORCHS_CALL, _OUR_CALL, _STAGE = 150_000, 30_000, 100_000
+# In cycles: a call on each side, and what a stage's Python adds to a step on cold caches.
+_TORCHS_CALL, _OUR_CALL, _STAGE = 150_000, 30_000, 1_000_000
+# Timed alone, torch's op finds its set-up in the cache. In a step it does not, and that takes one
+# core about half a millisecond, however many there are. So a pass is ours if it is nearly as fast.
+_SET_UP = 0.92
 # What a stage saves for each vector of its input and output, if a norm is next to it. It then also
 # saves memory, which is worth a little time.
 _NORM_PASSES = 25
@@ -186,7 +189,7 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
         [own / math.exp(surprise) for own, surprise in zip(ours, guesses, strict=True)]
         for guesses in zip(*surprises, strict=True)
     )
-    passes = Passes._make(a >= margin * b for a, b in zip(torchs, at_worst, strict=True))
+    passes = Passes._make(a >= _SET_UP * margin * b for a, b in zip(torchs, at_worst, strict=True))
     is_stem = op.input.shape[1] <= 4 and math.prod(op.size) < 64 and not op.transposed
 
     def step(cycles: Sequence[float]) -> float:

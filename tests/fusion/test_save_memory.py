@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import mkldnn_bn
 from mkldnn_bn.bench.variants import Recipe, Variant
 
+pytestmark = pytest.mark.usefixtures("torch_is_as_fast")
+
 
 def network():
     return nn.Sequential(

@@ -1,10 +1,12 @@
 """On larger servers, a stage's threads all get work, and keep out of each other's cache lines."""
 
+import itertools
 import math
 
 import pytest
 import torch
-from splits import shared_lines, split_of, writers
+from chains import LAYOUTS
+from splits import shared_lines, shares, split_of, writers
 from torch import nn
 
 
@@ -56,3 +58,20 @@ class TestSplits:
         """Its rows end inside cache lines, so threads that share an image also share those."""
         for split, _ in passes(make, (batch, *sizes), "contiguous", threads, dtype, per_sample):
             assert all(share.work for share in split)
+
+
+@pytest.mark.parametrize("threads", [8, 56, 128])
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.usefixtures("any_size")
+def test_slowest_thread_does_not_much_more_than_its_share(isa, batch, threads):
+    """The work counts loads and transforms too, so what each thread repeats shows."""
+    sizes = [(32, 256), (64, 56), (128, 28), (256, 14), (512, 7 if batch > 1 else 28)]
+    limit = 1.6 if isa == "baseline" else 1.4  # whose convolutions stay torch's
+    for (channels, side), layout, backward in itertools.product(sizes, LAYOUTS, [False, True]):
+        conv, shape = nn.Conv2d(channels, channels, 3, padding=1), (batch, channels, side, side)
+        alone, work = (shares(conv, shape, layout, team, backward) for team in (1, threads))
+        case = (channels, side, layout, backward)
+        # One image has too few tiles to give each of a large team several items.
+        assert sum(work) <= (1.4 if batch > 1 else 2) * sum(alone), case
+        assert max(work) <= limit * sum(alone) / threads or (batch == 1 and threads > 8), case
+        assert all(work), case

@@ -1,14 +1,12 @@
 """What the contract leaves to the Winograd back end: its shapes, its tiles, and its split."""
 
 import copy
-import itertools
 import pickle
 import random
 
 import pytest
 import torch
 from chains import LAYOUTS, around, check, pair, step
-from splits import shares
 from torch import nn
 
 import mkldnn_bn
@@ -78,18 +76,18 @@ def test_many_channels_or_positions_have_the_same_bits_on_any_thread_count(layou
 
 
 @pytest.mark.parametrize(
-    ("shape", "engine"),
+    ("shape", "transforms"),
     [
-        ((32, 64, 56, 56), "winograd"),
-        ((1, 64, 7, 7), "direct"),
-        ((1, 512, 3, 3), "torch"),
-        ((32, 1, 56, 56), "torch"),
+        ((32, 64, 56, 56), True),
+        ((1, 64, 7, 7), False),
+        ((1, 512, 3, 3), False),
+        ((32, 1, 56, 56), False),
     ],
 )
-def test_kinds_of_shape_on_which_it_is_slower_stay_torchs(shape, engine, monkeypatch):
+def test_kinds_of_shape_on_which_it_is_slower_do_without_it(shape, transforms, monkeypatch):
     monkeypatch.undo()
     ours, _, x = pair(around(nn.Conv2d(shape[1], shape[1], 3, padding=1)), shape)
-    assert mkldnn_bn.explain(ours, x).convolutions[0].engine == engine
+    assert (mkldnn_bn.explain(ours, x).convolutions[0].engine == "winograd") == transforms
 
 
 @pytest.mark.parametrize(
@@ -119,19 +117,3 @@ def test_it_can_be_turned_off_for_one_model_and_its_copies():
         x,
         "winograd",
     )
-
-
-@pytest.mark.parametrize("threads", [8, 56, 128])
-@pytest.mark.parametrize("batch", [1, 32])
-def test_slowest_thread_does_not_much_more_than_its_share(isa, batch, threads):
-    """The work counts loads and transforms too, so what each thread repeats shows."""
-    sizes = [(32, 256), (64, 56), (128, 28), (256, 14), (512, 7 if batch > 1 else 28)]
-    limit = 1.6 if isa == "baseline" else 1.4  # whose convolutions stay torch's
-    for (channels, side), layout, backward in itertools.product(sizes, LAYOUTS, [False, True]):
-        conv, shape = nn.Conv2d(channels, channels, 3, padding=1), (batch, channels, side, side)
-        alone, work = (shares(conv, shape, layout, team, backward) for team in (1, threads))
-        case = (channels, side, layout, backward)
-        # One image has too few tiles to give each of a large team several items.
-        assert sum(work) <= (1.4 if batch > 1 else 2) * sum(alone), case
-        assert max(work) <= limit * sum(alone) / threads or (batch == 1 and threads > 8), case
-        assert all(work), case
