@@ -226,12 +226,12 @@ def test_small_parts_are_joined_by_torch(monkeypatch):
 
 
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.float32, torch.bfloat16]])
-def test_parts_in_bfloat16_are_joined_by_torch(dtypes):
+def test_parts_in_bfloat16_are_read_unless_their_dtypes_differ(dtypes):
     ours, stock, x = pair(DenseLayer(32, nn.BatchNorm2d), SHAPE)
     parts = [x.to(dtype) for dtype in dtypes]
     with torch.autocast("cpu"), recording() as records:
         actual, expected = ours(parts), stock.float()(parts)
-    assert not any(record.parts for record in records)
+    assert any(record.parts for record in records) == (dtypes[0] == dtypes[1])
     torch.testing.assert_close(actual, expected, rtol=2**-6, atol=2**-6)
 
 

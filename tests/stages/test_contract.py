@@ -245,8 +245,7 @@ def test_convolution_that_touches_no_norm_stays_torchs(convolution):
     assert "norm layer on either side" in mkldnn_bn.explain(ours, x).convolutions[0].reason
 
 
-def test_small_input_stays_with_torch(convolution, monkeypatch):
-    monkeypatch.undo()
+def test_shape_on_which_torch_is_as_fast_stays_with_torch(convolution, torch_is_as_fast):
     ours, stock, x = pair(chain(convolution, 2), (2, 2, 4, 4))
     check(ours, stock, x)
     assert "as fast" in mkldnn_bn.explain(ours, x).convolutions[0].reason
@@ -267,7 +266,7 @@ def test_autocast_is_no_further_from_float64_than_stock(isa, convolution, layout
     stock, x = copy.deepcopy(wide).float(), x.bfloat16()
     with recording() as records:
         actual, theirs = (step(m, x, torch.autocast("cpu")(m)) for m in (ours, stock))
-    assert bool(stages_in(records)) == (convolution == "depthwise")
+    assert stages_in(records) == [(convolution, "forward"), (convolution, "backward")]
     assert actual["output"].dtype == torch.bfloat16
     expected = step(wide, x.double())
     errors = [sum(error(results[n], expected[n]) for n in expected) for results in (actual, theirs)]

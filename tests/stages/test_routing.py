@@ -6,6 +6,7 @@ from helpers import to_layout
 from torch import nn
 
 import mkldnn_bn
+from mkldnn_bn._compat import convolutions
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._native.library import _C
 from mkldnn_bn._stages import routing
@@ -64,3 +65,41 @@ def test_tables_are_named_for_a_build_and_read_back_as_they_were_written():
         assert table.stem in ("avx2", "avx512", *_C.available_isas())
         lines = table.read_text().splitlines()
         assert [routing.Timed.parse(line).line() for line in lines] == lines
+
+
+@pytest.fixture
+def cpu(monkeypatch, fresh_plans):
+    """Makes torch describe another CPU."""
+
+    def pretend(flags, cap=None):
+        onednn = "avx512" in flags and cap != "avx2"
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn)
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: "bf16" in flags)
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in flags)
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap or "")
+        convolutions.products_in.cache_clear()
+
+    yield pretend
+    convolutions.products_in.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cap", "expected"),
+    [
+        ("avx2", None, ["winograd", "pointwise"]),
+        ("avx512", None, ["winograd", "pointwise"]),
+        ("avx512 bf16", None, ["winograd", "torch"]),
+        ("avx512 bf16 amx", None, ["torch", "torch"]),
+        ("avx512 bf16 amx", "no_such_cap", ["torch", "torch"]),
+        ("avx512 bf16 amx", "AVX512_CORE_BF16", ["winograd", "torch"]),
+        ("avx512 bf16 amx", "avx512_core_vnni", ["winograd", "pointwise"]),
+        ("avx512 bf16 amx", "avx2", ["winograd", "pointwise"]),
+    ],
+)
+def test_bfloat16_is_routed_by_torchs_instructions_for_it(cpu, flags, cap, expected):
+    cpu(flags, cap)
+    x = to_layout(torch.randn(8, 128, 28, 28), "channels_last").bfloat16()
+    with mkldnn_bn.enable(), recording() as records:
+        for size in (3, 1):
+            nn.Conv2d(128, 128, size).bfloat16()(x)
+    assert [record.engine for record in records] == expected

@@ -9,6 +9,7 @@ import random
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from chains import LAYOUTS, SERIAL_VALUES, Bare, with_channels
@@ -17,6 +18,8 @@ from tolerances import CANCELLATION, TOLERANCES
 from torch import nn
 
 import mkldnn_bn
+from mkldnn_bn._compat import convolutions
+from mkldnn_bn._compat.convolutions import Products
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._stages import planning
 
@@ -214,6 +217,7 @@ class Case:
     threads: int
     kinds: tuple[str, str, str]  # of the input, the weight and the output's gradient
     shape: tuple[int, ...]
+    dtype: torch.dtype
 
     @staticmethod
     def of(seed):
@@ -222,7 +226,11 @@ class Case:
         torch.set_num_threads(2)
         module, shape = geometry(draw, route == "fused", layout)
         kinds = (draw.choice(list(DATA)), draw.choice(WEIGHTS), draw.choice(list(DATA)))
-        return Case(seed, module, route, layout, draw.choice([2, 3, 7, 16]), kinds, shape)
+        threads, is_half = draw.choice([2, 3, 7, 16]), draw.random() < 0.3
+        # Pools of volumes stay torch's in half precision.
+        is_half = is_half and (hasattr(module, "weight") or len(shape) < 5)
+        dtype = torch.bfloat16 if is_half else torch.float32
+        return Case(seed, module, route, layout, threads, kinds, shape, dtype)
 
     def tensors(self):
         """Sets the parameters, and returns the input and the output's gradient."""
@@ -236,7 +244,8 @@ class Case:
                 module.bias.data = torch.randint(-2, 3, module.bias.shape).float()
         output = (self.shape[0], module.out_channels, *output_sides(module, self.shape[2:]))
         x, dy = data(self.kinds[0], self.shape, draw), data(self.kinds[2], output, draw)
-        return laid_out(x, self.layout), laid_out(dy, self.layout)
+        module.to(self.dtype)
+        return tuple(laid_out(each, self.layout).to(self.dtype) for each in (x, dy))
 
 
 def results(model, x, dy):
@@ -273,7 +282,7 @@ def check_fused(case):
     model = nn.Sequential(before, activation, module, after.train(draw.random() < 0.7))
     # With a stage after it, that norm's gradient reaches ours as the gradient of its moments.
     last = getattr(nn, f"Conv{x.dim() - 2}d")(module.out_channels, module.out_channels, 1)
-    is_stage = not isinstance(planning.plan_for(last, dy, dy.stride(), None), str)
+    is_stage = not isinstance(planning.plan_for(last.to(case.dtype), dy, dy.stride(), None), str)
     if is_stage and hasattr(module, "weight") and draw.random() < 0.7:
         model.append(last)
     return on_both_teams(case, mkldnn_bn.convert(model), x, dy)[1]
@@ -308,9 +317,10 @@ def check_enabled(case):
         assert not got[size == 0].any(), f"{name} is not zero where all its terms are"
         is_whole = all(torch.equal(each, each.round()) for each in operands)
         if is_whole and size.max() < 2**24:
-            assert torch.equal(got.double(), wanted), f"{name} is not the exact integer"
+            assert torch.equal(got, wanted.to(case.dtype)), f"{name} is not the exact integer"
         limit = TOLERANCES["simd"] * wanted.abs().max() + CANCELLATION * size.max()
-        difference = (got - wanted).abs().max()
+        rounding = wanted.abs() * 2**-8 * (case.dtype == torch.bfloat16)
+        difference = ((got - wanted).abs() - rounding).max()
         assert difference <= limit, f"{name} is off by {difference / limit:.2f} times its limit"
     return engine
 
@@ -336,7 +346,9 @@ def check(seed):
     """Returns the case, and the engine that ran it."""
     case = Case.of(seed)
     try:
-        return case, (check_enabled if case.route == "enable" else check_fused)(case)
+        # As on a CPU without instructions for bfloat16, where every such convolution is ours.
+        with mock.patch.object(convolutions, "products_in", return_value=Products.UNFOLDED):
+            return case, (check_enabled if case.route == "enable" else check_fused)(case)
     except AssertionError as error:
         raise AssertionError(f"{case}: {error}") from None
 
