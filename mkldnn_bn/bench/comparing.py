@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import time
 from collections.abc import Iterator
@@ -16,8 +17,8 @@ from .. import process
 from .._core import checks
 from ..conversion import explaining, hazards, trial
 from ..modules import Layer
-from . import harness, timing
-from .comparison import Comparison, Row
+from . import blame, harness, timing
+from .comparison import NOT_FINITE, Comparison, Row
 from .variants import CHANNELS_LAST, Recipe, Results, Variant
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
@@ -33,6 +34,8 @@ def compare(
     """Times forward + backward on copies of a model: stock, and with each thing that we offer.
 
     It follows autocast and the model's mode, and takes about `seconds`, or less for a small model.
+    With the keyword `loss_of`, a function from the model's output to the loss, each step starts its
+    backward pass from that. If `forward` has a parameter of that name, it gets the keyword instead.
     The model, its gradients, the random state and `enable`'s state are left as they were.
 
     Example:
@@ -44,7 +47,9 @@ def compare(
     trial.check_initialised(model)
     if not 0 <= checks.number("seconds", seconds) < math.inf:
         raise ValueError(f"seconds must be a time of 0 or more, got {seconds}.")
-    deadline = time.perf_counter() + seconds
+    deadline, loss_of = time.perf_counter() + seconds, None
+    if callable(keyword_inputs.get("loss_of")) and not _takes(model, "loss_of"):
+        loss_of = keyword_inputs.pop("loss_of")
     with ExitStack() as stack:
         stack.enter_context(process.switch(process.is_enabled()))
         stack.enter_context(torch.inference_mode(False))
@@ -53,13 +58,36 @@ def compare(
         for parameter in model.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        race = _Race(model, (inputs, keyword_inputs))
+        race = _Race(model, (inputs, keyword_inputs), loss_of)
         race.enter_all()
         race.time(deadline)
         rows = race.rows
         del race  # before the arena is given back
     layers = sum(map(explaining.normalises, model.modules()))
     return Comparison(harness.environment(), rows, layers)
+
+
+def _takes(model: nn.Module, name: str) -> bool:
+    try:
+        return name in inspect.signature(model.forward).parameters
+    except ValueError:  # as for TorchScript
+        return False
+
+
+def _other_layout(model: nn.Module, inputs: Any) -> tuple[str, torch.memory_format] | None:
+    """The one that the model is not in, with its name, if it takes images or volumes."""
+    tensors = [each for each in trial.tensors_in(inputs) if each.layout == torch.strided]
+    weights = list(model.parameters())
+    ranks = {x.dim() for x in tensors} & {x.dim() for x in weights} & CHANNELS_LAST.keys()
+    if not ranks:
+        return None
+    last = CHANNELS_LAST[rank := max(ranks)]
+    images = [each for each in (*tensors, *weights) if each.dim() == rank]
+    if all(each.is_contiguous(memory_format=last) for each in images) and not all(
+        each.is_contiguous() for each in images
+    ):
+        return "NCHW", torch.contiguous_format
+    return "channels-last", last
 
 
 @contextmanager
@@ -83,14 +111,15 @@ def _common_settings(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, Any
 
 
 class _Race:
-    def __init__(self, model: nn.Module, inputs: tuple[Any, Any]) -> None:
+    def __init__(self, model: nn.Module, inputs: tuple[Any, Any], loss_of: Any) -> None:
         self._model, self._inputs = model, inputs
-        self._common = _common_settings(model, inputs)
+        self._common = {**_common_settings(model, inputs), "loss_of": loss_of}
         self.rows: list[Row] = []
         self._running: dict[str, Variant] = {}
         self._expected: Results | None = None
         self._exact: Results | None = None
         self._limits = [_AGREEMENT] * 2
+        self._is_random = False
 
     def _variant(self, recipe: Recipe) -> Variant:
         process.switch(recipe.enabled, keep_idle=True)
@@ -102,24 +131,33 @@ class _Race:
         disturbed = self._variant(Recipe("stock"))
         disturbed.disturb()
         assert self._expected is not None
+        if not self._expected.are_finite():
+            self.rows[0].note = NOT_FINITE
         noise = disturbed.results().differences(self._expected)
         self._limits = [max(_AGREEMENT, _ROUNDINGS * each) for each in noise]
+        with trial.same_random_state():
+            before = torch.get_rng_state()
+            disturbed.step()
+            self._is_random = not torch.equal(before, torch.get_rng_state())
         del disturbed
 
         self._enter(Recipe("enable()", enabled=True))
         recipe = Recipe("+ convert", enabled=True, converted=True)
         self._enter(recipe)
-        weights = {parameter.dim() for parameter in self._model.parameters()}
-        ranks = {x.dim() for x in trial.tensors_in(self._inputs)} & weights & CHANNELS_LAST.keys()
-        if ranks:
-            rearranged = recipe._replace(
-                name="+ channels-last", memory_format=CHANNELS_LAST[max(ranks)]
-            )
-            if hazard := hazards.channels_last_hazard(self._model):
-                self.rows.append(Row(rearranged.name, problem=f"it was not tried: {hazard}"))
-            elif self._enter(rearranged):
-                recipe = rearranged
+        if (other := _other_layout(self._model, self._inputs)) is None:
+            self._enter(recipe._replace(name="+ save_memory", save_memory=True))
+            return
+        name, layout = other
+        rearranged = recipe._replace(name=f"+ {name}", memory_format=layout)
+        hazard = layout != torch.contiguous_format and hazards.channels_last_hazard(self._model)
+        if hazard:
+            self.rows.append(Row(rearranged.name, problem=f"it was not tried: {hazard}"))
+        elif self._enter(rearranged):
+            recipe = rearranged
         self._enter(recipe._replace(name="+ save_memory", save_memory=True))
+        if not hazard:
+            self._enter(Recipe(f"stock, {name}", memory_format=layout))
+            self._enter(Recipe(f"enable(), {name}", enabled=True, memory_format=layout))
 
     def _enter(self, recipe: Recipe) -> bool:
         """Adds a row. Returns whether the variant runs, and agrees with stock."""
@@ -137,13 +175,16 @@ class _Race:
                 raise ValueError("a copy of the model calls the original, through a closure")
             self._expected = self._expected or results
             differences = results.differences(self._expected)
-            if not self._agree(differences) and recipe.memory_format is not None:
+            reordered = recipe.memory_format is not None and self._is_random
+            if not self._agree(differences) and reordered:
                 # Dropout draws its numbers in the order of memory.
                 stock = self._variant(Recipe("stock", memory_format=recipe.memory_format))
                 differences = min(differences, results.differences(stock.results()))
             row.output_difference, row.gradient_difference = differences
             if not self._agree(differences):
                 self._settle(row, results)
+            if row.problem:
+                self._name_a_layer(row, variant)
             process.switch(recipe.enabled, keep_idle=True)
             row.peak_bytes = variant.peak_bytes()
             self._running[row.name] = variant
@@ -163,6 +204,14 @@ class _Race:
                     f"is off by {max(theirs):.0e}"
                 )
 
+    def _name_a_layer(self, row: Row, variant: Variant) -> None:
+        layout = variant.recipe.memory_format if self._is_random else None
+        with suppress(Exception):  # TorchScript, for one, takes no hooks
+            stock = self._variant(Recipe("stock", memory_format=layout))
+            if name := blame.first_layer(variant, stock, self._agree):
+                kind = type(stock.model.get_submodule(name)).__name__
+                row.problem += f". The first layer that differs is {name!r}, a {kind}"
+
     def _agree(self, differences: tuple[float, float]) -> bool:
         return all(each <= limit for each, limit in zip(differences, self._limits, strict=True))
 
@@ -175,10 +224,11 @@ class _Race:
 
     def time(self, deadline: float) -> None:
         shown = 0.0
+        enabled = {name: variant.recipe.enabled for name, variant in self._running.items()}
 
         def prepare(name: str) -> None:
             nonlocal shown
-            process.switch(name != "stock", keep_idle=True)
+            process.switch(enabled[name], keep_idle=True)
             if (now := time.perf_counter()) > shown + 5:
                 timing.show(f"timing, at most about {max(deadline - now, 1):.0f} s more")
                 shown = now

@@ -13,6 +13,7 @@ from . import stored
 from .timing import Timing
 
 _LEAST_GAIN = 0.03  # which no spread is taken to be under
+NOT_FINITE = "its outputs or gradients are not finite, so agreeing with it shows nothing"
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Row:
     output_difference: float = 0.0
     gradient_difference: float = 0.0
     problem: str = ""  # why it failed, or that it disagrees with stock
-    note: str = ""  # that float64 sides with it against stock
+    note: str = ""  # that float64 sides with it against stock, or that stock's results are NaN
 
 
 def _beats(row: Row, other: Row) -> bool:
@@ -50,9 +51,14 @@ class Comparison:
         baseline = self.rows[0].timing
         return baseline.seconds / row.timing.seconds if baseline and row.timing else None
 
+    def _usable(self) -> list[Row]:
+        """The simplest first."""
+        rows = (row for row in self.rows if row.timing and not row.problem)
+        return sorted(rows, key=lambda row: len(row.lines))
+
     def best(self) -> Row:
-        """The first variant, and so the simplest, that none is clearly faster than."""
-        usable = [row for row in self.rows if row.timing and not row.problem]
+        """The simplest variant that none is clearly faster than."""
+        usable = self._usable()
         unbeaten = (row for row in usable if not any(_beats(other, row) for other in usable))
         return next(unbeaten, self.rows[0])
 
@@ -66,18 +72,24 @@ class Comparison:
         )
         if best is stock:
             return " ".join([*notes, "No variant is faster than stock by more than the noise."])
+        is_stock = all(line.startswith("model.") for line in best.lines)
+        notes += ["It needs nothing of this package."] * is_stock
         notes.append(f"A step is {self.speedup(best):.2f}x as fast as stock's with:")
-        text = "\n".join(
-            [" ".join(notes), "", *(f"    {line}" for line in ["import mkldnn_bn", *best.lines])]
-        )
-        if (lean := self._leanest()).peak_bytes < 0.9 * best.peak_bytes:
+        lines = ["import mkldnn_bn"] * (not is_stock) + best.lines
+        text = "\n".join([" ".join(notes), "", *(f"    {line}" for line in lines)])
+        if (lean := self._leanest(best)).peak_bytes < 0.9 * best.peak_bytes:
             saving, last_line = 1 - lean.peak_bytes / best.peak_bytes, lean.lines[-1]
             text += f"\n\n{last_line} takes {saving:.0%} off that peak memory."
         return text
 
-    def _leanest(self) -> Row:
-        """The simplest of our variants that needs about the least memory."""
-        usable = [row for row in self.rows[1:] if row.timing and not row.problem]
+    def _leanest(self, best: Row) -> Row:
+        """Of those that differ from it only in `convert`, the simplest that needs least memory."""
+        others = [line for line in best.lines if "convert(" not in line]
+        usable = [best] + [
+            row
+            for row in self._usable()
+            if row.lines[:-1] == others and "convert(" in "".join(row.lines[-1:])
+        ]
         least = min(row.peak_bytes for row in usable)
         return next(row for row in usable if row.peak_bytes <= 1.05 * least)
 
@@ -97,9 +109,9 @@ class Comparison:
             "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
             "stock.\n"
             + "All variants agree with stock. "
-            * (not any(row.problem for row in self.rows))
-            + "Stock ran in the layout that it was given,\n"
-            f"on this allocator: {facts.get('allocator')}. "
+            * (not any(row.problem or row.note == NOT_FINITE for row in self.rows))
+            + "The first row has the layout that you gave.\n"
+            f"Stock ran on this allocator: {facts.get('allocator')}. "
             f"{facts['CPU']}."
         )
         problems = [f"{r.name}: {r.problem or r.note}" for r in self.rows if r.problem or r.note]

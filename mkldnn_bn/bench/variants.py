@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _compat, process
 from .._compat import profiling
 from ..conversion import convert, fusion, revert, trial
 from ..modules import Layer
@@ -27,6 +28,7 @@ class Recipe(NamedTuple):
     exact: bool = False  # in float64, and in the layout that torch gets right most often
     keeps_layers: bool = False  # of ours, because torch's lack an option that they use
     ghost: int | None = None  # the size that `convert` was given
+    loss_of: Callable[[Any], Tensor] | None = None
 
     def lines(self) -> list[str]:
         """What a user writes to have it."""
@@ -60,14 +62,21 @@ class Results(NamedTuple):
     outputs: list[Tensor]
     gradients: list[Tensor]
 
+    def are_finite(self) -> bool:
+        """An output may mask some of its values with infinities."""
+        outputs = (
+            each.isnan().any() or each.isinf().all() for each in self.outputs if each.numel()
+        )
+        return not any(outputs) and all(each.isfinite().all() for each in self.gradients)
+
     def differences(self, expected: Results) -> tuple[float, float]:
         """Root-mean-square, and relative: a few values always fall on either side of a kink."""
-        return _difference(self.outputs, expected.outputs), _difference(
+        return difference(self.outputs, expected.outputs), difference(
             self.gradients, expected.gradients
         )
 
 
-def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+def difference(actual: list[Tensor], expected: list[Tensor]) -> float:
     if [each.shape for each in actual] != [each.shape for each in expected]:
         return math.inf
     error = size = 0.0
@@ -92,9 +101,14 @@ class Variant:
         self._inputs = inputs
         if (memory_format := recipe.memory_format) is not None:
             self.model.to(memory_format=memory_format)  # type: ignore[call-overload]
+            planar = memory_format == torch.contiguous_format
 
             def rearranged(x: Tensor) -> Tensor:
-                fits = CHANNELS_LAST.get(x.dim()) == memory_format
+                fits = (
+                    x.dim() in CHANNELS_LAST
+                    if planar
+                    else CHANNELS_LAST.get(x.dim()) == memory_format
+                )
                 return (
                     x.detach()
                     .contiguous(memory_format=memory_format)
@@ -129,9 +143,13 @@ class Variant:
         torch.clear_autocast_cache()  # as a new `with` block would, and so must count
         with torch.enable_grad():
             args, kwargs = trial.copied(self._inputs)
-            outputs = [
-                x for x in trial.tensors_in(self.model(*args, **kwargs)) if x.is_floating_point()
-            ]
+            result, loss_of = self.model(*args, **kwargs), self.recipe.loss_of
+            outputs = [x for x in trial.tensors_in(result) if x.is_floating_point()]
+            if loss_of is not None:
+                loss = loss_of(result)
+                with torch.autocast("cpu", enabled=False):
+                    loss.backward()
+                return [*outputs, loss]
             if differentiable := [x for x in outputs if x.requires_grad]:
                 with torch.autocast("cpu", enabled=False):
                     torch.autograd.backward(differentiable, list(map(self._weight, differentiable)))
@@ -139,6 +157,7 @@ class Variant:
 
     def results(self) -> Results:
         """Those of a step from the caller's random state."""
+        process.switch(self.recipe.enabled, keep_idle=True)
         with trial.same_random_state():
             outputs = [output.detach() for output in self.step()]
         if not outputs:

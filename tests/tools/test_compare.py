@@ -18,6 +18,8 @@ from mkldnn_bn.bench.comparison import Comparison, Row
 from mkldnn_bn.bench.timing import Timing
 
 NAMES = ["stock", "enable()", "+ convert", "+ channels-last", "+ save_memory"]
+NAMES += ["stock, channels-last", "enable(), channels-last"]
+OPTIONS = ("", ", save_memory=True")
 
 
 @dataclasses.dataclass
@@ -73,7 +75,7 @@ def test_it_follows_autocast_and_the_mode():
     with torch.autocast("cpu"), torch.no_grad():
         report = mkldnn_bn.compare(model, torch.randn(4, 3, 8, 8), seconds=0)
     assert seen == {(False, torch.bfloat16)}
-    assert [row.problem for row in report] == [""] * 5
+    assert [row.problem for row in report] == [""] * 7
 
 
 def test_variant_that_fails_or_disagrees_is_a_row_with_its_reason():
@@ -83,7 +85,8 @@ def test_variant_that_fails_or_disagrees_is_a_row_with_its_reason():
 
     report = mkldnn_bn.compare(Model(small_net()), torch.randn(4, 3, 8, 8), seconds=0)
     problems = {row.name: row.problem for row in report}
-    assert "failed with RuntimeError: view size" in problems.pop("+ channels-last")
+    for name in (each for each in NAMES if "channels-last" in each):
+        assert "failed with RuntimeError: view size" in problems.pop(name)
     assert [name for name in problems if "disagrees" in problems[name]] == list(problems)[1:]
     assert report.best().name == "stock"
     assert "view size" in str(report)
@@ -191,7 +194,7 @@ def test_variant_that_crashes_is_a_row_with_its_reason():
             return super().forward(x)
 
     report = mkldnn_bn.compare(Model(small_net()), torch.randn(4, 3, 8, 8), seconds=0)
-    assert [bool(row.timing) for row in report] == [True, True, True, False, True]
+    assert [bool(row.timing) for row in report] == ["channels-last" not in name for name in NAMES]
     assert "+ channels-last: it crashed with SIGABRT" in str(report)
 
 
@@ -208,8 +211,9 @@ def test_float64_settles_a_disagreement(tmp_path):
     """Stock's float32 variance overflows."""
     model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1))
     report = mkldnn_bn.compare(model, torch.randn(4, 3, 8, 8) * 1e19, seconds=0)
-    assert [row.problem for row in report] == [""] * 5
-    assert all("where stock is off by" in row.note for row in report.rows[1:])
+    ours = [row for row in report if not row.name.startswith("stock")]
+    assert [row.problem for row in ours] == [""] * 5
+    assert all("where stock is off by" in row.note for row in ours)
     report.save(tmp_path / "report.json")
     assert str(Comparison.load(tmp_path / "report.json")) == str(report)
 
@@ -218,12 +222,98 @@ def test_instance_norm_of_one_image_in_channels_last_is_not_warned_against():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8), nn.Conv2d(8, 8, 3))
     x = torch.randn(1, 3, 16, 16).contiguous(memory_format=torch.channels_last)
     report = mkldnn_bn.compare(model.to(memory_format=torch.channels_last), x, seconds=0)
-    assert [row.problem for row in report] == [""] * 5
+    assert [row.problem for row in report] == [""] * 7
+    assert [row.name for row in report][3:] == [
+        "+ NCHW",
+        "+ save_memory",
+        "stock, NCHW",
+        "enable(), NCHW",
+    ]
 
 
 @pytest.mark.parametrize(("last", "line"), [(60, "convert(model)"), (40, "save_memory=True)")])
 def test_saving_of_memory_is_credited_to_the_line_that_makes_it(last, line):
-    lines = [[], ["enable()"], ["convert(model)"], ["convert(model, save_memory=True)"]]
+    lines = [[], ["enable()"], *(["enable()", f"convert(model{option})"] for option in OPTIONS)]
     variants = zip(lines, (2, 1, 1, 1), (100, 100, 60, last), strict=True)
     rows = [Row("", each, Timing(seconds, 0, 3), peak) for each, seconds, peak in variants]
     assert f"{line} takes {100 - last}% off" in Comparison({}, rows, 1).verdict
+
+
+def rows_of(*variants):
+    return [Row("", lines, Timing(seconds, 0, 3), peak) for lines, seconds, peak in variants]
+
+
+LAST = "model.to(memory_format=torch.channels_last)"
+
+
+def test_verdict_may_be_to_do_without_this_package():
+    rows = rows_of(
+        ([], 2, 9), (["enable()"], 1.5, 9), (["enable()", LAST], 0.99, 9), ([LAST], 1, 9)
+    )
+    verdict = Comparison({}, rows, 1).verdict
+    assert verdict.endswith(f"2.00x as fast as stock's with:\n\n    {LAST}")
+    assert "needs nothing of this package" in verdict
+
+
+def test_verdict_does_not_advise_a_line_that_it_already_has():
+    converted = ["enable()", "convert(model)"]
+    rows = rows_of(([], 3, 100), (converted, 2, 50), (["enable()", LAST, converted[1]], 1, 100))
+    assert Comparison({}, rows, 1).verdict.count("convert(model)") == 1
+
+
+def test_results_that_are_not_finite_do_not_count_as_agreement():
+    model = small_net()
+    model[0].weight.data[0, 0, 0, 0] = torch.nan
+    text = str(mkldnn_bn.compare(model, torch.randn(4, 3, 8, 8), seconds=0))
+    assert "stock: its outputs or gradients are not finite" in text
+    assert "All variants agree" not in text
+
+
+class Mistaken(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+
+class WrongWhenEnabled(nn.Module):
+    def __init__(self, direction):
+        super().__init__()
+        self.weight, self.direction = nn.Parameter(torch.ones(())), direction
+
+    def forward(self, x):
+        y = x * self.weight
+        change = y if self.direction == "forward" else y - y.detach()
+        return y + change.sin() * process.is_enabled()
+
+
+@pytest.mark.parametrize("fault", ["fused", "forward", "backward"])
+def test_it_names_the_first_layer_that_disagrees(fault):
+    def unit(last):
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), last)
+
+    mkldnn_bn.register_activation(Mistaken, "silu")
+    wrong = Mistaken() if fault == "fused" else WrongWhenEnabled(fault)
+    model = nn.Sequential(unit(nn.ReLU()), unit(wrong), unit(nn.SiLU()), nn.Linear(8, 2))
+    report = mkldnn_bn.compare(model, torch.randn(16, 8), seconds=0)
+    assert bool(report.rows[1].problem) == (fault != "fused")
+    assert report.rows[2].problem.endswith(f"differs is '1.2', a {type(wrong).__name__}")
+
+
+def test_the_users_loss_starts_backward():
+    def loss_of(output):
+        output.register_hook(lambda gradient: seen.append(gradient.unique().tolist()))
+        return 3 * output.sum()
+
+    seen = []
+    report = mkldnn_bn.compare(nn.Linear(4, 4), torch.randn(2, 4), seconds=0, loss_of=loss_of)
+    assert all(row.timing and not row.problem for row in report)
+    assert len(seen) > len(report.rows)
+    assert all(each == [3] for each in seen)
+
+
+def test_model_keeps_its_own_keyword_of_that_name():
+    class Model(nn.Linear):
+        def forward(self, x, loss_of):
+            return loss_of(super().forward(x))
+
+    report = mkldnn_bn.compare(Model(4, 4), torch.randn(2, 4), seconds=0, loss_of=torch.sin)
+    assert all(row.timing and not row.problem for row in report)
