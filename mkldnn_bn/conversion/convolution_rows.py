@@ -18,6 +18,7 @@ from .._stages.interface import AS_FAST, LEFT, StagePlan
 from .report import ConvolutionRow
 from .time_shares import Shares
 
+ENABLE_WOULD = "enable() would run it"
 CLASSES: tuple[type[nn.Module], ...] = tuple(convolution.RANKS)
 
 
@@ -26,6 +27,7 @@ class Call(NamedTuple):
 
     shape: tuple[int, ...]
     cls: type  # of the input
+    layout: str
     engine: str  # of the first kernel that ran inside it
     alone: str  # of a convolution: why `enable()` would not run it
 
@@ -49,7 +51,7 @@ def row(name: str, stage: str | None, call: Call | None, why: str) -> Convolutio
     elif call is None:
         found = ConvolutionRow(name, LEFT, "it was not called")
     else:
-        remedy = call.alone or "enable() would run it"
+        remedy = call.alone or ENABLE_WOULD
         found = ConvolutionRow(name, LEFT, why if why == remedy else f"{why}; {remedy}")
     found.shape = call.shape if call else None
     return found

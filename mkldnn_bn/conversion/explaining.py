@@ -23,6 +23,7 @@ from .report import Report, Row
 
 _Obstacles = dict[nn.Module, str]
 _NOT_CALLED = "it was not called"
+_LARGE = 1 << 18  # the values of a tensor whose page faults the arena would save
 
 
 def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Report:
@@ -81,7 +82,7 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
             row.concatenation = any(r.parts for r in readers if r.layer[0] is module)
             row.kind = _kind(module, calls.get(module))
             rows.append(row)
-    return Report(tuple(rows), tuple(_suggestions(model, rows)), tuple(convolutions))
+    return Report(tuple(rows), tuple(_suggestions(model, seen_by_hooks)), tuple(convolutions))
 
 
 def _watcher(call: Call | None) -> str | None:
@@ -103,7 +104,7 @@ def _calls(
         is_convolution = isinstance(module, convolution_rows.CLASSES)
         engine = next((r.engine for r in inside if r.is_convolution), "torch")
         alone = convolution_rows.why_not_alone(module, x) if is_convolution else ""
-        calls.setdefault(module, Call(tuple(x.shape), type(x), engine, alone))
+        calls.setdefault(module, Call(tuple(x.shape), type(x), _layout(x), engine, alone))
 
     watched = [m for m in model.modules() if isinstance(m, convolution_rows.CLASSES)]
     _run(model, inputs, [*watched, *norms], note, [])
@@ -250,16 +251,28 @@ def _layout(x: Tensor) -> str:
     return "channels_last" if x.dim() > 3 and x.movedim(1, -1).is_contiguous() else "strided"
 
 
-def _suggestions(model: nn.Module, rows: list[Row]) -> Iterator[str]:
-    if not process.is_enabled():
-        yield "Call mkldnn_bn.enable(), for the convolutions that do not fuse, and to reuse memory."
+def _would_gain_from_enable(model: nn.Module, calls: dict[nn.Module, Call]) -> bool:
+    for module, call in calls.items():
+        if isinstance(module, convolution_rows.CLASSES) and not call.alone:
+            return True
+        if (normalises(module) and not _is_converted(module)) or math.prod(call.shape) > _LARGE:
+            return True
+    # Hooks cannot see into TorchScript, or into a function.
+    return not calls or any("Dropout" in type(each).__name__ for each in model.modules())
+
+
+def _suggestions(model: nn.Module, calls: dict[nn.Module, Call]) -> Iterator[str]:
+    if any(map(_compat.is_compiled, model.modules())):
+        yield "This report is of the model without torch.compile, under which less is fused."
+    if not process.is_enabled() and _would_gain_from_enable(model, calls):
+        yield "Call mkldnn_bn.enable(), for the ops that do not fuse, and to reuse memory."
     stock = [module for module in model.modules() if not _is_converted(module)]
     if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
     if hazards.channels_last_hazard(model):
         return
     # With one channel or one position, the two layouts are the same.
-    shapes = [row.shape for row in rows if row.shape and row.layout == "contiguous"]
+    shapes = [call.shape for call in calls.values() if call.layout == "contiguous"]
     planar_ranks = {len(shape) for shape in shapes if min(*shape[1:2], math.prod(shape[2:])) > 1}
     for rank, cls, name in (
         (4, nn.Conv2d, "channels_last"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import report_text
+from .time_shares import PYTHON
 
 
 class _Fields(NamedTuple):
@@ -87,6 +88,11 @@ class Report:
     def our_share(self) -> float:
         """The share of a step's time that runs on our kernels."""
         return sum(share for kind, share in self.time_shares.items() if kind.startswith("our"))
+
+    @property
+    def serial_share(self) -> float:
+        """The share between ops, which more cores do not shorten. torch's own set-up adds to it."""
+        return self.time_shares.get(PYTHON, 0.0)
 
     def __repr__(self) -> str:
         return report_text.describe(self)

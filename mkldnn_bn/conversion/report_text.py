@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _WIDTH = 100
 # The lines of each section. With their headings, the summary and the suggestions they make 40.
-_KIND_LINES, _CONVOLUTION_LINES, _NORM_LINES = 5, 11, 11
+_KIND_LINES, _CONVOLUTION_LINES, _NORM_LINES = 5, 10, 10
 _ROUTES = {"fused": "fused", "enable": "through enable()", "torch": "torch's"}
 
 
@@ -33,7 +33,10 @@ def _headline(report: Report) -> list[str]:
         return ["The step could not be timed."]
     ours, enabled = round(100 * report.our_share), round(100 * report.enabled_share)
     routes = f": {ours - enabled}% in converted code, and {enabled}% through enable()"
-    return [f"{ours}% of the step's time runs on our kernels{routes * (enabled > 0)}."]
+    return [
+        f"{ours}% of the step's time runs on our kernels{routes * (enabled > 0)}.",
+        f"{report.serial_share:.0%} lies between ops, which more cores will not shorten.",
+    ]
 
 
 def _section(heading: str, entries: list[str], room: int) -> list[str]:

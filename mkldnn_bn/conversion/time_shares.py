@@ -6,6 +6,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from torch import nn
 
 from .. import _compat
 from .._compat import profiling
+from .._compat.profiling import Event
 from .._native import stages
 from . import hazards, trial
 
 _QUICK_SECONDS = 1.0  # a quicker step is repeated, since its first run is mostly set-up
 TORCHS_CONVOLUTIONS = "torch's convolutions"
+PYTHON = "Python and autograd"
 _FIRST_OPERANDS = {"aten::convolution": 0, "aten::convolution_backward": 1}
 _OTHER = "torch's other ops"
 # The first pattern that matches the name of a profiler's event gives its kind.
@@ -62,17 +65,20 @@ def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
     spent: defaultdict[str, float] = defaultdict(float)
     torchs: stages.Seconds = defaultdict(float)
     enabled = 0.0
-    for event in events:
-        if not (kind := _kind(event)):
+    for op in _outermost(events):
+        kinds = [(_kind(each.name), each) for each in op]
+        # Around our kernel there is only the way to it. Inside one of torch's, a copy or a product
+        # counts towards that.
+        if own := [(kind, each) for kind, each in kinds if kind.startswith("our")]:
+            for kind, event in _without_inner(own):
+                spent[kind] += event.seconds
+                enabled += event.seconds * op[0].name.startswith("aten::")
             continue
-        own = event.self_cpu_time_total / 1e6
-        spent[kind] += own
-        callers = list(_callers(event))
-        if kind.startswith("our") and callers[-1].name.startswith("aten::"):
-            enabled += own
-        elif kind == TORCHS_CONVOLUTIONS and (shapes := _shapes(callers)):
-            torchs[shapes] += own
-    spent["Python and autograd"] = max(seconds - sum(spent.values()), 0)
+        kind = next((kind for kind, _ in kinds if kind != _OTHER), _OTHER)
+        spent[kind] += op[0].seconds
+        if kind == TORCHS_CONVOLUTIONS and (shapes := _shapes(op)):
+            torchs[shapes] += op[0].seconds
+    spent[PYTHON] = max(seconds - sum(spent.values()), 0)
     total = sum(spent.values())
     return Shares(
         {kind: spent[kind] / total for kind in sorted(spent, key=lambda kind: -spent[kind])},
@@ -84,19 +90,32 @@ def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
     )
 
 
-def _callers(event: Any) -> Iterator[Any]:
-    """The ops that it lies in, from itself outwards."""
-    while event is not None:
-        if event.name.startswith(("aten::", "mkldnn_bn::")):
-            yield event
-        event = event.cpu_parent
+def _outermost(events: list[Event]) -> list[list[Event]]:
+    """Each op that lies in no other, followed by those inside it."""
+    ops: list[list[Event]] = []
+    for event in events:
+        if not event.name.startswith(("aten::", "mkldnn_bn::")):
+            continue
+        if ops and ops[-1][0].holds(event):
+            ops[-1].append(event)
+        else:
+            ops.append([event])
+    return ops
 
 
-def _shapes(callers: list[Any]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def _without_inner(events: list[tuple[str, Event]]) -> Iterator[tuple[str, Event]]:
+    outer = None
+    for kind, event in events:
+        if outer is None or not outer.holds(event):
+            yield kind, (outer := event)
+
+
+def _shapes(op: list[Event]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """Of a convolution's input and weight."""
-    for event in callers:
+    for event in op:
         if (first := _FIRST_OPERANDS.get(event.name)) is not None:
-            return tuple(event.input_shapes[first]), tuple(event.input_shapes[first + 1])
+            shapes = event.shapes()
+            return tuple(shapes[first]), tuple(shapes[first + 1])
     return None
 
 
@@ -108,21 +127,14 @@ def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
     )
 
 
-def _kind(event: Any) -> str | None:
-    """A copy or a product inside a convolution counts towards that."""
-    kind = None
-    while event is not None:
-        own = next((kind for name, kind in _KINDS.items() if re.match(name, event.name)), None)
-        if own is not None and event.name.startswith("mkldnn_bn::"):
-            return own
-        kind = own if kind is None or own not in (None, _OTHER) else kind
-        event = event.cpu_parent
-    return kind
+@cache
+def _kind(name: str) -> str:
+    return next(kind for pattern, kind in _KINDS.items() if re.match(pattern, name))
 
 
 def _profiled_step(
     model: nn.Module, inputs: tuple[Any, Any]
-) -> tuple[list[Any], stages.Seconds, float]:
+) -> tuple[list[Event], stages.Seconds, float]:
     with trial.undone(model), torch.compiler.set_stance("force_eager"):
         trial.isolate(model)
         args, kwargs = trial.copied(inputs)
@@ -137,4 +149,4 @@ def _profiled_step(
                 gradients = [torch.ones_like(each) for each in outputs]
                 torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
             seconds = time.perf_counter() - start
-    return list(profile.function_events), ours, seconds
+    return profiling.events_of(profile), ours, seconds

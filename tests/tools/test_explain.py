@@ -225,3 +225,28 @@ def test_report_shows_a_functional_convolution_and_what_stopped_a_partly_fused_l
     text = " ".join(str(explained(Functional(), WIDE)).split())
     assert "calls outside a convolution module" in text
     assert "Fused: winograd before. No more, since its output goes to `.tanh`" in text
+
+
+def test_convolutions_that_are_ours_take_no_time_as_torchs():
+    model, x = nn.Sequential(*(nn.Conv1d(32, 32, 9) for _ in range(2))), torch.randn(2, 32, 300)
+    with mkldnn_bn.enable():
+        report = mkldnn_bn.explain(model, x.requires_grad_())
+    assert [row.route for row in report.convolutions] == ["enable"] * 2
+    assert "torch's convolutions" not in report.time_shares
+    assert "outside a convolution module" not in str(report)
+    assert 0 < report.serial_share < 1 - report.our_share + 1e-9
+    assert f"{report.serial_share:.0%} lies between ops" in str(report)
+
+
+def test_report_says_that_it_left_the_compiler_out():
+    model, x = stem_and_block(), torch.randn(4, 3, 40, 40)
+    assert "torch.compile" not in str(mkldnn_bn.explain(model, x))
+    assert "without torch.compile" in str(mkldnn_bn.explain(torch.compile(model), x))
+    model[3].compile()
+    assert "without torch.compile" in str(mkldnn_bn.explain(model, x))
+
+
+def test_model_that_enable_would_leave_alone_is_advised_only_channels_last():
+    model = nn.Sequential(nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5)).double()
+    (advice,) = mkldnn_bn.explain(model, torch.randn(8, 1, 28, 28).double()).suggestions
+    assert "channels-last" in advice
