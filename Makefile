@@ -20,6 +20,8 @@ OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/
   tools/test_training.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.
 AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
+# The release that whole steps are timed beside: 0.2.0.
+RELEASED := c3dc694
 # Two processes share the cores, so a thread that waits must give up its own.
 PYTEST_ARGS ?= -n 2 --dist worksteal
 test test-oldest: export OMP_WAIT_POLICY = passive
@@ -72,14 +74,17 @@ format: .venv/requirements
 
 wheel: dist/built
 
-bench: .venv/package .venv-ecosystem/package
+build/released: | .venv/requirements
+	$(BIN)/pip install -q --no-deps --target $@ git+file://$(CURDIR)@$(RELEASED)
+
+bench: .venv/package .venv-ecosystem/package build/released
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/enabled.py > benchmarks/results/enabled.md
 	$(BIN)/python benchmarks/variants.py > benchmarks/results/variants.md
 	$(BIN)/python benchmarks/random_ops.py > benchmarks/results/random_ops.md
 	$(BIN)/python benchmarks/accuracy.py > benchmarks/results/accuracy.md
 	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
-	.venv-ecosystem/bin/python benchmarks/autocast.py > benchmarks/results/autocast.md
+	$(BIN)/python benchmarks/convergence.py > benchmarks/results/convergence.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
 	$(AVX2) $(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
 	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md

@@ -14,6 +14,7 @@ class Family(NamedTuple):
     title: str
     build: Callable[[], nn.Module]
     input: tuple[int, ...]
+    autocast: bool = False
 
 
 def normed(conv: Any, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -168,8 +169,16 @@ def tabular() -> nn.Module:
 
 
 def tiny() -> nn.Module:
-    """Its convolutions are so small that `enable()` passes them all back to torch."""
-    return nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(20)))
+    """Its time is that of the calls, and hardly of their arithmetic."""
+    return classifier(8, *(normed(nn.Conv1d(8, 8, 3, padding=1)) for _ in range(10)))
+
+
+def lenet() -> nn.Module:
+    """A small model with no norm layer."""
+    convolutions = (nn.Conv2d(1, 6, 5, padding=2), nn.Conv2d(6, 16, 5))
+    features = [each for conv in convolutions for each in (conv, nn.ReLU(), nn.MaxPool2d(2))]
+    hidden = [each for sizes in ((400, 120), (120, 84)) for each in (nn.Linear(*sizes), nn.ReLU())]
+    return nn.Sequential(*features, nn.Flatten(), *hidden, nn.Linear(84, 10))
 
 
 def from_torchvision(name: str, **options: Any) -> nn.Module:
@@ -226,7 +235,11 @@ FAMILIES = {
     "quartznet": Family("QuartzNet (1-D)", quartznet, (32, 64, 600)),
     "vit_b_32": _classifier("ViT-B/32", "vit_b_32"),
     "tabular": Family("Tabular network", tabular, (1024, 100)),
-    "tiny": Family("20 tiny convolutions", tiny, (4, 4, 8, 8)),
+    "resnet18_autocast": Family(
+        "ResNet-18 under autocast", partial(from_torchvision, "resnet18"), (2, 3, 224, 224), True
+    ),
+    "lenet": Family("LeNet, with no norm layer", lenet, (64, 1, 28, 28)),
+    "tiny": Family("Ten tiny 1-D blocks", tiny, (4, 8, 32)),
 }
 # Only their convolutions are timed.
 AUDIO = {

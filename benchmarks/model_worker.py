@@ -39,11 +39,15 @@ def prepared(name: str, traits: set[str]) -> tuple[Any, Any]:
 
 def main(name: str, contender: str) -> None:
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
-    model, batch = prepared(name, set(contender.split("+")))
+    model, batch = prepared(name, traits := set(contender.split("+")))
+    autocast = torch.autocast("cpu", enabled=FAMILIES[name].autocast or "autocast" in traits)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     for _ in sys.stdin:
         optimizer.zero_grad()
-        loss: Any = sum((each - 1).square().mean() for each in pytree.tree_leaves(model(batch)))
+        with autocast:
+            outputs = pytree.tree_leaves(model(batch))
+        loss: Any = sum((each.float() - 1).square().mean() for each in outputs)
+        del outputs
         loss.backward()
         optimizer.step()
         # Not getrusage, whose figure starts from the parent's.

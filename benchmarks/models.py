@@ -2,7 +2,8 @@
 
 Each contender has a process of its own, and those of a race take turns step by step. A contender's
 name is its traits, joined by "+": `default`, `tuned`, `enable` or `convert`, and any of
-`channels_last`, `compiled`, `hooks`, `meta_tensor` and `save_memory`.
+`channels_last`, `autocast`, `compiled`, `hooks`, `meta_tensor`, `save_memory` and `released`.
+The last runs an earlier release, which `make build/released` installs.
 """
 
 import argparse
@@ -32,18 +33,25 @@ FURTHER = {
     "mobilenet_v2": ["default"],
     "dynunet": ["enable+meta_tensor"],
 }
+# These are also converted under autocast.
+IN_BFLOAT16 = ("resnet18", "resnet50", "mobilenet_v2", "unet", "monai_unet", "yolo11n", "fcn")
 WARM_UP = 2  # the optimiser has its state from the second step on
 LEAST_SECONDS = 1.0  # of a race, so that quick steps get more rounds
 
+RELEASED = Path(__file__).parents[1] / "build/released"
 WORKER = Path(__file__).with_name("model_worker.py")
 
 
 def start(
-    stack: ExitStack, script: Path, model: str, contender: str, reports: list[dict[str, float]]
+    stack: ExitStack, model: str, contender: str, reports: list[dict[str, float]]
 ) -> Callable[[], None]:
     """Starts a worker. Each call of the result has it take a step, and adds its report."""
-    command, pipe = [sys.executable, str(script), model, contender], subprocess.PIPE
+    command, pipe = [sys.executable, str(WORKER), model, contender], subprocess.PIPE
     variables = baselines.environment(tuned=contender.startswith("tuned"))
+    if "released" in contender:
+        if not (RELEASED / "mkldnn_bn").exists():
+            sys.exit("There is no earlier release to time. Run `make build/released`.")
+        variables["PYTHONPATH"] = str(RELEASED)
     worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables)
     stack.enter_context(worker)
 
@@ -61,21 +69,28 @@ def start(
 
 def contenders(model: str) -> list[str]:
     is_image = len(FAMILIES[model].input) > 3
-    return [name for name in USUAL if is_image or "+" not in name] + FURTHER.get(model, [])
+    converted = "convert" + "+channels_last" * is_image
+    return [
+        *(name for name in USUAL if is_image or "+" not in name),
+        f"{converted}+released",
+        *[f"{converted}+autocast"] * (model in IN_BFLOAT16),
+        *FURTHER.get(model, []),
+    ]
 
 
 def race(model: str, names: list[str], rounds: int) -> dict[str, Any]:
     reports: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
-        steps = {name: start(stack, WORKER, model, name, reports[name]) for name in names}
+        steps = {name: start(stack, model, name, reports[name]) for name in names}
         for step in list(steps.values()) * WARM_UP:
             step()
         for layout in (False, True):  # in which dropout draws other masks
-            losses = [
-                reports[name][0]["loss"] for name in names if ("channels_last" in name) == layout
-            ]
-            if not all(abs(loss - losses[0]) < 1e-3 * losses[0] for loss in losses):
-                sys.exit(f"{model}: the first losses differ: {losses}")
+            losses = {n: reports[n][0]["loss"] for n in names if ("channels_last" in n) == layout}
+            for name, loss in losses.items():
+                # One rounding to bfloat16 is already 4e-3.
+                limit = 2e-2 if FAMILIES[model].autocast or "autocast" in name else 1e-3
+                if not abs(loss / next(iter(losses.values())) - 1) < limit:
+                    sys.exit(f"{model}: the first losses differ: {losses}")
         timings = interleave(steps, LEAST_SECONDS, rounds, calls=1)
     results = {
         name: {**timing._asdict(), "peak_mib": reports[name][-1]["peak_mib"]}

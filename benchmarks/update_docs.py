@@ -74,11 +74,28 @@ def cell(contender: dict[str, Any] | None) -> str:
 
 def steps() -> str:
     heads = ["tuned stock", "`enable()`, NCHW", "converted, NCHW", "converted, channels-last"]
-    rows = [["speed-up (spread), peak memory", *heads]]
+    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0"]]
     for model, each in races().items():
         stock = "{seconds:.3g} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**each["baseline"])
         names = ("enable", "convert", "convert+channels_last")
-        rows.append([model, stock, *(cell(each.get(name)) for name in names)])
+        ours, released = with_and_without(each, "released")[::-1]
+        gain = f"{released['seconds'] / ours['seconds']:.2f}x"
+        rows.append([model, stock, *(cell(each.get(name)) for name in names), gain])
+    return format_table(rows)
+
+
+def with_and_without(contenders: dict[str, Any], trait: str) -> list[Any]:
+    """The contender that has this trait, and its twin that lacks it. Empty if there is none."""
+    names = [name for name in contenders if name.endswith(f"+{trait}")]
+    return [contenders[each] for name in names for each in (name, name.removesuffix(f"+{trait}"))]
+
+
+def autocast() -> str:
+    rows = [["converted, under autocast over float32", "speed", "peak memory"]]
+    for model, each in races().items():
+        if pair := with_and_without(each, "autocast"):
+            ratios = (pair[0][key] / pair[1][key] for key in ("speed", "memory"))
+            rows.append([model, *(f"{ratio:.2f}x" for ratio in ratios)])
     return format_table(rows)
 
 
@@ -96,7 +113,6 @@ def headlines() -> dict[str, tuple[float, float, float]]:
     for model, each in races().items():
         converted = faster_layout(each, "convert")
         found[model] = (each["enable"]["speed"], converted["speed"], converted["memory"])
-    del found[FAMILIES["tiny"].title]
     return found
 
 
@@ -141,7 +157,10 @@ def machine() -> str:
 
 
 def block(name: str) -> str:
-    writers = {each.__name__: each for each in (headline, steps, further, layers, blocked, machine)}
+    writers = {
+        each.__name__: each
+        for each in (headline, steps, further, autocast, layers, blocked, machine)
+    }
     if name in writers:
         return writers[name]()
     text = (RESULTS / f"{name}.md").read_text()
