@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._stages.interface import StagePlan
+from mkldnn_bn._native.stages import NativePlan
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
@@ -87,8 +87,8 @@ def test_hooks_that_pack_to_float16_cost_what_they_cost_in_stock():
 
 def test_gradient_of_the_input_alone_skips_the_weights(monkeypatch):
     ours, _, x = pair(chain("winograd", 16), (2, 16, 9, 9))
-    asked, backward = [], StagePlan.backward
-    monkeypatch.setattr(StagePlan, "backward", lambda *a: asked.append(a[4].weight) or backward(*a))
+    asked, backward = [], NativePlan.backward
+    monkeypatch.setattr(NativePlan, "backward", lambda *a: asked.append(a[4][4]) or backward(*a))
     loss = ours(x.requires_grad_()).sin().sum()
     for leaves in (x, ours[2].weight):
         torch.autograd.grad(loss, leaves, retain_graph=True)

@@ -442,3 +442,24 @@ def test_layer_is_trained_or_not_as_it_was_when_it_was_called(trained):
         model.requires_grad_()
         loss.backward()
         assert (model.bn1.weight.grad is not None) == trained
+
+
+def test_detect_anomaly_shows_the_line_of_the_op_that_made_nan():
+    class Three(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = nn.ModuleList(nn.Conv2d(32, 32, 3) for _ in range(3))
+            self.norm = nn.BatchNorm2d(32).eval()
+
+        def forward(self, x):
+            x = self.norm(self.convs[0](x))
+            x = self.convs[1](x)
+            return self.convs[2](x)
+
+    model = mkldnn_bn.convert(Three())
+    with torch.autograd.set_detect_anomaly(True):
+        output = model(torch.randn(4, 32, 24, 24))
+        model.convs[1].weight.data[0, 0, 0, 0] = torch.nan
+        shown = pytest.warns(UserWarning, match=r"x = self.convs\[1\]\(x\)")
+        with shown, pytest.raises(RuntimeError, match="returned nan"):
+            output.sum().backward()

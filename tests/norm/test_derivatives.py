@@ -299,7 +299,7 @@ def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked, monkey
     for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
         assert_close(actual, expected, "float64")
     _, _, needs, _ = seen[-1]
-    assert needs[1:3] == asked
+    assert tuple(needs[1:3]) == asked
 
 
 @pytest.mark.parametrize(("scale", "mean"), [(1, 1000), (1e19, 0), (0, 12345670)])

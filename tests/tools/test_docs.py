@@ -41,7 +41,9 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [heading.replace(" ", "-") for heading in headings]
+                assert anchor in [
+                    heading.replace(" ", "-").replace("'", "") for heading in headings
+                ]
 
 
 def test_support_table_names_real_tests():
