@@ -9,13 +9,13 @@ PACKAGE := $(BUILD_INPUTS) $(shell find mkldnn_bn -name '*.py')
 # The tests of splits run no kernel, and the odd cases spend their time in float64.
 KERNEL_TESTS := tests/norm/test_kernels.py tests/norm/test_layout.py tests/norm/test_strides.py \
   tests/norm/test_family.py $(filter-out %/test_splits.py %/test_odd_cases.py %/test_routing.py,$(wildcard tests/stages/test_*.py)) \
-  tests/memory/test_arena_properties.py tests/sanitizer
+  tests/fusion/test_runs.py tests/modes/test_dropout.py tests/memory/test_arena_properties.py tests/sanitizer
 # These try our C++, our launcher or our examples, and not how we meet torch, so one torch is enough
 # for them. For the same reason the oldest torch gets one build of the kernels.
 OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/test_kernels.py \
   norm/test_threads.py stages/test_splits.py stages/test_geometries.py stages/test_locality.py \
   stages/test_winograd.py stages/test_depthwise.py stages/test_exactness.py \
-  stages/test_odd_cases.py stages/test_routing.py memory/test_arena_bound.py \
+  stages/test_odd_cases.py stages/test_routing.py stages/test_pooling.py memory/test_arena_bound.py \
   memory/test_arena_properties.py tools/test_run.py tools/test_command_line.py tools/test_docs.py \
   tools/test_training.py)
 # The recorded convolutions and whole steps are for AVX2, which every server has.
@@ -56,7 +56,7 @@ sanitize: .venv/requirements
 	rm -rf build/sanitize
 	MKLDNN_BN_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	readelf -d build/sanitize/lib/mkldnn_bn/_C*.so | grep -q libasan
-	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 \
+	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0:malloc_context_size=4:quarantine_size_mb=64 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  $(BIN)/python -m pytest --capture=sys $(abspath $(KERNEL_TESTS))
 

@@ -27,7 +27,8 @@ class _Tally(list[settings.Record]):
 
     def append(self, record: settings.Record) -> None:
         if record.engine != LEFT:
-            self.counts[f"{record.engine} {record.direction}"] += 1
+            what = "dropout mask" if record.kind == settings.MASK else record.engine
+            self.counts[f"{what}{' norm' * record.is_norm} {record.direction}"] += 1
         if record.direction == "forward" and record.is_convolution:
             self.convolutions[record.engine != LEFT] += 1
 

@@ -53,9 +53,13 @@ def _record(direction: str, plan: StagePlan | None, input: Tensor) -> None:
 def _watch_forward(outcome: Outcome | None, *arguments: Any) -> None:
     plan, (input, weight, bias) = outcome and _forward_plan(*arguments), arguments[:3]
     _record("forward", plan, input)
-    if outcome and plan and (verifier := settings.current.verifier) is not None:
+    if (verifier := settings.current.verifier) is None:
+        return
+    if outcome and plan:
         leaves = Leaves(input, weight=weight, bias=bias)
         verifier.stage_forward(plan, leaves, None, None, Results(*outcome[0]), settings.STOCK)
+    else:
+        verifier.passed_on(input, weight)
 
 
 def _watch_backward(outcome: Outcome | None, *arguments: Any) -> None:

@@ -63,10 +63,13 @@ def run(
     if settings.current.records is not None:
         after = getattr(ending.reader, "stock_layer", ending.reader)
         plan.record("forward", leaves, norm, (before, module, after))
-    if torch.is_grad_enabled() and _any_requires_grad((*leaves, *parts)):
-        _add(run, StageCall(plan, norm, ending.slope, None), leaves, parts, results)
-    else:
+    has_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    if not (has_graph and _any_requires_grad((*leaves, *parts))):
         run.flush()  # so that its input is not kept
+        return results
+    _add(run, StageCall(plan, norm, ending.slope, None), leaves, parts, results)
+    if norm is None and leaves.input.is_inference():
+        run.close()  # autograd then refuses it before any later layer updates its statistics
     return results
 
 

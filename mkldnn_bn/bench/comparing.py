@@ -50,6 +50,11 @@ def compare(
     deadline, loss_of = time.perf_counter() + seconds, None
     if callable(keyword_inputs.get("loss_of")) and not _takes(model, "loss_of"):
         loss_of = keyword_inputs.pop("loss_of")
+        if type(loss_of).__module__ == nn.MSELoss.__module__:
+            raise TypeError(
+                f"loss_of gets only the model's output, got a {type(loss_of).__name__}, which "
+                "needs a target too. Write loss_of=lambda output: criterion(output, target)."
+            )
     with ExitStack() as stack:
         stack.enter_context(process.switch(process.is_enabled()))
         stack.enter_context(torch.inference_mode(False))

@@ -180,9 +180,11 @@ class Variant:
         if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
             return 0
         self.model.zero_grad()
+        torch.clear_autocast_cache()  # or the profiler warns as it sees those tensors freed
         with profiling.profile(profile_memory=True) as profile:
             self.step()
             self.model.zero_grad()
+            torch.clear_autocast_cache()
         peak = held = 0
         for change in _compat.memory_changes(profile):
             held += change

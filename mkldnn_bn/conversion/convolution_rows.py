@@ -70,15 +70,17 @@ def unfused_reason(module: nn.Module) -> str | None:
 
 def add_shares(rows: Iterable[ConvolutionRow], model: nn.Module, shares: Shares) -> None:
     """The profiler knows calls by their shapes, so like calls share their time evenly."""
-    keys = []
+    keys, timed = [], [*shares.convolutions[True], *shares.convolutions[False]]
     for each in rows:
-        times = shares.convolutions[each.engine != LEFT]
         weight = tuple(model.get_submodule(each.name).weight.shape)  # type: ignore[arg-type]
-        if each.shape and (alike := [key for key in times if key[1] == weight]):
+        if each.shape and (alike := [key for key in timed if key[1] == weight]):
             # A module may pad its input before the op sees it.
             size = math.prod(each.shape)
-            key = min(alike, key=lambda key: abs(math.prod(key[0]) - size))
-            keys.append((each, (each.engine != LEFT, key)))
-    counts = Counter(key for _, key in keys)
-    for each, (ours, key) in keys:
-        each.share = shares.convolutions[ours][key] / counts[ours, key]
+            keys.append((each, min(alike, key=lambda key: abs(math.prod(key[0]) - size))))
+    counts = Counter((each.engine != LEFT, key) for each, key in keys)
+    for each, key in keys:
+        ours = each.engine != LEFT
+        # Under `enable()`, backward may go to the other side.
+        other = 0 if counts[not ours, key] else shares.convolutions[not ours].get(key, 0)
+        each.share = (shares.convolutions[ours].get(key, 0) + other) / counts[ours, key]
+        each.is_split = other > 0

@@ -72,7 +72,9 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
             stage = next((each[0] for each in stages if each[2] is module), None)
             why = met or convolution_rows.unfused_reason(module) or callers.get(module)
             convolutions.append(
-                convolution_rows.row(name, stage, call, why or "no fused code called it")
+                convolution_rows.row(
+                    name, stage, call, why or "no converted module with a norm layer calls it"
+                )
             )
         elif normalises(module):
             row = _row(name, module, calls.get(module), met, callers)
@@ -265,7 +267,7 @@ def _suggestions(model: nn.Module, calls: dict[nn.Module, Call]) -> Iterator[str
     if any(map(_compat.is_compiled, model.modules())):
         yield "This report is of the model without torch.compile, under which less is fused."
     if not process.is_enabled() and _would_gain_from_enable(model, calls):
-        yield "Call mkldnn_bn.enable(), for the ops that do not fuse, and to reuse memory."
+        yield "Call mkldnn_bn.enable(), to run torch's own ops on our kernels and to reuse memory."
     stock = [module for module in model.modules() if not _is_converted(module)]
     if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
         yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
@@ -282,6 +284,6 @@ def _suggestions(model: nn.Module, calls: dict[nn.Module, Call]) -> Iterator[str
         if rank in planar_ranks and layouts and "channels_last" not in layouts:
             yield (
                 "Convolutions are usually faster in channels-last: try "
-                f"model.to(memory_format=torch.{name}), and the same for an input of that rank. "
+                f"model.to(memory_format=torch.{name}), and the same for the input. "
                 "Code that flattens an image with .view() then needs .reshape()."
             )

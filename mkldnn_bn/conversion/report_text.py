@@ -58,7 +58,7 @@ def _grouped(rows: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def _named(name: str, count: int) -> str:
-    return (name or "(model)") + f" and {count - 1} alike" * (count > 1)
+    return (repr(name) if name else "(model)") + f" and {count - 1} alike" * (count > 1)
 
 
 def _kinds(report: Report) -> list[str]:
@@ -69,15 +69,19 @@ def _kinds(report: Report) -> list[str]:
 def _convolutions(report: Report) -> list[str]:
     """One that takes a tenth of the step has an entry of its own."""
     rows = sorted((row for row in report.convolutions if row.shape), key=lambda row: -row.share)
-    groups = _grouped(rows, lambda row: row.name if row.share > 0.1 else (row.route, *row[1:]))
+    groups = _grouped(
+        rows, lambda row: row.name if row.share > 0.1 else (row.route, row.is_split, *row[1:])
+    )
     entries = []
     for group in groups:
         first, share = group[0], sum(row.share for row in group)
-        how = f"{_ROUTES[first.route]}: {first.reason or first.engine}"
+        other = "ours" if first.route == "torch" else "torch's"
+        split = f" (but {other} in backward)" * first.is_split
+        how = f"{_ROUTES[first.route]}{split}: {first.reason or first.engine}"
         entries.append((share, f"{_named(first.name, len(group))}, {how}"))
     whole = sum(share for kind, share in report.time_shares.items() if "convolutions" in kind)
     if (rest := whole - sum(row.share for row in rows)) > 0.05:
-        entries.append((rest, "calls outside a convolution module, as of F.conv2d"))
+        entries.append((rest, "calls outside a convolution module, such as F.conv2d"))
     return [f"{share:5.0%}  {text}" for share, text in sorted(entries, reverse=True)]
 
 
@@ -96,9 +100,7 @@ def _norms(report: Report) -> list[str]:
 
 def _norm(row: Row, others: int) -> str:
     place = f" on {row.shape}" * (row.shape is not None) + f", and {others} more" * (others > 0)
-    text = f"{row.name or '(model)'}, {row.kind} norm{place}" + ", torch's" * (
-        row.engine == "torch"
-    )
+    text = f"{_named(row.name, 1)}, {row.kind} norm{place}" + ", torch's" * (row.engine == "torch")
     if not row.fused_steps():
         return f"{text}. Not fused: {row.reason}"
     is_stopped = row.reason and not row.stage_after

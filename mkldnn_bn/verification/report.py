@@ -47,8 +47,8 @@ class Verification:
     def __repr__(self) -> str:
         if not self.rows:
             return (
-                "Nothing ran on mkldnn_bn's kernels, so there was nothing to check. They run after "
-                "enable(), and in a converted model."
+                "No norm, convolution or pool ran on mkldnn_bn's kernels, so there was nothing to "
+                "check. They run after enable(), and in a converted model."
             )
         worst: dict[tuple[object, ...], Row] = {}
         for row in sorted(self.rows, key=lambda row: -row.error / row.limit):

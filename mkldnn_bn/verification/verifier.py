@@ -91,6 +91,11 @@ class Verifier:
         found = stages.forward(plan.op, leaves, norm, slope, results)
         self._check(self._stage_call(plan, leaves), "forward", found, leaves, (module, switch))
 
+    def passed_on(self, input: Tensor, weight: Tensor) -> None:
+        """Of a convolution whose forward is torch's, since its backward may yet be ours."""
+        key = ("convolution", tuple(input.shape), weight.data_ptr())
+        self._owners[key] = _Owner(self._name_of(None) or key[0], "enable(convolutions=False)")
+
     def stage_backward(self, plan: StagePlan, leaves: Leaves, *rest: Any) -> None:
         """Takes the arguments of `stages.backward`."""
         found = stages.backward(plan.op, leaves, *rest)

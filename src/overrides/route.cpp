@@ -2,24 +2,24 @@
 
 namespace mkldnn_bn::overrides {
 
-const libtorch::Tensor& Fitter::fitted(const Spec& spec, const libtorch::Tensor& tensor) {
-  if (spec.fits(tensor)) return tensor;
-  const libtorch::Tensor& copy = *copies_.emplace_back(spec.make());
-  libtorch::copy(tensor, copy);
+const libtorch::Tensor* Fitter::fitted(const Spec& spec, const libtorch::Tensor* tensor) {
+  if (spec.fits(*tensor)) return tensor;
+  const libtorch::Tensor* copy = copies_.emplace_back(spec.make()).get();
+  libtorch::copy(*tensor, *copy);
   return copy;
 }
 
 const void* Fitter::read(const Spec& spec, const Value& value) {
   const libtorch::Tensor* tensor = value.tensor();
-  return tensor ? fitted(spec, *tensor).data() : nullptr;
+  return tensor ? fitted(spec, tensor)->data() : nullptr;
 }
 
 void* Fitter::update(const Spec& spec, const Value& value) {
   const libtorch::Tensor* tensor = value.tensor();
   if (!tensor) return nullptr;
-  const libtorch::Tensor& used = fitted(spec, *tensor);
-  if (&used != tensor) changed_.emplace_back(&used, tensor);
-  return used.mutable_data();
+  const libtorch::Tensor* used = fitted(spec, tensor);
+  if (used != tensor) changed_.emplace_back(used, tensor);
+  return used->mutable_data();
 }
 
 void Fitter::write_back() const {

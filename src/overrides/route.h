@@ -38,7 +38,7 @@ class Fitter {
   void write_back() const;
 
  private:
-  const libtorch::Tensor& fitted(const Spec& spec, const libtorch::Tensor& tensor);
+  const libtorch::Tensor* fitted(const Spec& spec, const libtorch::Tensor* tensor);
 
   std::vector<Owned> copies_;
   std::vector<std::pair<const libtorch::Tensor*, const libtorch::Tensor*>> changed_;

@@ -147,7 +147,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   }
 
   if (queue && momentum.is_none()) queue->flush();  // which may count a batch of this layer
-  const Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
+  Counter batches(counter, MKLDNN_BN_FIELD(operands, counter));
   call.momentum = momentum.is_none() ? batches.momentum() : PyFloat_AS_DOUBLE(momentum.ptr());
   call.cumulative = momentum.is_none();
   call.skip_nonfinite = py::bool_(MKLDNN_BN_FIELD(options, skip_nonfinite));
@@ -179,7 +179,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
     return others_have_values ? segmented::update_running_statistics(problem, call) : 1;
   };
   Queue::submit(queue, {kernels,
-                        [batches](Index accepted) { batches.add(accepted); },
+                        [batches = std::move(batches)](Index accepted) { batches.add(accepted); },
                         {borrowed(operands), borrowed(options), state_object}});
   if (goal == Goal::statistics) return state_object;
   return py::make_tuple(output.tensor, bits.tensor, state_object);

@@ -142,3 +142,18 @@ def test_backward_frees_each_calls_tensors_as_it_goes():
 )
 def test_only_the_last_steps_results_leave_a_run(reads, kept, ends):
     assert run_ends([Flow(i, True, each, [i]) for i, each in enumerate(reads)], kept) == ends
+
+
+def test_inference_mode_makes_no_graph_even_with_gradients_on():
+    ours, stock, x = warmed(units(3))
+    with torch.inference_mode(), torch.enable_grad():
+        assert_close(ours(x), stock(x.double()), "float32_block")
+
+
+def test_inference_tensor_is_refused_before_any_statistics_change():
+    ours, _, x = warmed(units(3))
+    with torch.inference_mode():
+        x = x.clone()
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        ours(x)
+    assert [unit[1].num_batches_tracked for unit in ours] == [0] * 3

@@ -204,9 +204,8 @@ CAUSAL = [
 ]
 
 
-@pytest.mark.parametrize("later", [1, 0, 1e6, math.nan])
 @pytest.mark.parametrize(("size", "options"), CAUSAL)
-def test_past_does_not_depend_on_the_future(size, options, later):
+def test_past_does_not_depend_on_the_future(size, options):
     """Time is the first axis. In backward, the future must not depend on the past."""
     sides = {1: (8, 64, 200), 2: (4, 64, 24, 12), 3: (1, 64, 16, 8, 8)}[len(size)]
     x, weight = torch.randn(sides), torch.randn(64, 64, *size)
@@ -215,11 +214,12 @@ def test_past_does_not_depend_on_the_future(size, options, later):
     for now in range(5, 9):
         changed = [torch.zeros_like(x), torch.zeros_like(dy)]
         changed[0][:, :, -now:], changed[1][:, :, :now] = 1, 1
-        pairs = zip((x, dy), changed, strict=True)
-        other_x, other_dy = (a.where(b == 0, torch.randn_like(a) * later) for a, b in pairs)
         reached = results(changed[0], torch.ones_like(weight), changed[1], **options)
-        after = ours(other_x, weight, other_dy, **options)
-        for got, expected, sees in zip(after[:2], before, reached, strict=False):
-            assert torch.equal(got[sees == 0], expected[sees == 0])
+        for later in (1, 0, 1e6, math.nan):
+            pairs = zip((x, dy), changed, strict=True)
+            other_x, other_dy = (a.where(b == 0, torch.randn_like(a) * later) for a, b in pairs)
+            after = ours(other_x, weight, other_dy, **options)
+            for got, expected, sees in zip(after[:2], before, reached, strict=False):
+                assert torch.equal(got.where(sees == 0, 0), expected.where(sees == 0, 0)), later
     for got, expected in zip(before, exact(x, weight, dy, **options), strict=True):
         assert_close(got, expected, "simd")

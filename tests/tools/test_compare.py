@@ -317,3 +317,8 @@ def test_model_keeps_its_own_keyword_of_that_name():
 
     report = mkldnn_bn.compare(Model(4, 4), torch.randn(2, 4), seconds=0, loss_of=torch.sin)
     assert all(row.timing and not row.problem for row in report)
+
+
+def test_loss_that_needs_a_target_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match="lambda output"):
+        mkldnn_bn.compare(nn.Linear(4, 4), torch.randn(2, 4), loss_of=nn.CrossEntropyLoss())

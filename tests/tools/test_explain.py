@@ -9,6 +9,7 @@ from models import Block
 from torch import nn
 
 import mkldnn_bn
+from mkldnn_bn._stages import routing
 
 
 def explained(model, shape=(4, 3, 6, 6), memory_format=torch.contiguous_format):
@@ -250,3 +251,21 @@ def test_model_that_enable_would_leave_alone_is_advised_only_channels_last():
     model = nn.Sequential(nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5)).double()
     (advice,) = mkldnn_bn.explain(model, torch.randn(8, 1, 28, 28).double()).suggestions
     assert "channels-last" in advice
+
+
+@pytest.mark.parametrize(
+    ("surprises", "words"), [((-3, 3, 3), "but ours"), ((3, -3, -3), "but torch's")]
+)
+def test_convolution_whose_passes_are_routed_apart_keeps_its_name_and_its_time(
+    surprises, words, monkeypatch, fresh_plans
+):
+    guesses = [routing.Guess(each, each) for each in surprises]
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: guesses)
+    model, x = nn.Sequential(nn.Conv2d(32, 32, 3)), torch.randn(WIDE)
+    with mkldnn_bn.enable():
+        text = str(mkldnn_bn.explain(model, x))
+        with mkldnn_bn.verify() as found:
+            model(x).sum().backward()
+    assert f"({words} in backward)" in text
+    assert "outside a convolution module" not in text
+    assert [row.name for row in found] == ["0"]

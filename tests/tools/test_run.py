@@ -139,7 +139,7 @@ def test_verbose_says_what_was_enabled_and_what_ran(tmp_path):
     """
     first, last = run_script(tmp_path, code, "--verbose").stderr.splitlines()
     assert "enabled the arena and the" in first
-    assert last.endswith("ran 3 x simd backward, 3 x simd forward")
+    assert last.endswith("ran 3 x simd norm backward, 3 x simd norm forward")
 
 
 @pytest.mark.parametrize(("options", "engine"), [([], "winograd"), (["--no-winograd"], "direct")])
