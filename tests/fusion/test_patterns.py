@@ -360,7 +360,7 @@ def test_explain_names_the_obstacle_and_groups_rows_that_are_alike():
     words = ["more than once", "a list", "try block", "try block", ""]
     assert all(word in row.reason for word, row in zip(words * 6, report, strict=True))
     assert report.fused_share == pytest.approx(0.2)
-    assert "0.0.used, batch norm on (4, 3, 5, 5), and 5 more" in str(report)
+    assert "'0.0.used', batch norm on (4, 3, 5, 5), and 5 more" in str(report)
     assert "20% of their values" in str(report)
 
 
