@@ -290,7 +290,7 @@ def test_bench_takes_a_torchvision_model_and_compare_a_transformers_one():
     assert "disagrees" not in output
     model = build("transformers/ResNet").model
     report = mkldnn_bn.compare(model, pixel_values=torch.randn(4, 3, 64, 64), seconds=0)
-    assert [row.problem for row in report] == [""] * 5
+    assert [row.problem for row in report] == [""] * 7
 
 
 @pytest.mark.parametrize(

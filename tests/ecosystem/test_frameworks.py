@@ -82,7 +82,7 @@ def test_unchanged_script_runs_our_kernels_and_has_stocks_losses(framework, tmp_
         int, re.search(r"ran (\d+) convolutions, and left (\d+)", runs[1].stderr).groups()
     )
     assert 4 * ran > left  # forward passes on small images, in which torch is the faster
-    for kernels in ("winograd forward", "winograd backward", "simd backward"):
+    for kernels in ("winograd forward", "winograd backward", "simd norm backward"):
         assert kernels in runs[1].stderr
 
 
