@@ -32,6 +32,15 @@ class Call(Protocol):
         """Takes the gradients of its results, and returns those of its first leaves."""
 
 
+def needs_graph(leaves: Sequence[Any]) -> bool:
+    """Whether autograd would record a call that has these."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        for leaf in leaves:
+            if leaf is not None and getattr(leaf, "requires_grad", False):
+                return True
+    return False
+
+
 def is_plain(gradients: Sequence[Tensor | None]) -> bool:
     """Whether the kernels may run a backward that starts from these, and nobody watches."""
     watchers = settings.current

@@ -54,17 +54,8 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
 
 
 def is_differentiated(operands: Operands) -> bool:
-    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        for tensor in (
-            operands.input,
-            operands.weight,
-            operands.bias,
-            operands.residual,
-            operands.slope,
-        ):
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    return False
+    leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
+    return _runs.needs_graph(leaves)
 
 
 def run_again(operands: Operands, options: Options) -> Tensor | None:

@@ -21,7 +21,7 @@ from .._native.geometry import Geometry
 from .._native.stages import PLAIN, Closer, Ending, Leaves, Results
 from .._norm import shared
 from .._norm.eager import PreparedNorm
-from .._runs import Run
+from .._runs import Run, needs_graph
 from ..layout import is_eager_cpu
 from . import higher_order
 from .interface import AppliedNorm, StagePlan
@@ -63,21 +63,13 @@ def run(
     if settings.current.records is not None:
         after = getattr(ending.reader, "stock_layer", ending.reader)
         plan.record("forward", leaves, norm, (before, module, after))
-    has_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    if not (has_graph and _any_requires_grad((*leaves, *parts))):
+    if not needs_graph((*leaves, *parts)):
         run.flush()  # so that its input is not kept
         return results
     _add(run, StageCall(plan, norm, ending.slope, None), leaves, parts, results)
     if norm is None and leaves.input.is_inference():
         run.close()  # autograd then refuses it before any later layer updates its statistics
     return results
-
-
-def _any_requires_grad(tensors: Sequence[Tensor | None]) -> bool:
-    for tensor in tensors:  # noqa: SIM110  # quicker than a generator
-        if tensor is not None and tensor.requires_grad:
-            return True
-    return False
 
 
 def _add(
@@ -89,7 +81,7 @@ def _add(
     saved = (input, norm_weight, weight, gate, None if moments is None else output, kept, *parts)
     if moments is not None:  # which are not saved with those, since a hook may round them
         call = StageCall(*call[:3], moments.detach())
-    if kept is not None and not _any_requires_grad((*leaves[:4], residual)):
+    if kept is not None and not needs_graph((*leaves[:4], residual)):
         kept = None
     run.add(call, (*leaves, *parts), (output, moments, kept), saved, _PARAMETERS)
 
