@@ -1,6 +1,8 @@
 #include "schedule.h"
 
+#include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace mkldnn_bn::dense {
 namespace {
@@ -14,6 +16,8 @@ constexpr Index kModestBytes = Index{24} << 20;
 constexpr double kBarrierCycles = 10000;
 // Transient weights are neither stored to the third-level cache nor fetched from it.
 constexpr double kTransientShare = 0.7;
+// What passes from one thread to another costs each this many fetches.
+constexpr double kFromAfar = 2;
 // A product with one strip loads a value for each multiplication.
 constexpr double kOneStripFactor = 1.3;
 
@@ -49,15 +53,32 @@ Index scratch_bytes(const Schedule& schedule, const Sweep& sweep, int threads) {
   return shared + threads * (slice_bytes(sweep) + sweep.block * (source + target * sweep.panel()));
 }
 
-// The most that `cycles(worker)` gives. Some of a large team stand for all.
-template <class Cycles>
-double slowest(int threads, Cycles cycles) {
-  constexpr int kSamples = 12;
-  double most = 0;
-  for (int index = threads - 1; index >= 0; index -= (threads / kSamples) | 1) {
-    most = std::max(most, cycles(Worker{index, threads}));
+// 1, 2, 3, 4, 6, 8, 12 and so on.
+Index next_count(Index count) { return count + (count % 3 == 0 ? count / 3 : (count + 1) / 2); }
+
+// Estimated cycles, for each thread of a team.
+using Loads = std::vector<double>;
+
+double most_of(const Loads& loads) { return *std::max_element(loads.begin(), loads.end()); }
+double mean_of(const Loads& loads) {
+  return std::accumulate(loads.begin(), loads.end(), 0.0) / static_cast<double>(loads.size());
+}
+
+// Cuts work that would take each thread `mean` cycles, so that threads with a head start get
+// more.
+std::vector<double> edges_after(const Loads& before, double mean) {
+  Loads sorted = before;
+  std::sort(sorted.begin(), sorted.end());
+  double total = mean * static_cast<double>(sorted.size()), end = 0;
+  for (std::size_t i = 0; i < sorted.size() && (i == 0 || sorted[i] < end); ++i) {
+    total += sorted[i];
+    end = total / static_cast<double>(i + 1);
   }
-  return most;
+  std::vector<double> edges{0};
+  for (const double load : before) edges.push_back(edges.back() + std::max(end - load, 0.0));
+  const double whole = edges.back();
+  for (double& edge : edges) edge /= whole;
+  return edges;
 }
 
 struct Rated {
@@ -70,25 +91,52 @@ class Planner {
   Planner(const Schedule& schedule, int threads)
       : schedule_(schedule), pass_(*schedule.pass), threads_(threads) {}
 
-  [[nodiscard]] Rated best(Results makes) const {
+  [[nodiscard]] Rated alone(Results makes) const { return best({&pass_, makes}, most_of); }
+
+  // A sweep for the weight's gradient, and then one for the target. No barrier lies between them,
+  // so the second evens out the first, whose tasks may be few and large.
+  [[nodiscard]] std::pair<Sweep, Rated> in_turn() const {
+    const double second = mean_of(loads(alone({true, false}).sweep));
+    const auto with_second = [&](const Loads& first) {
+      return std::max(most_of(first), mean_of(first) + second);
+    };
+    Sweep gradient{&pass_, {false, true}}, target{&pass_, {true, false}};
+    gradient.whole_slices = true;
+    gradient = best(gradient, with_second).sweep;
+    const Loads first = loads(gradient);
+    const auto after_first = [&](Loads both) {
+      std::transform(both.begin(), both.end(), first.begin(), both.begin(), std::plus{});
+      return most_of(both);
+    };
+    const Rated even = best(target, after_first);
+    target.edges = edges_after(first, second);
+    const Rated uneven = best(target, after_first);
+    return {gradient, uneven.cycles < even.cycles ? uneven : even};
+  }
+
+ private:
+  // Tries the ways to cut `sweep`. `rate` gives the cycles that count, from each thread's.
+  template <class Rate>
+  [[nodiscard]] Rated best(Sweep sweep, Rate rate) const {
     Rated best{};
+    const Results makes = sweep.makes;
     const Index most_parts =
         makes.target || !makes.gradient || pass_.shape.channel_groups > 1 ? 1 : pass_.source_strips;
     for (const Weighing weighing : {Weighing::own, Weighing::shared, Weighing::transient}) {
       if (!allows(makes, weighing)) continue;
+      sweep.weighing = weighing;
       for (Index lines = 1; lines < 2 * pass_.target_lines; lines *= 2) {
-        const Index slice = std::min(lines * pass_.strips_per_line, pass_.target_strips);
-        if (weighing == Weighing::transient && slice > most_transient_strips()) break;
-        for (Index parts = 1; parts <= most_parts; parts += (parts + 1) / 2) {
-          const Sweep sweep{&pass_, makes, weighing, slice, parts, block(makes, weighing, slice)};
-          if (const double found = cycles(sweep); found < best.cycles) best = {sweep, found};
+        sweep.slice = std::min(lines * pass_.strips_per_line, pass_.target_strips);
+        if (weighing == Weighing::transient && sweep.slice > most_transient_strips()) break;
+        sweep.block = block(sweep);
+        for (sweep.parts = 1; sweep.parts <= most_parts; sweep.parts = next_count(sweep.parts)) {
+          if (const double found = rate(loads(sweep)); found < best.cycles) best = {sweep, found};
         }
       }
     }
     return best;
   }
 
- private:
   [[nodiscard]] bool allows(Results makes, Weighing weighing) const {
     if (weighing == Weighing::own) return true;
     if (weighing == Weighing::shared) return makes.target && threads_ > 1;
@@ -103,30 +151,37 @@ class Planner {
                              kPanelChannels / pass_.lanes);
   }
 
-  [[nodiscard]] Index block(Results makes, Weighing weighing, Index slice) const {
-    if (makes.gradient) return pass_.patches_per_gradient_block;
+  [[nodiscard]] Index block(const Sweep& sweep) const {
+    if (sweep.makes.gradient) return pass_.patches_per_gradient_block;
     const Index long_block =
         std::max(kMaxBlockTiles / pass_.largest.tile_count(), pass_.patches_per_block);
-    const Index slices = ceil_div(pass_.target_strips, slice);
+    double share = ratio(1, threads_);
+    for (std::size_t i = 1; i < sweep.edges.size(); ++i) {
+      share = std::max(share, sweep.edges[i] - sweep.edges[i - 1]);
+    }
     // No thread needs room for more patches than it gets.
-    const Index own = ceil_div(pass_.patches * slices, threads_) +
+    const Index all = pass_.patches * ceil_div(pass_.target_strips, sweep.slice);
+    const Index own = std::lround(std::ceil(share * static_cast<double>(all))) +
                       ceil_div(pass_.patches, schedule_.grouping.groups);
-    return std::min({weighing == Weighing::transient ? long_block : pass_.patches_per_block, own,
-                     pass_.patches});
+    return std::min({sweep.weighing == Weighing::transient ? long_block : pass_.patches_per_block,
+                     own, pass_.patches});
   }
 
-  [[nodiscard]] double cycles(const Sweep& sweep) const {
-    const Index last = schedule_.rounds - 1;  // which is the largest
-    double found = static_cast<double>(schedule_.rounds) * slowest(threads_, [&](Worker worker) {
-                     return schedule_.cycles(sweep, worker, last);
-                   });
-    if (sweep.weighing == Weighing::shared) {
-      found += kBarrierCycles + schedule_.weights_cycles(threads_);
-    }
+  [[nodiscard]] Loads loads(const Sweep& sweep) const {
+    const double shared = sweep.weighing == Weighing::shared
+                              ? kBarrierCycles + schedule_.weights_cycles(threads_)
+                              : 0;
     const double excess = ratio(scratch_bytes(schedule_, sweep, threads_),
                                 std::max(tensor_bytes(pass_), kModestBytes));
     constexpr double kPriceOfMemory = 0.1;
-    return found * (1 + kPriceOfMemory * std::max(excess - 1, 0.0));
+    const Index last = schedule_.rounds - 1;  // which is the largest
+    Loads found(threads_);
+    for (int index = 0; index < threads_; ++index) {
+      const double own = schedule_.cycles(sweep, {index, threads_}, last);
+      found[index] = (shared + static_cast<double>(schedule_.rounds) * own) *
+                     (1 + kPriceOfMemory * std::max(excess - 1, 0.0));
+    }
+    return found;
   }
 
   const Schedule& schedule_;
@@ -137,19 +192,21 @@ class Planner {
 // Gives a schedule its sweeps, and returns its estimated cycles.
 double complete(Schedule& schedule, int threads) {
   const Planner planner(schedule, threads);
-  const Rated one = planner.best(schedule.makes);
+  const Rated one = planner.alone(schedule.makes);
   double cycles = one.cycles;
   schedule.sweeps = {one.sweep};
   if (schedule.makes.target && schedule.makes.gradient) {
-    const Rated gradient = planner.best({false, true}), target = planner.best({true, false});
-    if (gradient.cycles + target.cycles < cycles) {
-      cycles = gradient.cycles + target.cycles;
-      schedule.sweeps = {gradient.sweep, target.sweep};
+    const auto [gradient, target] = planner.in_turn();
+    if (target.cycles < cycles) {
+      cycles = target.cycles;
+      schedule.sweeps = {gradient, target.sweep};
     }
   }
   if (!schedule.shares_source) return cycles;
-  const double reading = slowest(
-      threads, [&](Worker worker) { return schedule.source_cycles(worker, schedule.rounds - 1); });
+  double reading = 0;
+  for (int index = 0; index < threads; ++index) {
+    reading = std::max(reading, schedule.source_cycles({index, threads}, schedule.rounds - 1));
+  }
   return cycles + static_cast<double>(schedule.rounds) * (reading + 2 * kBarrierCycles);
 }
 
@@ -185,7 +242,8 @@ Range Schedule::source_patches(Worker worker, Index round) const {
 
 double Schedule::source_cycles(Worker worker, Index round) const {
   const Index own = source_patches(worker, round).size();
-  return pass->costs.source * ratio(own * pass->source_strips, pass->patches);
+  const double each = pass->costs.source + kFromAfar * pass->costs.reread;
+  return each * ratio(own * pass->source_strips, pass->patches);
 }
 
 double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
@@ -201,9 +259,8 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
     const Index channels = std::min(task.sources.size() * pass->lanes, pass->source_width());
     const auto pairs = static_cast<double>(strips * channels);
     const auto blocks = static_cast<double>(ceil_div(own, sweep.block));
-    const double source = shares_source
-                              ? each.reread * ratio(strips + sweep.panel() - 1, sweep.panel())
-                              : each.source;
+    const double panels = ratio(strips + sweep.panel() - 1, sweep.panel());
+    const double source = shares_source ? each.reread * (kFromAfar + panels) : each.source;
     total += ratio(own, pass->patches) *
              (source * static_cast<double>(task.sources.size()) +
               results * (each.target * static_cast<double>(strips) +
@@ -215,6 +272,7 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
       return;
     }
     total += each.fetch * pairs * blocks * results * fetches;
+    if (sweep.weighing == Weighing::shared) total += kFromAfar * each.fetch * pairs;
     if (sweep.makes.target && sweep.weighing == Weighing::own) {
       const Index kept =
           std::min(weighed.end, task.strips.end) - std::max(weighed.begin, task.strips.begin);

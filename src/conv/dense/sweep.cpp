@@ -1,6 +1,25 @@
 #include "sweep.h"
 
+#include <cmath>
+
 namespace mkldnn_bn::dense {
+
+Range Sweep::items_of(Worker worker, Index units) const {
+  const Index lines = pass->target_lines, per_line = units * parts;
+  const Index grain = whole_slices ? ceil_div(slice, pass->strips_per_line) : 1;
+  const Index grains = ceil_div(lines, grain) * per_line;
+  Range own = worker.share(grains);
+  if (edges.size() == static_cast<std::size_t>(worker.team) + 1) {
+    const auto edge = [&](int i) { return std::lround(edges[i] * static_cast<double>(grains)); };
+    own = {edge(worker.index), edge(worker.index + 1)};
+  }
+  const auto item = [&](Index at) {
+    if (at == grains) return lines * per_line;
+    const Index first = at / per_line * grain;  // the last slice may be narrower
+    return first * per_line + at % per_line * std::min(grain, lines - first);
+  };
+  return {item(own.begin), item(own.end)};
+}
 
 Range Sweep::strips_in(Range lines) const {
   return {lines.begin * pass->strips_per_line,

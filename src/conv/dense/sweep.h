@@ -36,7 +36,7 @@ struct Sweep {
   void for_each_task(Worker worker, Range some_units, Visit visit) const {
     const Index lines = pass->target_lines, most = ceil_div(slice, pass->strips_per_line);
     const Index units = some_units.size();
-    const Range items = worker.share(lines * units * parts);
+    const Range items = items_of(worker, units);
     for (Index item = items.begin; item < items.end;) {
       const Index first = item / (units * parts * most) * most;
       const Index width = std::min(most, lines - first);
@@ -71,12 +71,19 @@ struct Sweep {
 
   const Pass* pass;
   Results makes;
-  Weighing weighing;
-  Index slice;  // strips of the target
-  Index parts;  // of the source's strips, which only a sweep that makes no target can cut
-  Index block;  // the patches that go through the products together
+  Weighing weighing = Weighing::own;
+  Index slice = 1;  // strips of the target
+  Index parts = 1;  // of the source's strips, which only a sweep that makes no target can cut
+  Index block = 1;  // the patches that go through the products together
+  // A run of items then starts with a slice's first line. Threads repeat less of each other's work,
+  // but their shares are less even.
+  bool whole_slices = false;
+  // Where each thread's run starts, as a fraction of the items, and then 1. If it is empty, or for
+  // a team of another size, the shares are equal.
+  std::vector<double> edges{};
 
  private:
+  [[nodiscard]] Range items_of(Worker worker, Index units) const;
   [[nodiscard]] Range strips_in(Range lines) const;
   [[nodiscard]] Range sources_of(Range strips, Index part) const;
 };
