@@ -26,6 +26,14 @@ Tensor in_parts(const Image& image, const Parts& parts) {
   return {image, parts.front().data, false, &parts};
 }
 
+// Null unless they are float32 in channels-last, in one piece, with whole runs of `lanes` channels.
+float* values_of(const Tensor& tensor, Index lanes = 1) {
+  const Image& image = tensor.image;
+  const bool is_plain = !image.planar && image.dtype == DType::float32 && !tensor.parts &&
+                        !tensor.stream && image.channels % lanes == 0;
+  return is_plain ? static_cast<float*>(const_cast<void*>(tensor.data)) : nullptr;
+}
+
 void add(Lookahead& ahead, Region region) {
   if (region.run_bytes == region.stride) region = {region.run, region.stride * region.runs, 0, 1};
   if (ahead.count < Lookahead::kCapacity) ahead.regions[ahead.count++] = region;
@@ -218,6 +226,12 @@ void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare
   if (!y.in_tensor) output_kernels_.store(from, rows, strip(output, to));
 }
 
+const float* ForwardIo::plain_source() const { return has_prologue ? nullptr : values_of(input); }
+
+float* ForwardIo::plain_target() const {
+  return call_.moments || call_.epilogue ? nullptr : values_of(output, kernels.width);
+}
+
 void ForwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
   for (const Tensor& each : {input, residual_, activated})
     will_touch(ahead, each, at, rows, strips);
@@ -313,6 +327,14 @@ void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare)
   if (grad_input.data && !(has_prologue && dx.in_tensor)) {
     kernels.store(from, rows, strip(grad_input, to));
   }
+}
+
+const float* BackwardIo::plain_source() const {
+  return output_.data ? nullptr : values_of(grad_output_);
+}
+
+float* BackwardIo::plain_target() const {
+  return has_prologue ? nullptr : values_of(grad_input, kernels.width);
 }
 
 void BackwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {

@@ -45,6 +45,10 @@ struct Product {
   // use.
   Index next_scalars = 0;
   Index next_vectors = 0;  // the same for its vectors, which are always fetched
+  // Unless it is null, the offset of each row of the result, whose strips are then adjacent.
+  const Offset* places = nullptr;
+  // With `places`, this may be added last. Each strip's lies among its constants of the output.
+  const float* bias = nullptr;
 };
 
 // The lines that a transform reads or writes. Vector k of line (s, i) lies at

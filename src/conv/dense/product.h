@@ -55,34 +55,58 @@ struct Block {
     }
   }
 
-  // Calls `visit(sum, its place in the result)`.
+  // Calls `visit(sum, its row, its strip)`.
   template <class Visit>
-  MKLDNN_BN_INLINE void for_each_sum(Matrix result, Visit visit) {
-#pragma GCC unroll 4
-    for (Index strip = 0; strip < Strips; ++strip, result.data += result.strip) {
+  MKLDNN_BN_INLINE void for_each_sum(Visit visit) {
 #pragma GCC unroll 8
-      for (Index row = 0; row < Rows; ++row) visit(sums[row][strip], result.data + row * kLanes);
+    for (Index row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+      for (Index strip = 0; strip < Strips; ++strip) visit(sums[row][strip], row, strip);
     }
+  }
+
+  // `place(row, strip)` is a sum's place in the result.
+  template <class Place>
+  MKLDNN_BN_INLINE void finish(const Product& p, const float* bias, Place place) {
+    if (p.add) {
+      for_each_sum([&](V& sum, Index row, Index strip)
+                       MKLDNN_BN_INLINED { sum += load<V>(place(row, strip)); });
+    }
+    if (bias) {
+      for_each_sum([&](V& sum, Index /*row*/, Index strip)
+                       MKLDNN_BN_INLINED { sum += at(bias, strip * kOutputConstants); });
+    }
+    if (Strips == 1 && p.end_lane - p.first_lane < kLanes) {
+      const auto wanted = first_lanes<V>(p.end_lane) & ~first_lanes<V>(p.first_lane);
+      for_each_sum([&](V& sum, Index row, Index strip)
+                       MKLDNN_BN_INLINED { sum = wanted ? sum : load<V>(place(row, strip)); });
+    }
+    for_each_sum([&](V& sum, Index row, Index strip)
+                     MKLDNN_BN_INLINED { store(place(row, strip), sum); });
   }
 };
 
 // Some rows of a product that has just this many strips. There must be a multiple of `Rows`.
 template <Index Rows, Index Strips>
 void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& ahead) {
-  const bool whole = Strips > 1 || p.end_lane - p.first_lane == kLanes;
   const Index next_strip = p.vectors.strip;
   for (Index first = first_row; first < end_row; first += Rows) {
     const Matrix result{p.result.data + first * kLanes, p.result.strip};
     Block<Rows, Strips> block;
 #pragma GCC unroll 8
     for (Index row = 0; row < Rows; ++row) block.rows[row] = p.scalars + p.rows.data[first + row];
-    block.for_each_sum(result, [](V& sum, float* /*place*/) MKLDNN_BN_INLINED { sum = V{}; });
-#pragma GCC unroll 4
-    for (Index strip = 0; strip < Strips; ++strip) {
-#pragma GCC unroll 8
-      for (Index row = 0; row < Rows; row += kLine / kBytes)
-        __builtin_prefetch(result.data + strip * result.strip + row * kLanes, 1);
-    }
+    float* const anywhere = p.result.data;
+    const Offset* const places = p.places;
+    const auto in_order = [&](Index row, Index strip) MKLDNN_BN_INLINED {
+      return result.data + strip * result.strip + row * kLanes;
+    };
+    const auto as_listed = [&](Index row, Index strip) MKLDNN_BN_INLINED {
+      return anywhere + places[first + row] + strip * kLanes;
+    };
+    block.for_each_sum([&](V& sum, Index row, Index strip) MKLDNN_BN_INLINED {
+      sum = V{};
+      if (!places && row * kBytes % kLine == 0) __builtin_prefetch(in_order(row, strip), 1);
+    });
     // The first blocks each fetch one strip of the vectors that follow these.
     const Index fetched = first / kRows[Strips];
     const Index to_next = fetched < Strips ? 4 * (fetched * next_strip + p.next_vectors) : 0;
@@ -108,16 +132,7 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
       }
       for (; term != end; ++term, vectors += kLanes) block.add_term(*term, vectors, next_strip);
     }
-    if (p.add) {
-      block.for_each_sum(result,
-                         [](V& sum, float* place) MKLDNN_BN_INLINED { sum += load<V>(place); });
-    }
-    if (!whole) {
-      const auto wanted = first_lanes<V>(p.end_lane) & ~first_lanes<V>(p.first_lane);
-      block.for_each_sum(result, [&](V& sum, float* place)
-                                     MKLDNN_BN_INLINED { sum = wanted ? sum : load<V>(place); });
-    }
-    block.for_each_sum(result, [](V& sum, float* place) MKLDNN_BN_INLINED { store(place, sum); });
+    places ? block.finish(p, p.bias, as_listed) : block.finish(p, nullptr, in_order);
   }
 }
 
@@ -165,6 +180,7 @@ void multiply(const Product& whole, Lookahead& ahead) {
       p.next_scalars = strip == 0 ? next_scalars : 0;  // the later strips find them in the cache
       p.vectors.data = whole.vectors.data + strip * p.vectors.strip + term * kLanes;
       p.result.data = whole.result.data + strip * p.result.strip;
+      p.bias = whole.bias && is_last ? whole.bias + strip * kOutputConstants * kLanes : nullptr;
       const Index most = kRows[p.strips];
       most == 8 ? run_rows<8>(p, ahead) : most == 6 ? run_rows<6>(p, ahead) : run_rows<4>(p, ahead);
     }

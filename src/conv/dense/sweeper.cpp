@@ -34,6 +34,7 @@ Sweeper::Sweeper(const Call& call, const Schedule& schedule, const Sweep& sweep,
       source_(call, kernels_, tensors_, room_for(schedule, sweep),
               schedule.shares_source ? shared : scratch, scratch),
       target_(pass_, kernels_, sweep.panel(), sweep.block, scratch),
+      in_place_(call, schedule, sweep, scratch),
       weight_points_(sweep.weighing == Weighing::shared
                          ? shared.take(pass_.target_strips * strip_)
                          : scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
@@ -102,9 +103,11 @@ void Sweeper::start(const Task& task) {
       whole ? Range{0, width} : Range{first, std::min(task.sources.end * pass_.lanes, width)};
   const Range groups = groups_in(pass_, task.strips);
   for (Index group = groups.begin; group < groups.end; ++group) {
-    const Index begin = group * width + channels_.begin - (schedule_.shares_source ? 0 : first);
+    const bool has_all = schedule_.shares_source || in_place_.source;
+    const Index begin = group * width + channels_.begin - (has_all ? 0 : first);
     pass_.links.fill_offsets(term_offsets_ + group * pass_.links.count() * channels_.size(),
-                             {begin, begin + channels_.size()}, pass_.lanes, source_.tiles.strip);
+                             {begin, begin + channels_.size()}, pass_.lanes,
+                             in_place_.source ? pass_.lanes : source_.tiles.strip);
   }
   if (!sweep_.makes.target || sweep_.weighing != Weighing::own) return;
   for (Index strip = task.strips.begin; strip < task.strips.end; ++strip) {
@@ -129,7 +132,7 @@ void Sweeper::walk(Range patches, Index chunk) {
       if (makes.gradient || !makes.target) read_target(strips, block);
       const Panel panel{strips, tiles, i % kBlocksPerSum > 0, {0, channels_.size()}};
       sweep_.weighing == Weighing::transient ? multiply_transient(panel) : multiply(panel);
-      if (makes.target) write_target(strips, block);
+      if (makes.target && !in_place_.target) write_target(strips, block);
     }
     if (makes.gradient && ((i + 1) % kBlocksPerSum == 0 || i + 1 == blocks)) {
       const Index first = part_of(patches, i - i % kBlocksPerSum, blocks).begin;
@@ -162,11 +165,12 @@ Index Sweeper::take_source(Range patches) {
   if (skips_padding_) std::fill_n(seeing_, 2 * pass_.links.count(), 0);
   for (Index index = 0; index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
-    if (!schedule_.shares_source) {
+    if (!schedule_.shares_source && !in_place_.source) {
       source_.read(patch, index, call_.grouping.group_of(patches.begin + index), task_.sources,
                    is_last_ && task_.strips.begin == 0);
     }
     source_.tiles.fill_offsets(tile_offsets_ + tiles, patch, place_of(patches) + index);
+    in_place_.add(patch, tiles);
     if (skips_padding_) note_seeing(patch, tiles);
     tiles += patch.tile_count();
   }
@@ -247,6 +251,8 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
     for (auto run = first; sweep_.makes.target && run != end; ++run) {
       Product p = product(panel, part, *run, weights_of(part.strips.begin));
       p.add |= skips_padding_;
+      in_place_.redirect(p, part.strips.begin);
+      if (panel.channels.end < channels_.size()) p.bias = nullptr;
       kernels_.multiply(p, ahead_);
     }
   }

@@ -7,8 +7,7 @@
 
 #include "direct_sums.h"
 #include "doubts.h"
-#include "schedule.h"
-#include "source.h"
+#include "in_place.h"
 
 namespace mkldnn_bn::dense {
 
@@ -78,6 +77,7 @@ class Sweeper {
   const Weights weights_;
   const Source source_;
   const TargetTiles target_;
+  const InPlace in_place_;
   std::optional<DirectSums> direct_sums_;
   std::optional<Doubts> doubts_;
   float* weight_points_;

@@ -1,0 +1,93 @@
+#include "in_place.h"
+
+#include <limits>
+
+namespace mkldnn_bn::dense {
+namespace {
+
+bool offsets_reach(const fused::Image& image) {
+  return positions(image) * image.channels <= std::numeric_limits<Offset>::max();
+}
+
+// Whether each tile is one position of the target, and takes part in every product.
+bool has_plain_tiles(const Pass& pass) {
+  const auto is_plain = [](const Axis& a) {
+    return a.is_direct() && a.phases == 1 && a.lattices == 1 && a.steps == a.slide.target;
+  };
+  return std::all_of(pass.axes.begin(), pass.axes.end(), is_plain) && !skips_padding(pass.axes);
+}
+
+const float* source_of(const Call& call, const Schedule& schedule, const Sweep& sweep) {
+  const auto is_pointwise = [](const Slide& s) {
+    return s.size == 1 && s.padding == 0 && (s.target - 1) * s.stride < s.source;
+  };
+  const auto& slides = call.pass.shape.slides;
+  // The weight's gradient would walk the tensor across its rows, which the caches take badly.
+  const bool suits = sweep.makes.target && !sweep.makes.gradient && !schedule.makes.source_sums &&
+                     !schedule.shares_source && has_plain_tiles(call.pass) &&
+                     std::all_of(slides.begin(), slides.end(), is_pointwise);
+  return suits && offsets_reach(call.io.source()) ? call.io.plain_source() : nullptr;
+}
+
+float* target_of(const Call& call, const Sweep& sweep) {
+  const bool suits = sweep.makes.target && has_plain_tiles(call.pass);
+  return suits && offsets_reach(call.io.target()) ? call.io.plain_target() : nullptr;
+}
+
+// `along` has the tensor's length on each axis, and `strides` its positions for each of the target.
+void list_tiles(const Patch& patch, std::array<Index, 3> along, std::array<Index, 3> strides,
+                Index channels, Offset* to) {
+  const auto at = [&](std::size_t axis, Index tile) {
+    return (patch.spans[axis].first + tile) * strides[axis];
+  };
+  const auto step = static_cast<Offset>(patch.tiles[2] > 1 ? strides[2] * channels : 0);
+  for (Index plane = 0; plane < patch.tiles[0]; ++plane) {
+    for (Index row = 0; row < patch.tiles[1]; ++row, to += patch.tiles[2]) {
+      const Index line = (patch.image * along[0] + at(0, plane)) * along[1] + at(1, row);
+      const auto first = static_cast<Offset>((line * along[2] + at(2, 0)) * channels);
+#pragma omp simd
+      for (Offset column = 0; column < patch.tiles[2]; ++column) to[column] = first + column * step;
+    }
+  }
+}
+
+}  // namespace
+
+InPlace::InPlace(const Call& call, const Schedule& schedule, const Sweep& sweep, Scratch& scratch)
+    : source(source_of(call, schedule, sweep)),
+      target(target_of(call, sweep)),
+      call_(call),
+      in_source_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())),
+      in_target_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())) {}
+
+void InPlace::add(const Patch& patch, Index first) const {
+  const Convolution& shape = call_.pass.shape;
+  const auto& [planes, rows, columns] = shape.slides;
+  if (source) {
+    list_tiles(patch, {planes.source, rows.source, columns.source},
+               {planes.stride, rows.stride, columns.stride}, shape.source_channels,
+               in_source_ + first);
+  }
+  if (target) {
+    list_tiles(patch, {planes.target, rows.target, columns.target}, {1, 1, 1},
+               shape.target_channels, in_target_ + first);
+  }
+}
+
+void InPlace::redirect(Product& product, Index strip) const {
+  const Index lanes = call_.pass.lanes;
+  if (source) {
+    product.scalars = source;
+    product.rows.data = in_source_;
+    product.next_scalars = 0;
+  }
+  if (target) {
+    product.result = {target + strip * lanes, lanes};
+    product.places = in_target_;
+    if (!call_.io.is_backward()) {
+      product.bias = call_.io.output_constants({0, strip}) + fused::kBias * lanes;
+    }
+  }
+}
+
+}  // namespace mkldnn_bn::dense
