@@ -1,11 +1,12 @@
-// A set of addresses, kept as its maximal runs. Lookups and changes take logarithmic time.
+// A set of addresses, kept as its maximal runs.
+//
+// Most changes come just after a kernel has left the caches cold. Sorted arrays then take far fewer
+// misses than trees would, which outweighs moving their items.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
-#include <set>
-#include <utility>
+#include <vector>
 
 namespace mkldnn_bn {
 
@@ -34,19 +35,22 @@ class SpanSet {
   [[nodiscard]] Span last() const;
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
-  [[nodiscard]] std::size_t runs() const { return by_end_.size(); }
+  [[nodiscard]] std::size_t runs() const { return by_address_.size(); }
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const auto& [end, begin] : by_end_) visit(Span{begin, end});
+    for (const Span run : by_address_) visit(run);
   }
 
  private:
+  using Runs = std::vector<Span>;
+
+  [[nodiscard]] Runs::const_iterator first_ending_after(std::uintptr_t address) const;
   void insert(Span run);
   void erase(Span run);
 
-  std::map<std::uintptr_t, std::uintptr_t> by_end_;           // end, begin
-  std::set<std::pair<std::size_t, std::uintptr_t>> by_size_;  // size, begin
+  Runs by_address_;
+  Runs by_size_;  // and equals by address
   std::size_t bytes_ = 0;
 };
 
