@@ -49,7 +49,7 @@ Index strips_per_line(const Image& image, Index lanes) {
   return image.planar ? 1 : kLine / (lanes * size_of(image.dtype));
 }
 
-Io::Io(const Stage& stage, const Operands& call, Index groups)
+Io::Io(const Stage& stage, const Operands& call, Index input_groups, Index output_groups)
     : kernels(kernels_for(stage.input, call)),
       threads(
           threads_for(bytes(stage.input) + bytes(stage.output) + 4 * stage.weights, call.threads)),
@@ -65,8 +65,8 @@ Io::Io(const Stage& stage, const Operands& call, Index groups)
                        kernels.width, kInputConstants),
       output_constants_(call.output_segments, stage.output.channels, kernels.width,
                         kOutputConstants),
-      input_sums(groups, stage.input.channels, kernels.width, 2),
-      output_sums(groups, stage.output.channels, kernels.width, 2) {}
+      input_sums(input_groups, stage.input.channels, kernels.width, 2),
+      output_sums(output_groups, stage.output.channels, kernels.width, 2) {}
 
 void Io::run(Index scratch_floats, const Phases& phases) {
   // Everything is allocated here, because a thread must not throw.
@@ -209,7 +209,7 @@ void pace(Lookahead& ahead, Index steps) {
 }
 
 ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)
-    : Io(stage, call, groups),
+    : Io(stage, call, 0, call.moments ? groups : 0),
       output(written(stage.output, call.output)),
       call_(call),
       residual_{stage.input, call.residual} {}
@@ -287,7 +287,7 @@ double ForwardIo::exact_variance(Index segment, Index channel, double mean) cons
 }
 
 BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
-    : Io(stage, call, groups),
+    : Io(stage, call, call.prologue.problem ? groups : 0, call.grad_bias ? groups : 0),
       grad_input(call.grad_parts.empty() ? written(stage.input, call.grad_input)
                                          : in_parts(stage.input, call.grad_parts)),
       call_(call),
@@ -295,7 +295,7 @@ BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
       output_{stage.output, call.grad_moments || call.epilogue ? call.output : nullptr},
       grad_activated_{stage.input, call.grad_activated},
       grad_residual_(written(stage.input, call.grad_residual)),
-      gate_sums_(call.grad_gate ? groups : 1, stage.input.channels, kernels.width, 1) {}
+      gate_sums_(call.grad_gate ? groups : 0, stage.input.channels, kernels.width, 1) {}
 
 void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
   if (!output_.data) return output_kernels_.load(strip(grad_output_, from), rows, to);

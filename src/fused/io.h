@@ -42,7 +42,8 @@ class Io {
   // A worker's part of a call. `scratch` holds anything at first.
   using Work = std::function<void(Worker, float* scratch)>;
 
-  Io(const Stage& stage, const Operands& call, Index groups);
+  // Each side's sums are kept for some groups of positions, or for none if they are not needed.
+  Io(const Stage& stage, const Operands& call, Index input_groups, Index output_groups);
   virtual ~Io() = default;
 
   // The parts of a call, in their order. All threads finish each before any starts the next.

@@ -75,9 +75,13 @@ bool owns(const void* data) noexcept {
 }
 
 bool release(void* data) noexcept {
-  if (!owns(data)) return false;
-  attempt([&] { heap.release(data); });
-  return true;
+  bool owned = false;
+  if (!starts_a_page(data)) return false;
+  attempt([&] {
+    owned = heap.owns(data);
+    if (owned) heap.release(data);
+  });
+  return owned;
 }
 
 State state() {
@@ -107,7 +111,7 @@ void drain() {
 
 Scratch scratch(std::size_t size) {
   Scratch block(acquire(size), release);
-  if (!block) throw std::bad_alloc();
+  if (!block && size > 0) throw std::bad_alloc();
   return block;
 }
 

@@ -34,7 +34,7 @@ bool empty() noexcept;
 // Does that, and returns each block that is live now once it is released.
 void drain();
 
-// A block for native code's own use. Throws std::bad_alloc.
+// A block for native code's own use, which is null if `size` is 0. Throws std::bad_alloc.
 using Scratch = std::unique_ptr<void, bool (*)(void*)>;
 Scratch scratch(std::size_t size);
 

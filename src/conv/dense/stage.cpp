@@ -117,7 +117,7 @@ class Dense final : public Stage {
     const Grouping grouping = cut.grouping(operands.per_sample());
     fused::BackwardIo io(*this, operands, grouping.groups);
     const Index others = operands.grad_weight ? grouping.chunks - 1 : 0;
-    const arena::Scratch parts = arena::scratch((others * weights + 1) * sizeof(float));
+    const arena::Scratch parts = arena::scratch(others * weights * sizeof(float));
     Rounding rounding(cut, grouping.chunks);
     const Call call{cut,
                     grouping,

@@ -72,7 +72,7 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
   if (call.pass.lanes != io.kernels.width) throw std::logic_error("the stage is for other vectors");
   if (std::max(plan.own_floats, plan.shared_floats) > std::numeric_limits<Offset>::max())
     throw std::bad_alloc();
-  const arena::Scratch shared = arena::scratch((plan.shared_floats + 1) * sizeof(float));
+  const arena::Scratch shared = arena::scratch(plan.shared_floats * sizeof(float));
   const auto sweeper = [&](const Sweep& sweep, float* memory, auto use) {
     Scratch ours(static_cast<float*>(shared.get())), own(memory);
     use(Sweeper(call, plan, sweep, ours, own));
