@@ -1,8 +1,11 @@
 #include "tensor.h"
 
+#include <algorithm>
+#include <cstring>
 #include <optional>
 #include <stdexcept>
 
+#include "base/threading.h"
 #include "memory/torch_allocator.h"
 
 namespace mkldnn_bn::libtorch {
@@ -164,6 +167,44 @@ Owned Spec::make(Index spare) const {
   Tensor* part = nullptr;
   check(shim.reinterpret(whole.get(), rank, shape_.data(), strides_.data(), 0, &part));
   return Owned(part);
+}
+
+Owned Spec::copy_of(const Tensor& tensor, bool as_stored) const {
+  Owned result = make();
+  if (!as_stored || !copy_runs(tensor, result->mutable_data())) copy(tensor, *result);
+  return result;
+}
+
+// `chunk` and a concatenation's backward make such slices of the channels, which torch copies
+// slowly.
+bool Spec::copy_runs(const Tensor& from, void* to) const {
+  constexpr Index kShortestRun = 32;  // bytes
+  if (from.dtype() != dtype_ || !lies_as(from.rank(), from.shape(), nullptr)) return false;
+  const Index* steps = from.strides();
+  // In elements: the innermost stride that differs, as planned and as given.
+  Index run = elements_, period = elements_;
+  for (std::size_t i = 0; i < shape_.size(); ++i) {
+    if (shape_[i] > 1 && steps[i] != strides_[i] && strides_[i] < run) {
+      run = strides_[i];
+      period = steps[i];
+    }
+  }
+  if (run * itemsize_ < kShortestRun || elements_ == 0 || !from.data()) return false;
+  for (std::size_t i = 0; i < shape_.size(); ++i) {
+    if (shape_[i] > 1 && strides_[i] >= run && steps[i] != strides_[i] / run * period) return false;
+  }
+  from.check_storage();
+  const auto* values = static_cast<const char*>(from.data());
+  parallel(threads_for(nbytes(), threads()), [&](Worker worker) {
+    const Range own = worker.share(elements_);
+    for (Index at = own.begin, index = at / run; at < own.end; ++index) {
+      const Index end = std::min((index + 1) * run, own.end);
+      std::memcpy(static_cast<char*>(to) + at * itemsize_,
+                  values + (at + index * (period - run)) * itemsize_, (end - at) * itemsize_);
+      at = end;
+    }
+  });
+  return true;
 }
 
 bool Spec::lies_as(Index rank, const Index* shape, const Index* strides) const {

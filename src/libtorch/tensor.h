@@ -65,6 +65,10 @@ class Spec {
   // For a dense CPU tensor.
   [[nodiscard]] bool fits(const Tensor& tensor) const;
 
+  // A copy like that, of a dense CPU tensor. Unless its values
+  // are `as_stored`, as a negated view's are not, only torch may read them.
+  [[nodiscard]] Owned copy_of(const Tensor& tensor, bool as_stored) const;
+
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
   [[nodiscard]] Index nbytes() const { return elements_ * itemsize_; }
   [[nodiscard]] Index elements() const { return elements_; }
@@ -75,6 +79,9 @@ class Spec {
   [[nodiscard]] bool lies_as(Index rank, const Index* shape, const Index* strides) const;
 
  private:
+  // False, having done nothing, unless the tensor lies as planned but for equal gaps.
+  bool copy_runs(const Tensor& from, void* to) const;
+
   std::vector<Index> shape_;
   std::vector<Index> strides_;
   std::int32_t dtype_;

@@ -4,9 +4,7 @@ namespace mkldnn_bn::overrides {
 
 const libtorch::Tensor* Fitter::fitted(const Spec& spec, const libtorch::Tensor* tensor) {
   if (spec.fits(*tensor)) return tensor;
-  const libtorch::Tensor* copy = copies_.emplace_back(spec.make()).get();
-  libtorch::copy(*tensor, *copy);
-  return copy;
+  return copies_.emplace_back(spec.copy_of(*tensor, true)).get();
 }
 
 const void* Fitter::read(const Spec& spec, const Value& value) {

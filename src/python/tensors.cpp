@@ -12,6 +12,10 @@ const libtorch::Tensor& held_by(py::handle tensor) {
   return *reinterpret_cast<const libtorch::Tensor*>(tensor.ptr() + 1);
 }
 
+bool is_negated(py::handle tensor) {
+  return call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False;
+}
+
 std::uint8_t code_of(const std::string& dtype) {
   if (dtype == "int64") return dlpack::kSigned;
   if (dtype == "uint8") return dlpack::kUnsigned;
@@ -88,7 +92,7 @@ std::optional<void*> TensorSpec::find(py::handle tensor) const {
   if (tensor.is_none()) return nullptr;
   const std::optional<void*> data = describe(tensor);
   if (!data || nbytes() == 0) return data;
-  if (call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False) return std::nullopt;
+  if (is_negated(tensor)) return std::nullopt;
   return held_by(tensor).room() >= nbytes() ? data : std::nullopt;
 }
 
@@ -96,10 +100,13 @@ std::optional<NewTensor> TensorSpec::rearranged(py::handle tensor) const {
   // torch would show the copy to a subclass.
   if (!py::type::handle_of(tensor).is(torch().tensor_class) || !describe(tensor, true))
     return std::nullopt;
-  NewTensor result = create();
-  const py::gil_scoped_release without_gil;
-  libtorch::copy(held_by(tensor), held_by(result.tensor));
-  return result;
+  const bool as_stored = !is_negated(tensor);
+  libtorch::Owned made;
+  {
+    const py::gil_scoped_release without_gil;
+    made = copy_of(held_by(tensor), as_stored);
+  }
+  return NewTensor{to_python(*made), nbytes() > 0 ? made->mutable_data() : nullptr};
 }
 
 void* TensorSpec::require(py::handle tensor) const {
