@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 from . import _overrides
-from ._native import arena
+from ._native import arena, gates
 from ._stages import winograd as transforms
 
 _lock = threading.RLock()
@@ -61,6 +62,18 @@ def switch(
         )
         _enabled, _parts = on, parts
     return restore
+
+
+@contextmanager
+def convolutions_whole() -> Iterator[None]:
+    """The profiler sees each of this thread's convolutions as one op, even if torch runs it."""
+    with _lock:
+        _overrides.install("convolutions")
+    gates.hide_inner_ops(True)
+    try:
+        yield
+    finally:
+        gates.hide_inner_ops(False)
 
 
 def enable(

@@ -11,6 +11,7 @@ Route = _C.Route
 Transforms = _C.Transforms
 norm_route, bernoulli_route = _C.norm_route, _C.bernoulli_route
 allow_transforms = _C.allow_transforms
+hide_inner_ops = _C.hide_inner_ops
 # While anyone watches, the gates report each call.
 watch_thread, watch_everywhere = _C.watch_thread, _C.watch_everywhere
 

@@ -49,6 +49,15 @@ def obstacle(kind: str) -> str:
     return found or (_failure(dropout.check, "dropout") if kind == "dropout" else "")
 
 
+def install(kind: str) -> bool:
+    """Puts these gates in place if it can. Until they serve, they pass every call on."""
+    if obstacle(kind):
+        return False
+    for override in _OVERRIDES[kind]:
+        override.gate.install(override.op)
+    return True
+
+
 def serve(**wanted: bool) -> None:
     """Takes the switches of `_OVERRIDES`. The caller holds a lock.
 
@@ -56,9 +65,7 @@ def serve(**wanted: bool) -> None:
     is not safe to change while another thread reads it, and other libraries may have saved ours.
     """
     for kind, is_wanted in wanted.items():
-        on = is_wanted and not obstacle(kind)
-        for override in _OVERRIDES[kind] if on else ():
-            override.gate.install(override.op)
+        on = is_wanted and install(kind)
         for override in _OVERRIDES[kind]:
             override.gate.serve(on)
         (_serving.add if on else _serving.discard)(kind)

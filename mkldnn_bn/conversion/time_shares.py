@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _compat
+from .. import _compat, process
 from .._compat import profiling
 from .._compat.profiling import Event
 from .._native import stages
@@ -140,6 +140,7 @@ def _profiled_step(
         args, kwargs = trial.copied(inputs)
         leaves = [each for each in model.parameters() if each.requires_grad]
         with (
+            process.convolutions_whole(),
             profiling.profile(record_shapes=True) as profile,
             stages.timing() as ours,
         ):

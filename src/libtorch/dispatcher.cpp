@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dispatcher_abi.h"
+#include "profiler.h"
 
 namespace mkldnn_bn::libtorch {
 namespace {
@@ -111,6 +112,7 @@ struct Kernel::Layer : abi::Functor {
     const auto* layer = static_cast<const Layer*>(functor);
     if (layer && layer == layer->kernel.top_.load() && layer->kernel.call(*stack)) return;
     const abi::Function* next = beneath(op.entry, layer ? layer->node.load() : nullptr);
+    const InnerOps inner;
     next->boxed(next->functor, op, keys, stack);
   }
 

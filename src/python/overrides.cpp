@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "libtorch/generator.h"
+#include "libtorch/profiler.h"
 #include "overrides/gate.h"
 #include "plan.h"
 
@@ -127,6 +128,7 @@ void bind_overrides(py::module_& module) {
       .value("by_weight", Transforms::by_weight);
   module.def("allow_transforms", [](Transforms allowed) { overrides::transforms = allowed; });
   module.def("watch_thread", [](int change) { overrides::watchers_of_thread += change; });
+  module.def("hide_inner_ops", [](bool on) { libtorch::hides_inner_ops = on; });
   module.def("watch_everywhere", [] { ++overrides::watchers_everywhere; });
 }
 
