@@ -21,14 +21,16 @@ constexpr Index kRingPositions = 1024;
 constexpr Index kPatchProducts = 8000;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
-// The tiles that pay for storing one chunk's part of the weight's gradient.
-constexpr Index kChunkTiles = 192;
-// Threads share out the gradient in squares of a panel's channels on each side, since with fewer
-// they would mostly repeat each other's transforms. The chunks make this many squares.
-constexpr Index kSquares = 128;
-// For this many, a chunk may have half the tiles.
-constexpr Index kFewSquares = 8;
-// Of all those parts.
+// Threads share out the weight's gradient in squares of a panel's channels on each side, since with
+// fewer they would mostly repeat each other's transforms. Each chunk makes more squares, but
+// storing its part costs as much as about 15 tiles. So the more squares there are, the more tiles a
+// chunk must have.
+struct Chunking {
+  Index squares;
+  Index tiles;
+};
+constexpr Chunking kChunkings[] = {{8, 96}, {40, 192}, {128, 768}};
+// Of all the chunks' parts.
 constexpr Index kChunksBytes = Index{16} << 20;
 
 constexpr Index kSegmentTaps = 512;  // over all the channels of a segment
@@ -220,10 +222,12 @@ Grouping Pass::grouping(bool per_sample) const {
       transforms() ? product_over(axes, [](const Axis& a) { return a.pieces; }) : 1;
   const Index squares = ceil_div(shape.target_channels, kPanelChannels) *
                         ceil_div(source_width() * pieces, kPanelChannels);
-  const Index worthwhile =
-      std::max(tiles / kChunkTiles, std::min(2 * tiles / kChunkTiles, kFewSquares / squares));
-  const Index chunks = std::clamp(std::min(ceil_div(kSquares, squares), worthwhile), Index{1},
-                                  std::min(wanted, 1 + kChunksBytes / (4 * weight.size())));
+  Index worthwhile = 1;
+  for (const Chunking& each : kChunkings) {
+    worthwhile =
+        std::max(worthwhile, std::min(ceil_div(each.squares, squares), tiles / each.tiles));
+  }
+  const Index chunks = std::min({worthwhile, wanted, 1 + kChunksBytes / (4 * weight.size())});
   // Groups of one or two patches would be too unlike.
   const Index groups = patches < 3 * wanted ? patches : wanted / chunks * chunks;
   return {
