@@ -16,8 +16,6 @@ constexpr Index kModestBytes = Index{24} << 20;
 constexpr double kBarrierCycles = 10000;
 // Transient weights are neither stored to the third-level cache nor fetched from it.
 constexpr double kTransientShare = 0.7;
-// What passes from one thread to another costs each this many fetches.
-constexpr double kFromAfar = 2;
 // A product with one strip loads a value for each multiplication.
 constexpr double kOneStripFactor = 1.3;
 
@@ -64,6 +62,13 @@ double mean_of(const Loads& loads) {
   return std::accumulate(loads.begin(), loads.end(), 0.0) / static_cast<double>(loads.size());
 }
 
+// The slowest thread's cycles. The others' count too, since threads share caches and
+// cores.
+double rating_of(const Loads& loads) {
+  constexpr double kPriceOfWork = 0.5;
+  return most_of(loads) + kPriceOfWork * mean_of(loads);
+}
+
 // Cuts work that would take each thread `mean` cycles, so that threads with a head start get
 // more.
 std::vector<double> edges_after(const Loads& before, double mean) {
@@ -91,14 +96,16 @@ class Planner {
   Planner(const Schedule& schedule, int threads)
       : schedule_(schedule), pass_(*schedule.pass), threads_(threads) {}
 
-  [[nodiscard]] Rated alone(Results makes) const { return best({&pass_, makes}, most_of); }
+  [[nodiscard]] Rated alone(Results makes) const { return best({&pass_, makes}, rating_of); }
 
   // A sweep for the weight's gradient, and then one for the target. No barrier lies between them,
   // so the second evens out the first, whose tasks may be few and large.
   [[nodiscard]] std::pair<Sweep, Rated> in_turn() const {
     const double second = mean_of(loads(alone({true, false}).sweep));
-    const auto with_second = [&](const Loads& first) {
-      return std::max(most_of(first), mean_of(first) + second);
+    const auto with_second = [&](Loads first) {
+      const double level = mean_of(first) + second;
+      for (double& load : first) load = std::max(load, level);
+      return rating_of(first);
     };
     Sweep gradient{&pass_, {false, true}}, target{&pass_, {true, false}};
     gradient.whole_slices = true;
@@ -106,7 +113,7 @@ class Planner {
     const Loads first = loads(gradient);
     const auto after_first = [&](Loads both) {
       std::transform(both.begin(), both.end(), first.begin(), both.begin(), std::plus{});
-      return most_of(both);
+      return rating_of(both);
     };
     const Rated even = best(target, after_first);
     target.edges = edges_after(first, second);
@@ -125,12 +132,15 @@ class Planner {
     for (const Weighing weighing : {Weighing::own, Weighing::shared, Weighing::transient}) {
       if (!allows(makes, weighing)) continue;
       sweep.weighing = weighing;
+      // Most calls have the barrier after the shared weights anyway, for a norm or a bias.
+      const double barrier = weighing == Weighing::shared ? kBarrierCycles / 4 : 0;
       for (Index lines = 1; lines < 2 * pass_.target_lines; lines *= 2) {
         sweep.slice = std::min(lines * pass_.strips_per_line, pass_.target_strips);
         if (weighing == Weighing::transient && sweep.slice > most_transient_strips()) break;
         sweep.block = block(sweep);
         for (sweep.parts = 1; sweep.parts <= most_parts; sweep.parts = next_count(sweep.parts)) {
-          if (const double found = rate(loads(sweep)); found < best.cycles) best = {sweep, found};
+          const double found = barrier + rate(loads(sweep));
+          if (found < best.cycles) best = {sweep, found};
         }
       }
     }
@@ -168,9 +178,8 @@ class Planner {
   }
 
   [[nodiscard]] Loads loads(const Sweep& sweep) const {
-    const double shared = sweep.weighing == Weighing::shared
-                              ? kBarrierCycles + schedule_.weights_cycles(threads_)
-                              : 0;
+    const double shared =
+        sweep.weighing == Weighing::shared ? schedule_.weights_cycles(threads_) : 0;
     const double excess = ratio(scratch_bytes(schedule_, sweep, threads_),
                                 std::max(tensor_bytes(pass_), kModestBytes));
     constexpr double kPriceOfMemory = 0.1;
@@ -203,11 +212,12 @@ double complete(Schedule& schedule, int threads) {
     }
   }
   if (!schedule.shares_source) return cycles;
-  double reading = 0;
+  Loads reading(threads);
   for (int index = 0; index < threads; ++index) {
-    reading = std::max(reading, schedule.source_cycles({index, threads}, schedule.rounds - 1));
+    reading[index] = schedule.source_cycles({index, threads}, schedule.rounds - 1);
   }
-  return cycles + static_cast<double>(schedule.rounds) * (reading + 2 * kBarrierCycles);
+  const auto rounds = static_cast<double>(schedule.rounds);
+  return cycles + rounds * rating_of(reading) + (2 * rounds - 1) * kBarrierCycles;
 }
 
 }  // namespace
@@ -242,7 +252,7 @@ Range Schedule::source_patches(Worker worker, Index round) const {
 
 double Schedule::source_cycles(Worker worker, Index round) const {
   const Index own = source_patches(worker, round).size();
-  const double each = pass->costs.source + kFromAfar * pass->costs.reread;
+  const double each = pass->costs.source + from_afar * pass->costs.reread;
   return each * ratio(own * pass->source_strips, pass->patches);
 }
 
@@ -260,7 +270,7 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
     const auto pairs = static_cast<double>(strips * channels);
     const auto blocks = static_cast<double>(ceil_div(own, sweep.block));
     const double panels = ratio(strips + sweep.panel() - 1, sweep.panel());
-    const double source = shares_source ? each.reread * (kFromAfar + panels) : each.source;
+    const double source = shares_source ? each.reread * (from_afar + panels) : each.source;
     total += ratio(own, pass->patches) *
              (source * static_cast<double>(task.sources.size()) +
               results * (each.target * static_cast<double>(strips) +
@@ -272,7 +282,7 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
       return;
     }
     total += each.fetch * pairs * blocks * results * fetches;
-    if (sweep.weighing == Weighing::shared) total += kFromAfar * each.fetch * pairs;
+    if (sweep.weighing == Weighing::shared) total += from_afar * each.fetch * pairs;
     if (sweep.makes.target && sweep.weighing == Weighing::own) {
       const Index kept =
           std::min(weighed.end, task.strips.end) - std::max(weighed.begin, task.strips.begin);

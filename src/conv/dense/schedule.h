@@ -33,6 +33,8 @@ struct Schedule {
   // A large source is shared in rounds, each of which should fit the team's caches.
   Index rounds;
   std::vector<Sweep> sweeps;
+  // In the estimates, what passes from one thread to another costs each this many fetches.
+  double from_afar = 2;
 };
 
 Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads);

@@ -102,7 +102,8 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
   io.run(plan.own_floats, phases);
 }
 
-Split split_of(const Plan& plan, const fused::Image& target) {
+Split split_of(Plan plan, const fused::Image& target) {
+  plan.from_afar = 0;  // which is waiting, and not work
   const Pass& pass = *plan.pass;
   const int team = fused::busy_threads(plan.own_floats, plan.threads);
   Split shares(plan.threads);

@@ -27,6 +27,6 @@ class Plans {
 void run(fused::Io& io, const Call& call, const Plan& plan);
 
 // Each thread's estimated cycles, and what it writes of `target`.
-Split split_of(const Plan& plan, const fused::Image& target);
+Split split_of(Plan plan, const fused::Image& target);
 
 }  // namespace mkldnn_bn::dense
