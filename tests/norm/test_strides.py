@@ -53,6 +53,29 @@ def test_input_and_gradient_strides(input, grad, engine):
             assert output.stride() == F.batch_norm(case.input, None, None, training=True).stride()
 
 
+@pytest.mark.parametrize("dim", range(4))
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_part_of_a_concatenation_gives_the_bits_of_its_copy(dim, layout, dtype, enabled):
+    """We copy such a part ourselves, in runs that threads may share."""
+    torch.set_num_threads(3)
+    x, dy = (to_layout(torch.randn(5, 24, 19, 23).to(dtype), layout) for _ in range(2))
+
+    def part(tensor):
+        others = torch.full_like(tensor, torch.nan)
+        return torch.cat([others, tensor, others], dim).chunk(3, dim)[1]
+
+    def results(x, dy):
+        y = (F.batch_norm if enabled else mkldnn_bn.batch_norm)(x, None, None, training=True)
+        return y, *torch.autograd.grad(y, x, dy)
+
+    with mkldnn_bn.enable(norms=enabled):
+        expected = results(x.clone().requires_grad_(), dy)
+        for gradient in (part(dy), torch._neg_view(part(-dy))):
+            assert all(map(torch.equal, results(part(x).requires_grad_(), gradient), expected))
+
+
 def test_size_one_dimension_with_an_ambiguous_stride():
     x = torch.randn(5, 6, 3).permute(2, 0, 1).unsqueeze(0)
     check(make_case(x.shape, input=x))
