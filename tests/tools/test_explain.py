@@ -9,6 +9,7 @@ from models import Block
 from torch import nn
 
 import mkldnn_bn
+from mkldnn_bn._compat import profiling
 from mkldnn_bn._stages import routing
 
 
@@ -245,6 +246,20 @@ def test_report_says_that_it_left_the_compiler_out():
     assert "without torch.compile" in str(mkldnn_bn.explain(torch.compile(model), x))
     model[3].compile()
     assert "without torch.compile" in str(mkldnn_bn.explain(model, x))
+
+
+def test_profile_leaves_out_the_groups_of_a_convolution_that_torch_runs(monkeypatch):
+    counts, events_of = [], profiling.events_of
+    monkeypatch.setattr(
+        profiling, "events_of", lambda run: counts.append(len(found := events_of(run))) or found
+    )
+    model, x = nn.Conv2d(256, 256, 3, groups=256).double(), torch.randn(2, 256, 5, 5).double()
+    report = mkldnn_bn.explain(nn.Sequential(model), x)
+    assert report.time_shares["torch's convolutions"] > 0
+    assert 0 < max(counts) < 256
+    with profiling.profile() as run:  # the user's own profiler sees them all
+        model(x)
+    assert len(events_of(run)) > 256
 
 
 def test_model_that_enable_would_leave_alone_is_advised_only_channels_last():
