@@ -117,6 +117,7 @@ def check_convolution_samples():
     from torch.testing._internal.common_methods_invocations import op_db
 
     torch.manual_seed(0)
+    mkldnn_bn.enable(convolutions=False)  # the references then recycle their memory too
     for info in (op for op in op_db if op.full_name.startswith("nn.functional.conv")):
         for sample in info.sample_inputs("cpu", torch.float32):
             tensors = enlarged(sample)

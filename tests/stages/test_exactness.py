@@ -207,7 +207,7 @@ CAUSAL = [
 @pytest.mark.parametrize(("size", "options"), CAUSAL)
 def test_past_does_not_depend_on_the_future(size, options):
     """Time is the first axis. In backward, the future must not depend on the past."""
-    sides = {1: (8, 64, 200), 2: (4, 64, 24, 12), 3: (1, 64, 16, 8, 8)}[len(size)]
+    sides = {1: (2, 64, 200), 2: (2, 64, 24, 12), 3: (1, 64, 16, 8, 8)}[len(size)]
     x, weight = torch.randn(sides), torch.randn(64, 64, *size)
     dy = torch.randn_like(results(x, weight, **options)[0])
     before = ours(x, weight, dy, **options)

@@ -327,7 +327,9 @@ def load_module(path):
 
 def run_python(code=None, *args, timeout=300, check=True, cwd=None, **variables):
     """Runs Python in a new process, with extra environment variables."""
-    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
+    # The collector would take a quarter of the time to import torch.
+    code = code and f"__import__('gc').set_threshold(100_000)\n{textwrap.dedent(code)}"
+    command = [sys.executable, *(["-c", code] if code else []), *map(str, args)]
     path = os.pathsep.join(
         [str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     )
