@@ -33,8 +33,8 @@ FURTHER = {
     "mobilenet_v2": ["default"],
     "dynunet": ["enable+meta_tensor"],
 }
-# These are also converted under autocast.
-IN_BFLOAT16 = ("resnet18", "resnet50", "mobilenet_v2", "unet", "monai_unet", "yolo11n", "fcn")
+# The others are also converted under autocast. These spend their time in linear layers or calls.
+ONLY_AS_GIVEN = ("vit_b_32", "tabular", "resnet18_autocast", "lenet", "tiny")
 WARM_UP = 2  # the optimiser has its state from the second step on
 LEAST_SECONDS = 1.0  # of a race, so that quick steps get more rounds
 
@@ -73,7 +73,7 @@ def contenders(model: str) -> list[str]:
     return [
         *(name for name in USUAL if is_image or "+" not in name),
         f"{converted}+released",
-        *[f"{converted}+autocast"] * (model in IN_BFLOAT16),
+        *[f"{converted}+autocast"] * (model not in ONLY_AS_GIVEN),
         *FURTHER.get(model, []),
     ]
 
