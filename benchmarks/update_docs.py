@@ -21,6 +21,10 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 MODELS = json.loads((RESULTS / "models.json").read_text())
+HEADLINES = [
+    *("resnet18", "resnet50", "densenet121", "mobilenet_v2", "unet", "dynunet", "yolo11n"),
+    *("inception_time", "vit_b_32", "resnet18_autocast", "lenet"),
+]
 FURTHER = {
     "default": "default stock",
     "convert+hooks": "converted, with a hook on every module",
@@ -68,19 +72,21 @@ def faster_layout(contenders: dict[str, Any], name: str) -> dict[str, Any]:
     return min(both, key=lambda each: each["seconds"])  # type: ignore[no-any-return]
 
 
-def cell(contender: dict[str, Any] | None) -> str:
-    return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender) if contender else ""
+def cell(contender: dict[str, Any]) -> str:
+    return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender)
 
 
 def steps() -> str:
-    heads = ["tuned stock", "`enable()`, NCHW", "converted, NCHW", "converted, channels-last"]
-    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0"]]
+    heads = ["tuned stock", "`enable()`, NCHW", "converted"]
+    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0", "autocast"]]
     for model, each in races().items():
         stock = "{seconds:.3g} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**each["baseline"])
-        names = ("enable", "convert", "convert+channels_last")
         ours, released = with_and_without(each, "released")[::-1]
         gain = f"{released['seconds'] / ours['seconds']:.2f}x"
-        rows.append([model, stock, *(cell(each.get(name)) for name in names), gain])
+        pair = with_and_without(each, "autocast")
+        in_half = [f"{pair[0][key] / pair[1][key]:.2f}x" for key in ("speed", "memory") if pair]
+        cells = (cell(each["enable"]), cell(faster_layout(each, "convert")))
+        rows.append([model, stock, *cells, gain, ", ".join(in_half)])
     return format_table(rows)
 
 
@@ -88,15 +94,6 @@ def with_and_without(contenders: dict[str, Any], trait: str) -> list[Any]:
     """The contender that has this trait, and its twin that lacks it. Empty if there is none."""
     names = [name for name in contenders if name.endswith(f"+{trait}")]
     return [contenders[each] for name in names for each in (name, name.removesuffix(f"+{trait}"))]
-
-
-def autocast() -> str:
-    rows = [["converted, under autocast over float32", "speed", "peak memory"]]
-    for model, each in races().items():
-        if pair := with_and_without(each, "autocast"):
-            ratios = (pair[0][key] / pair[1][key] for key in ("speed", "memory"))
-            rows.append([model, *(f"{ratio:.2f}x" for ratio in ratios)])
-    return format_table(rows)
 
 
 def further() -> str:
@@ -110,7 +107,9 @@ def further() -> str:
 
 def headlines() -> dict[str, tuple[float, float, float]]:
     found = {}
-    for model, each in races().items():
+    every = races()
+    for model in (FAMILIES[name].title for name in HEADLINES):
+        each = every[model]
         converted = faster_layout(each, "convert")
         found[model] = (each["enable"]["speed"], converted["speed"], converted["memory"])
     return found
@@ -157,10 +156,7 @@ def machine() -> str:
 
 
 def block(name: str) -> str:
-    writers = {
-        each.__name__: each
-        for each in (headline, steps, further, autocast, layers, blocked, machine)
-    }
+    writers = {each.__name__: each for each in (headline, steps, further, layers, blocked, machine)}
     if name in writers:
         return writers[name]()
     text = (RESULTS / f"{name}.md").read_text()
