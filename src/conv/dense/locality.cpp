@@ -48,6 +48,7 @@ Locality::Locality(const Pass& pass, const Kernels& kernels, const Tensors& tens
   magnitudes_ = scratch.take(inputs_ + pass.lanes);
   for (float*& each : distances_) each = scratch.take(inputs_ + pass.lanes);
   for (float*& each : partial_) each = scratch.take(either);
+  for (float*& each : runs_) each = scratch.take(pass.largest.source[2].length());
   in_window_ = scratch.take(outputs_);
   in_tile_ = scratch.take(outputs_);
   for (float*& each : variation_) each = scratch.take(outputs_);
@@ -116,12 +117,10 @@ void Locality::reduce(const Patch& patch, const float* from, std::array<Extent, 
         const Offset* extent = extents_ + 2 * (axis == 0 ? plane : axis == 1 ? row : 0);
         const float* values = from + (axis == 0 ? extent[0] : plane) * steps[0] +
                               (axis == 1 ? extent[0] : row) * steps[1];
-        for (Index x = 0; axis == 2 && x < sizes[2]; ++x, extent += 2) {
-          float most = 0;
-          for (Index i = 0; i < extent[1]; ++i) most = std::max(most, values[extent[0] + i * step]);
-          largest[x] = most;
+        if (axis == 2) {
+          reduce_row(values, step, largest, sizes[2]);
+          continue;
         }
-        if (axis == 2) continue;
         std::fill_n(largest, sizes[2], 0.F);
         for (Index i = 0; i < extent[1]; ++i, values += step) {
 #pragma omp simd
@@ -131,6 +130,32 @@ void Locality::reduce(const Patch& patch, const float* from, std::array<Extent, 
     }
     from = result;
     steps = written;
+  }
+}
+
+void Locality::reduce_row(const float* values, Index step, float* largest, Index outputs) const {
+  // A long filter's extents overlap. So each value first becomes the largest of a run of them,
+  // whose length doubles for as long as it fits every extent.
+  Index shortest = extents_[1], length = 0, run = 1;
+  for (const Offset* extent = extents_; extent != extents_ + 2 * outputs; extent += 2) {
+    shortest = std::min<Index>(shortest, extent[1]);
+    length = std::max(length, extent[0] + (extent[1] - 1) * step + 1);
+  }
+  for (std::size_t turn = 0; 2 * run <= shortest; run *= 2, ++turn) {
+    float* doubled = runs_[turn % 2];
+    length -= run * step;
+#pragma omp simd
+    for (Index x = 0; x < length; ++x) {
+      const float first = values[x], second = values[x + run * step];
+      doubled[x] = first < second ? second : first;
+    }
+    values = doubled;
+  }
+  for (Index x = 0; x < outputs; ++x) {
+    const Index first = extents_[2 * x], last = extents_[2 * x + 1] - run;
+    float most = last < 0 ? 0 : values[first + last * step];
+    for (Index i = 0; i < last; i += run) most = std::max(most, values[first + i * step]);
+    largest[x] = most;
   }
 }
 

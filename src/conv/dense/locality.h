@@ -51,6 +51,8 @@ class Locality {
   void list_extents(const Axis& axis, Index outputs, Extent kind) const;
   // The largest value in each output's extents.
   void reduce(const Patch& patch, const float* from, std::array<Extent, 3> kinds, float* to) const;
+  // The last of its steps, along one row whose places lie `step` apart.
+  void reduce_row(const float* values, Index step, float* largest, Index outputs) const;
   void find_flat(const Patch& patch) const;
   void assign_sums(const Patch& patch, const Findings& found, const Survey& survey) const;
 
@@ -67,6 +69,7 @@ class Locality {
   float* magnitudes_;
   std::array<float*, 3> distances_;  // between neighbours along each axis
   std::array<float*, 2> partial_;    // results of `reduce`
+  std::array<float*, 2> runs_;       // and of `reduce_row`
   float* in_window_;                 // for each output, its window's largest magnitude
   float* in_tile_;
   std::array<float*, 3> variation_;  // of its window along each axis
