@@ -146,8 +146,9 @@ Index Pass::choose_block_tiles(bool planar) const {
                                    kMinTransformedBlockTiles);
     return std::clamp(fitting, least, kMaxBlockTiles);
   }
-  // In NCHW, a long patch reads each channel in long runs.
-  if (planar && views == 1) return kMaxBlockTiles;
+  // In NCHW, a long patch reads each channel in long runs. With few channels, a short one would not
+  // repay working it out.
+  if ((planar || channels <= kPanelChannels) && views == 1) return kMaxBlockTiles;
   return std::max(std::min(fitting, kMinBlockTiles), kMinBlockTiles / std::min(views, Index{4}));
 }
 

@@ -169,7 +169,8 @@ Index Sweeper::take_source(Range patches) {
       source_.read(patch, index, call_.grouping.group_of(patches.begin + index), task_.sources,
                    is_last_ && task_.strips.begin == 0);
     }
-    source_.tiles.fill_offsets(tile_offsets_ + tiles, patch, place_of(patches) + index);
+    if (!in_place_.source)
+      source_.tiles.fill_offsets(tile_offsets_ + tiles, patch, place_of(patches) + index);
     in_place_.add(patch, tiles);
     if (skips_padding_) note_seeing(patch, tiles);
     tiles += patch.tile_count();
