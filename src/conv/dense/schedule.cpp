@@ -96,7 +96,7 @@ class Planner {
   Planner(const Schedule& schedule, int threads)
       : schedule_(schedule), pass_(*schedule.pass), threads_(threads) {}
 
-  [[nodiscard]] Rated alone(Results makes) const { return best({&pass_, makes}, rating_of); }
+  [[nodiscard]] Rated alone(Results makes) const { return best({pass_, makes}, rating_of); }
 
   // A sweep for the weight's gradient, and then one for the target. No barrier lies between them,
   // so the second evens out the first, whose tasks may be few and large.
@@ -107,7 +107,7 @@ class Planner {
       for (double& load : first) load = std::max(load, level);
       return rating_of(first);
     };
-    Sweep gradient{&pass_, {false, true}}, target{&pass_, {true, false}};
+    Sweep gradient{pass_, {false, true}}, target{pass_, {true, false}};
     gradient.whole_slices = true;
     gradient = best(gradient, with_second).sweep;
     const Loads first = loads(gradient);
@@ -125,7 +125,7 @@ class Planner {
   // Tries the ways to cut `sweep`. `rate` gives the cycles that count, from each thread's.
   template <class Rate>
   [[nodiscard]] Rated best(Sweep sweep, Rate rate) const {
-    Rated best{};
+    Rated best{sweep};
     const Results makes = sweep.makes;
     const Index most_parts =
         makes.target || !makes.gradient || pass_.shape.channel_groups > 1 ? 1 : pass_.source_strips;

@@ -32,6 +32,8 @@ struct Task {
 
 // Its items are [slice][part][unit][line of the slice], and each thread takes a run of them.
 struct Sweep {
+  Sweep(const Pass& pass, Results makes) : pass(&pass), makes(makes) {}
+
   template <class Visit>
   void for_each_task(Worker worker, Range some_units, Visit visit) const {
     const Index lines = pass->target_lines, most = ceil_div(slice, pass->strips_per_line);
@@ -80,7 +82,7 @@ struct Sweep {
   bool whole_slices = false;
   // Where each thread's run starts, as a fraction of the items, and then 1. If it is empty, or for
   // a team of another size, the shares are equal.
-  std::vector<double> edges{};
+  std::vector<double> edges;
 
  private:
   [[nodiscard]] Range items_of(Worker worker, Index units) const;
