@@ -105,6 +105,11 @@ std::int32_t Tensor::dtype() const { return get(shim.dtype, this); }
 const void* Tensor::data() const { return get(shim.data, this); }
 void* Tensor::mutable_data() const { return get(shim.mutable_data, this); }
 
+bool Tensor::has_memory() const {
+  const auto address = reinterpret_cast<std::uintptr_t>(data());
+  return address != 0 && address != get(shim.storage_offset, this) * shim.itemsize(dtype());
+}
+
 Index Tensor::room() const {
   const auto itemsize = static_cast<Index>(shim.itemsize(dtype()));
   return get(shim.storage_size, this) - get(shim.storage_offset, this) * itemsize;
@@ -189,7 +194,7 @@ bool Spec::copy_runs(const Tensor& from, void* to) const {
       period = steps[i];
     }
   }
-  if (run * itemsize_ < kShortestRun || elements_ == 0 || !from.data()) return false;
+  if (run * itemsize_ < kShortestRun || elements_ == 0 || !from.has_memory()) return false;
   for (std::size_t i = 0; i < shape_.size(); ++i) {
     if (shape_[i] > 1 && strides_[i] >= run && steps[i] != strides_[i] / run * period) return false;
   }

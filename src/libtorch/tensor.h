@@ -28,6 +28,8 @@ struct Tensor {
   [[nodiscard]] const Index* shape() const;
   [[nodiscard]] const Index* strides() const;
   [[nodiscard]] std::int32_t dtype() const;
+  // False for zeros that have no memory, as some of torch's gradients are, and for their views.
+  [[nodiscard]] bool has_memory() const;
   // The bytes of its storage from its first value on.
   [[nodiscard]] Index room() const;
   [[nodiscard]] const void* data() const;

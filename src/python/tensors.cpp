@@ -84,7 +84,7 @@ std::optional<void*> TensorSpec::describe(py::handle tensor, bool any_strides) c
     return std::nullopt;
   }
   if (nbytes() == 0) return nullptr;
-  if (!view.data) return std::nullopt;
+  if (!view.data || !held_by(tensor).has_memory()) return std::nullopt;
   return static_cast<char*>(view.data) + view.byte_offset;
 }
 

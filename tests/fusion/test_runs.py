@@ -11,6 +11,7 @@ from helpers import assert_close
 from models import Block
 from torch import nn
 
+import mkldnn_bn
 from mkldnn_bn._fusion.grouping import Flow, run_ends
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -157,3 +158,18 @@ def test_inference_tensor_is_refused_before_any_statistics_change():
     with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
         ours(x)
     assert [unit[1].num_batches_tracked for unit in ours] == [0] * 3
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("last", ["norm", "convolution", "blocked"])
+def test_gradient_may_be_a_view_of_zeros_that_have_no_memory(last, memory_format, dim, any_size):
+    """`sgn` makes them. The view's address is its offset, and so is not null."""
+    layers = [nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1)]
+    model = mkldnn_bn.convert(nn.Sequential(*layers[: 4 if last == "convolution" else 2]))
+    x = torch.randn(2, 16, 8, 8).contiguous(memory_format=memory_format).requires_grad_()
+    y = model(x)
+    if last == "blocked":
+        y = mkldnn_bn.to_dense(mkldnn_bn.to_blocked(y), memory_format)
+    loss = torch.cat([x.detach(), y], dim).sgn().sum()
+    assert not any(each.any() for each in torch.autograd.grad(loss, [x, *model.parameters()]))
