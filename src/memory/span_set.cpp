@@ -6,7 +6,9 @@
 namespace mkldnn_bn {
 namespace {
 
-bool is_shorter(Span a, Span b) { return std::pair(a.size(), a.begin) < std::pair(b.size(), b.begin); }
+bool is_shorter(Span a, Span b) {
+  return std::pair(a.size(), a.begin) < std::pair(b.size(), b.begin);
+}
 
 }  // namespace
 
