@@ -75,13 +75,9 @@ bool owns(const void* data) noexcept {
 }
 
 bool release(void* data) noexcept {
-  bool owned = false;
-  if (!starts_a_page(data)) return false;
-  attempt([&] {
-    owned = heap.owns(data);
-    if (owned) heap.release(data);
-  });
-  return owned;
+  if (!owns(data)) return false;
+  attempt([&] { heap.release(data); });
+  return true;
 }
 
 State state() {
