@@ -165,12 +165,13 @@ Index Sweeper::take_source(Range patches) {
   if (skips_padding_) std::fill_n(seeing_, 2 * pass_.links.count(), 0);
   for (Index index = 0; index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
-    if (!schedule_.shares_source && !in_place_.source) {
-      source_.read(patch, index, call_.grouping.group_of(patches.begin + index), task_.sources,
-                   is_last_ && task_.strips.begin == 0);
-    }
-    if (!in_place_.source)
+    if (!in_place_.source) {
+      if (!schedule_.shares_source) {
+        source_.read(patch, index, call_.grouping.group_of(patches.begin + index), task_.sources,
+                     is_last_ && task_.strips.begin == 0);
+      }
       source_.tiles.fill_offsets(tile_offsets_ + tiles, patch, place_of(patches) + index);
+    }
     in_place_.add(patch, tiles);
     if (skips_padding_) note_seeing(patch, tiles);
     tiles += patch.tile_count();
