@@ -67,8 +67,8 @@ class Spec {
   // For a dense CPU tensor.
   [[nodiscard]] bool fits(const Tensor& tensor) const;
 
-  // A copy like that, of a dense CPU tensor. Unless its values
-  // are `as_stored`, as a negated view's are not, only torch may read them.
+  // A copy like that, of a dense CPU tensor. Only torch may read values that are not `as_stored`,
+  // such as those of a negated view.
   [[nodiscard]] Owned copy_of(const Tensor& tensor, bool as_stored) const;
 
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }

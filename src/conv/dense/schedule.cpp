@@ -62,15 +62,13 @@ double mean_of(const Loads& loads) {
   return std::accumulate(loads.begin(), loads.end(), 0.0) / static_cast<double>(loads.size());
 }
 
-// The slowest thread's cycles. The others' count too, since threads share caches and
-// cores.
+// The slowest thread's cycles. The others' count too, since threads share caches and cores.
 double rating_of(const Loads& loads) {
   constexpr double kPriceOfWork = 0.5;
   return most_of(loads) + kPriceOfWork * mean_of(loads);
 }
 
-// Cuts work that would take each thread `mean` cycles, so that threads with a head start get
-// more.
+// Cuts work that would take each thread `mean` cycles, so that threads with a head start get more.
 std::vector<double> edges_after(const Loads& before, double mean) {
   Loads sorted = before;
   std::sort(sorted.begin(), sorted.end());
