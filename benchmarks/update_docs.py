@@ -105,19 +105,13 @@ def further() -> str:
     return format_table(rows)
 
 
-def headlines() -> dict[str, tuple[float, float, float]]:
-    found = {}
-    every = races()
-    for model in (FAMILIES[name].title for name in HEADLINES):
-        each = every[model]
-        converted = faster_layout(each, "convert")
-        found[model] = (each["enable"]["speed"], converted["speed"], converted["memory"])
-    return found
-
-
 def headline() -> str:
     rows = [["Speed-up of a training step", "unchanged script", "converted", "its peak memory"]]
-    rows += [[model, *(f"{x:.2f}x" for x in figures)] for model, figures in headlines().items()]
+    every = races()
+    for model in (FAMILIES[name].title for name in HEADLINES):
+        converted = faster_layout(every[model], "convert")
+        figures = (every[model]["enable"]["speed"], converted["speed"], converted["memory"])
+        rows.append([model, *(f"{each:.2f}x" for each in figures)])
     return format_table(rows)
 
 
