@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import sys
 
@@ -90,14 +89,6 @@ def isa(request):
     select_isa(request.param)
     yield request.param
     select_isa(before)
-
-
-def pytest_configure():
-    # The float64 references would spend much of their time on page faults, so glibc keeps what they
-    # free. Tests of memory run in processes of their own.
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def pytest_collection_finish():
