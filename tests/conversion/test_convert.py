@@ -18,10 +18,10 @@ from helpers import (
     fused_activations,
     images,
     randomised,
-    run_python,
     state_of,
 )
 from models import Block, small_net
+from processes import run_forked
 from torch import nn
 
 import mkldnn_bn
@@ -163,7 +163,7 @@ def test_model_pickled_by_release_0_1_loads():
         assert [r.activation for r in records] == ["silu", "relu", None, "relu", "leaky_relu"]
         print(mkldnn_bn.unfreeze(stored["model"])[0][1].weight.requires_grad)
     """
-    assert run_python(code).stdout == "True\n"
+    assert run_forked(code).stdout == "True\n"
 
 
 def test_scripted_and_compiled_parts_are_no_obstacle():

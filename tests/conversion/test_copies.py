@@ -6,8 +6,9 @@ import pickle
 
 import cloudpickle
 import pytest
-from helpers import assert_same_step, both, images, run_python
+from helpers import assert_same_step, both, images
 from models import Block, small_net
+from processes import run_forked
 from torch import nn, package
 
 import mkldnn_bn
@@ -86,7 +87,8 @@ def share(model):
 model = mkldnn_bn.convert(Net())
 data = cloudpickle.dumps((model, share))
 print(share(cloudpickle.loads(data)[0]), share(model), flush=True)
-worker = "import pickle, sys; model, share = pickle.load(sys.stdin.buffer); print(share(model))"
+worker = "import gc, pickle, sys; gc.disable(); model, share = pickle.load(sys.stdin.buffer)"
+worker += "; print(share(model))"
 subprocess.run([sys.executable, "-c", worker], input=data, check=True)
 open(__file__, "w").close()
 subprocess.run([sys.executable, "-c", worker], input=data, check=True)
@@ -95,7 +97,7 @@ subprocess.run([sys.executable, "-c", worker], input=data, check=True)
 
 def test_class_in_main_fuses_in_a_worker_or_warns(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    result = run_python(None, script)
+    result = run_forked(script)
     assert result.stdout.split() == ["1.0", "1.0", "1.0", "0.0"]
     assert result.stderr.count("This copy of Net runs unfused") == 1
 

@@ -1,4 +1,4 @@
-"""What each rank runs for test_distributed.py, under torchrun."""
+"""What each rank runs for test_distributed.py."""
 
 import copy
 import itertools
@@ -278,6 +278,7 @@ def lost_rank():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     for name in sys.argv[1:]:
         torch.manual_seed(0)

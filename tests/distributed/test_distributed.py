@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import ROOT, torchrun
+from helpers import ROOT
+from processes import run_ranks, torchrun
 
 import mkldnn_bn
 
@@ -23,7 +24,7 @@ CHECKS = [
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_act_as_one_process(ranks):
-    output = torchrun(ranks, ROOT / "tests/distributed/distributed_worker.py", *CHECKS)
+    output = run_ranks(ranks, ROOT / "tests/distributed/distributed_worker.py", *CHECKS)
     counts = [output.count(f"passed {name}\n") for name in CHECKS]
     assert counts == [ranks] * (len(CHECKS) - 1) + [ranks - 1]
 

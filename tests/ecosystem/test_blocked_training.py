@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, assert_close, randomised, run_python
+from helpers import ROOT, assert_close, randomised
+from processes import run_python
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording

@@ -17,11 +17,11 @@ from helpers import (
     error,
     fused_activations,
     randomised,
-    run_python,
     step_results,
 )
 from huggingface_hub import PyTorchModelHubMixin
 from models import Block
+from processes import run_python
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone

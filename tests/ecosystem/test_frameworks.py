@@ -6,19 +6,11 @@ import re
 import pytest
 import torch
 from accelerate import Accelerator
-from helpers import (
-    ROOT,
-    assert_close,
-    assert_same_step,
-    both,
-    randomised,
-    run_python,
-    step_results,
-    torchrun,
-)
+from helpers import ROOT, assert_close, assert_same_step, both, randomised, step_results
 from models import small_net
 from monai.data import MetaTensor
 from monai.networks.nets import DynUNet, SegResNet, UNet
+from processes import run_python, torchrun
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording

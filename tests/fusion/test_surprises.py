@@ -20,11 +20,11 @@ from helpers import (
     images,
     load_module,
     randomised,
-    run_python,
     state_of,
     step_results,
 )
 from models import Block, small_net
+from processes import run_forked
 from torch import nn
 from torch.fx.experimental import optimization
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -368,7 +368,7 @@ def test_missing_private_name_costs_a_feature_at_most(name, engine):
             assert_same_step(ours, stock, images())
         print(*{{record.engine for record in records if not record.is_convolution}})
     """
-    assert run_python(code).stdout.split() == [engine]
+    assert run_forked(code).stdout.split() == [engine]
 
 
 @pytest.mark.parametrize("name", ["forward", "extra_repr"])

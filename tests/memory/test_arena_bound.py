@@ -1,13 +1,12 @@
 """The bounds that the manual gives for the arena's memory and mappings."""
 
 import pytest
-from helpers import run_python
 from measuring import MEASURING
+from processes import run_forked
 
 
 def run(code, *arguments):
-    # A fixed threshold keeps glibc's own heap from adding noise.
-    return run_python(MEASURING + code, *arguments, MALLOC_MMAP_THRESHOLD_="131072").stdout
+    return run_forked(MEASURING + code, *arguments).stdout
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT
 from measuring import MEASURING
+from processes import run_forked, run_python
 
 
 def test_memory_levels_off():
@@ -29,8 +30,7 @@ def test_memory_levels_off():
         print(growth(small, mkldnn_bn.to_blocked), growth(large, lambda x: x))
         print(mkldnn_bn.cache_info().idle_bytes / 2**20)
     """
-    # A fixed threshold keeps glibc's own heap from adding noise.
-    result = run_python(MEASURING + code, MALLOC_MMAP_THRESHOLD_="131072")
+    result = run_forked(MEASURING + code)
     small, large, idle = map(float, result.stdout.split())
     assert small < 8
     assert large < 25  # one block of the largest size
@@ -51,7 +51,7 @@ def test_running_out_of_memory_returns_the_idle_part_and_then_raises():
             layer(x)
         print(int(layer.num_batches_tracked))
     """
-    assert run_python(MEASURING + code).stdout == "3\n"
+    assert run_forked(MEASURING + code).stdout == "3\n"
 
 
 @pytest.mark.parametrize("switch", ["enable", "disable"])
@@ -69,7 +69,7 @@ def test_idle_memory_gives_way_to_torch(switch):
             block(400)
         print(int(large[-1]))
     """
-    assert run_python(MEASURING + code).stdout == "1\n"
+    assert run_forked(MEASURING + code).stdout == "1\n"
 
 
 def test_kernel_may_take_idle_memory_when_little_is_spare():
@@ -84,7 +84,7 @@ def test_kernel_may_take_idle_memory_when_little_is_spare():
         assert megabytes("LazyFree", "smaps_rollup") > 380
         assert block(400).min() == 1
     """
-    run_python(MEASURING + code)
+    run_forked(MEASURING + code)
 
 
 def test_forked_child_gets_no_idle_memory_and_the_parent_keeps_its_huge_pages():
@@ -111,7 +111,7 @@ def test_forked_child_gets_no_idle_memory_and_the_parent_keeps_its_huge_pages():
             os._exit(int(again.min() != 1))
         assert os.wait()[1] == 0
     """
-    run_python(MEASURING + code)
+    run_forked(MEASURING + code)
 
 
 def test_arena_steps_around_memory_that_is_not_its_own():
@@ -129,7 +129,7 @@ def test_arena_steps_around_memory_that_is_not_its_own():
         mkldnn_bn.empty_cache()
         assert ctypes.string_at(wish, 4096) == bytes(4096)
     """
-    run_python(MEASURING + code)
+    run_forked(MEASURING + code)
 
 
 def test_tensors_may_outlive_the_interpreter():
@@ -153,7 +153,7 @@ def test_import_leaves_torchs_allocator_alone():
         mkldnn_bn.enable()
         print(current() == standard())
     """
-    assert run_python(MEASURING + code).stdout.split() == ["True", "False"]
+    assert run_forked(MEASURING + code).stdout.split() == ["True", "False"]
 
 
 def compile_native(name, output, *flags):
@@ -180,6 +180,7 @@ def test_unknown_allocator_interface_costs_only_the_arena(library, reason, tmp_p
     code = """
         from helpers import check, make_case
         from mkldnn_bn.__main__ import main
+        warnings.simplefilter("always", RuntimeWarning)
         if os.path.exists(sys.argv[1]):
             ctypes.CDLL(sys.argv[1])
         mkldnn_bn._native.arena._TORCH_LIBRARY = sys.argv[1]
@@ -190,6 +191,6 @@ def test_unknown_allocator_interface_costs_only_the_arena(library, reason, tmp_p
         sys.argv[1] = "info"
         main()
     """
-    result = run_python(MEASURING + code, library, PYTHONWARNINGS="always::RuntimeWarning")
+    result = run_forked(MEASURING + code, library)
     assert result.stderr.count("leaves memory to torch's own allocator") == 1
     assert reason in result.stdout.partition("not in use: ")[2]

@@ -1,7 +1,7 @@
 """How much memory the process may still take, read from files as the kernel writes them."""
 
 import pytest
-from helpers import run_python
+from processes import run_forked
 
 from mkldnn_bn._native.library import _C
 
@@ -80,4 +80,4 @@ def test_limit_on_data_counts(tmp_path):
         resource.setrlimit(resource.RLIMIT_DATA, (1 << 40, resource.RLIM_INFINITY))
         print(_C.headroom({str(tmp_path)!r}, 0)[0])
     """
-    assert int(run_python(code).stdout) == 1 << 40
+    assert int(run_forked(code).stdout) == 1 << 40

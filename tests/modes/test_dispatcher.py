@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_close, run_python
+from helpers import ROOT, assert_close
+from processes import run_forked
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
@@ -72,7 +73,7 @@ future = start(known, weight)
 mkldnn_bn.disable()
 print(len(torch.jit.wait(future)))
 """)
-    assert run_python(None, script, timeout=120).stdout.split() == ["True", "5", "4"]
+    assert run_forked(script, timeout=120).stdout.split() == ["True", "5", "4"]
 
 
 def test_other_libraries_kernels_may_come_and_go():
@@ -116,7 +117,7 @@ def test_other_libraries_kernels_may_come_and_go():
         later._destroy()
         assert calls() == (0, OURS)
     """
-    run_python(code)
+    run_forked(code)
 
 
 @pytest.mark.parametrize(
@@ -133,11 +134,12 @@ def test_other_libraries_kernels_may_come_and_go():
 )
 def test_unknown_torch_keeps_its_ops_with_one_warning(spoil, ops, left):
     code = f"""
-        import sys, torch, mkldnn_bn
+        import sys, warnings, torch, mkldnn_bn
         from mkldnn_bn.__main__ import main
         from mkldnn_bn._core.settings import recording
         from mkldnn_bn._native import gates
         from mkldnn_bn._overrides import probe
+        warnings.simplefilter("always", RuntimeWarning)
         {spoil}
         for _ in range(2):
             with mkldnn_bn.enable(), recording() as records:
@@ -146,7 +148,7 @@ def test_unknown_torch_keeps_its_ops_with_one_warning(spoil, ops, left):
         sys.argv[1:] = ["info"]
         main()
     """
-    result = run_python(code, PYTHONWARNINGS="always::RuntimeWarning")
+    result = run_forked(code)
     assert result.stderr.count("RuntimeWarning") == 1
     assert ops in result.stdout
 

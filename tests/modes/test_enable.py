@@ -18,12 +18,12 @@ from helpers import (
     make_case,
     randomised,
     reference,
-    run_python,
     step_results,
     to_layout,
     unfused,
 )
 from models import small_net
+from processes import run_forked, run_python
 from torch import nn
 from torch.nn import functional as F
 
@@ -240,7 +240,7 @@ def start(x):
     return torch.jit.fork(task, x * 2)
 print(os.wait()[1], len(torch.jit.wait(start(torch.randn(9, 3)))))
 """)
-    assert run_python(None, script, timeout=120).stdout.split() == ["0", "9"]
+    assert run_forked(script, timeout=120).stdout.split() == ["0", "9"]
 
 
 @pytest.mark.parametrize("off", ["convolutions", "norms", "arena"])

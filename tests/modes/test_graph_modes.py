@@ -6,16 +6,9 @@ import io
 import onnxruntime
 import pytest
 import torch
-from helpers import (
-    assert_close,
-    assert_same_step,
-    assert_state_is,
-    both,
-    images,
-    run_python,
-    state_of,
-)
+from helpers import assert_close, assert_same_step, assert_state_is, both, images, state_of
 from models import small_net
+from processes import run_forked
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -225,7 +218,7 @@ def test_scripting_leaves_the_model_unchanged_and_runs_without_the_package(tmp_p
         torch.jit.load(sys.argv[1])(torch.randn(2, 3, 4, 4).double())
         assert "mkldnn_bn" not in sys.modules
     """
-    run_python(code, tmp_path / "model.pt")
+    run_forked(code, tmp_path / "model.pt")
 
 
 @modes

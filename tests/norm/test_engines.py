@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import ACTIVATIONS, check, make_case, run, run_python
+from helpers import ACTIVATIONS, check, make_case, run
+from processes import run_forked
 
 import mkldnn_bn
 from mkldnn_bn import _native
@@ -45,7 +46,7 @@ def test_verbose_shows_both_directions_under_each_isa_cap(cap):
         unaligned = mkldnn_bn.BlockedTensor(data, (4, 8, 25))
         mkldnn_bn.BatchNorm1d(8)(unaligned).data.backward(data.detach())
     """
-    output = run_python(code, ONEDNN_VERBOSE="1", MKLDNN_BN_MAX_ISA=cap).stdout
+    output = run_forked(code, ONEDNN_VERBOSE="1", MKLDNN_BN_MAX_ISA=cap).stdout
     isa = [name for name in ISAS[: ISAS.index(cap) + 1] if name in _C.available_isas()][-1]
     assert f"isa {isa}\n" in output
     lines = [line for line in output.split("forced")[0].splitlines() if "batch_norm" in line]
@@ -92,7 +93,7 @@ def test_primitive_cache_is_bounded():
 
 @pytest.mark.parametrize("variable", ["MKLDNN_BN_MAX_ISA", "MKLDNN_BN_CACHE_LIMIT_MB"])
 def test_bad_environment_variable_is_named(variable):
-    result = run_python("import mkldnn_bn", check=False, **{variable: "sse9"})
+    result = run_forked("import mkldnn_bn", check=False, **{variable: "sse9"})
     assert f"ValueError: {variable} must be" in result.stderr
 
 

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_matches, check, make_case, reference, run, run_python
+from helpers import assert_matches, check, make_case, reference, run
+from processes import run_forked, run_python
 from splits import shared_lines, writers
 
 import mkldnn_bn
@@ -121,7 +122,7 @@ def test_threads_follow_torch_and_share_its_openmp_runtime():
             thread.join()
         print(len(mkldnn_bn._cli.info.openmp_runtimes()))
     """
-    assert run_python(code).stdout.split() == ["0", "4", "1"]
+    assert run_forked(code).stdout.split() == ["0", "4", "1"]
 
 
 def test_forked_workers():
@@ -147,7 +148,7 @@ def test_forked_workers():
             os._exit(0)
         assert os.wait()[1] == 0
     """
-    run_python(code, timeout=120)
+    run_forked(code, timeout=120)
 
 
 @pytest.mark.parametrize("with_sums", [True, False])

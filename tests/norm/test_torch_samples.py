@@ -8,7 +8,8 @@ import copy
 from pathlib import Path
 
 import torch
-from helpers import assert_close, run_python
+from helpers import assert_close
+from processes import run_forked
 from tolerances import ELEMENTWISE
 
 import mkldnn_bn
@@ -98,11 +99,6 @@ def check_samples_under_enable():
         yield bool(records)
 
 
-def test_samples_pass_under_enable():
-    code = "from test_torch_samples import *; print(sum(check_samples_under_enable()))"
-    assert int(run_python(code, cwd=Path(__file__).parent).stdout) >= 70
-
-
 def enlarged(sample):
     """A sample with 16 times the channels, and at least 4 images of thrice the side."""
     weight, bias = (*sample.args, None)[:2]
@@ -132,16 +128,16 @@ def check_convolution_samples():
             yield ran
 
 
-def test_convolution_samples_pass_under_enable():
-    code = "from test_torch_samples import *; print(sum(check_convolution_samples()))"
-    assert int(run_python(code, cwd=Path(__file__).parent).stdout) >= 60
+def test_samples_pass():
+    norm_ops, norm_modules, enabled_norms, convolutions = map(
+        int, run_forked(Path(__file__)).stdout.split()
+    )
+    assert norm_ops >= 10
+    assert norm_modules >= 30
+    assert enabled_norms >= 70
+    assert convolutions >= 60
 
 
-def test_samples_pass_with_gradients():
-    code = """
-        from test_torch_samples import *
-        print(len(list(check_op_samples())), len(list(check_module_samples())))
-    """
-    ops, modules = map(int, run_python(code, cwd=Path(__file__).parent).stdout.split())
-    assert ops >= 10
-    assert modules >= 30
+if __name__ == "__main__":
+    print(len(list(check_op_samples())), len(list(check_module_samples())))
+    print(sum(check_samples_under_enable()), sum(check_convolution_samples()))

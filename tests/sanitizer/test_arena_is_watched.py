@@ -1,7 +1,7 @@
 """AddressSanitizer sees inside the arena. `make sanitize` runs this."""
 
 import pytest
-from helpers import run_python
+from processes import run_forked
 
 CODE = """
     import ctypes, sys, torch, mkldnn_bn
@@ -20,6 +20,6 @@ CODE = """
     "fault", ["ctypes.memset(address, 0, size + 1)", "del first; ctypes.memset(address, 0, 1)"]
 )
 def test_overrun_and_use_after_free_are_caught(fault):
-    result = run_python(CODE, fault, check=False)
+    result = run_forked(CODE, fault, check=False)
     assert "within bounds" in result.stdout
     assert "AddressSanitizer: use-after-poison" in result.stderr

@@ -2,12 +2,7 @@
 
 import copy
 import importlib.util
-import os
 import pickle
-import socket
-import subprocess
-import sys
-import textwrap
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -323,31 +318,6 @@ def load_module(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def run_python(code=None, *args, timeout=300, check=True, cwd=None, **variables):
-    """Runs Python in a new process, with extra environment variables."""
-    # The collector would take a quarter of the time to import torch.
-    code = code and f"__import__('gc').set_threshold(100_000)\n{textwrap.dedent(code)}"
-    command = [sys.executable, *(["-c", code] if code else []), *map(str, args)]
-    path = os.pathsep.join(
-        [str(ROOT / "tests/support"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    )
-    environment = {**os.environ, "PYTHONPATH": path, **variables}
-    result = subprocess.run(
-        command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
-    )
-    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    return result
-
-
-def torchrun(ranks, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = ["-m", "torch.distributed.run", *options, *arguments]
-    return run_python(None, *command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout
 
 
 def fused_activations(model, x):

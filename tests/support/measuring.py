@@ -1,8 +1,10 @@
 """What a test of memory puts before the code that it runs in a new process."""
 
 MEASURING = """
-        import ctypes, os, random, resource, sys, pytest, torch, mkldnn_bn
+        import ctypes, os, random, resource, sys, warnings, pytest, torch, mkldnn_bn
         from torch import nn
+        # A fixed M_MMAP_THRESHOLD keeps glibc's own heap from adding noise.
+        ctypes.CDLL(None).mallopt(-3, 128 << 10)
         def megabytes(name, file="status"):
             return int(open(f"/proc/self/{file}").read().split(f"{name}:")[1].split()[0]) / 1024
         def limit_address_space(more):

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT
+from processes import run_python
 
 import mkldnn_bn
 from mkldnn_bn.bench import harness

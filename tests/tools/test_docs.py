@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT
+from processes import run_forked
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 
@@ -17,7 +18,7 @@ def test_examples_run(name, tmp_path):
     script = tmp_path / "example.py"
     hurry = "__import__('mkldnn_bn').compare.__kwdefaults__['seconds'] = 0"
     script.write_text("\n".join([hurry, *examples(PAGES[name]), "print('reached the end')"]))
-    assert "reached the end" in run_python(None, script).stdout
+    assert "reached the end" in run_forked(script).stdout
 
 
 def test_public_functions_have_an_example_that_runs():
@@ -31,7 +32,7 @@ def test_public_functions_have_an_example_that_runs():
             assert example.examples, name
             assert not doctest.DocTestRunner().run(example).failed, name
     """
-    assert run_python(code).returncode == 0
+    assert run_forked(code).returncode == 0
 
 
 def test_links_lead_somewhere():
@@ -54,4 +55,4 @@ def test_support_table_names_real_tests():
 
 
 def test_figures_are_those_of_the_recorded_run():
-    assert run_python(None, ROOT / "benchmarks/update_docs.py", "--check").returncode == 0
+    assert run_forked(ROOT / "benchmarks/update_docs.py", "--check").returncode == 0

@@ -5,10 +5,12 @@ import py_compile
 import textwrap
 
 import pytest
-from helpers import run_python, torchrun
+from processes import COLLECT_RARELY, run_python, torchrun
 
 RUN = ["-m", "mkldnn_bn", "run"]
-PROGRAM = """
+PROGRAM = (
+    COLLECT_RARELY
+    + """
 import atexit, multiprocessing, sys
 FILE = __file__
 
@@ -31,6 +33,7 @@ if __name__ == "__main__":
     atexit.register(lambda: print(facts()))
     sys.exit(7)
 """
+)
 
 
 @pytest.fixture

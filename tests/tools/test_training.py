@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import ROOT, load_module, run_python
+from helpers import ROOT, load_module
 from models import Block
+from processes import run_forked
 from tolerances import ELEMENTWISE
 from torch import nn
 
@@ -36,6 +37,6 @@ def test_network_converges_alike(build, stage):
 
 
 def test_demo_prints_its_results_and_draws_them(tmp_path):
-    result = run_python(None, ROOT / "examples/demo.py", "--steps", "3", cwd=tmp_path)
+    result = run_forked(ROOT / "examples/demo.py", "--steps", "3", cwd=tmp_path)
     assert result.stdout.count("held-out accuracy") == 2
     assert (tmp_path / "demo_loss.png").read_bytes().startswith(b"\x89PNG")
