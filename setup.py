@@ -22,6 +22,8 @@ SANITIZE = os.environ.get("MKLDNN_BN_SANITIZE") == "1"
 PORTABLE16 = os.environ.get("MKLDNN_BN_PORTABLE16") == "1"
 PRIVATE_SONAME = "libdnnl_mkldnn_bn.so.3"
 KERNELS = sorted(map(str, Path("src").rglob("kernels.cpp")), reverse=True)
+# pybind11 costs each file ten seconds, so the binding's are compiled as one.
+BINDING = [f"src/python/{name}.cpp" for name in ("plan", "queue", "stages", "tensors", "overrides")]
 
 COMPILE_FLAGS = [
     "-std=c++17",
@@ -64,8 +66,12 @@ ISAS: dict[str, tuple[int, list[str]]] = {"baseline": (16, KERNEL_FLAGS)}
 if X86:
     ISAS["avx2"] = (32, AVX2)
     ISAS["avx512"] = (64, [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"])
+    if not SANITIZE:  # no server lacks AVX2, and without the flags this compiles twice as fast
+        ISAS["baseline"] = (16, [])
+    elif "avx512f" not in Path("/proc/cpuinfo").read_text():  # so no test will run it
+        ISAS["avx512"][1].extend(["-fno-sanitize=all", "-fno-inline"])
 if PORTABLE16:
-    ISAS = {"portable16": (64, ["-O1", "-fno-inline"]), **ISAS}
+    ISAS = {"portable16": (64, ["-O1"]), **ISAS}
     COMPILE_FLAGS.append("-DMKLDNN_BN_PORTABLE16")
 
 
@@ -123,6 +129,13 @@ def bundle(library: Path, licences: list[Path], folder: Path) -> Path:
     return copy
 
 
+def kernel_flags(source: str, isa: str) -> list[str]:
+    size, flags = ISAS[isa]
+    if isa == "portable16" and "/norm/" in source:  # inlined, its many variants take minutes
+        flags = [*flags, "-fno-inline"]
+    return [f"-DMKLDNN_BN_KERNELS={isa}_kernels", f"-DMKLDNN_BN_VECTOR_BYTES={size}", *flags]
+
+
 def is_current(compiled: Path) -> bool:
     """Whether it is newer than each file that the compiler listed as read for it."""
     listing = compiled.with_suffix(".d")
@@ -156,18 +169,13 @@ class BuildNative(build_ext):
                 copy = bundle(onednn.library, onednn.licences, target.parent / "lib")
                 link += [str(copy), "-Wl,-rpath,$ORIGIN/lib"]
 
-        jobs = [
-            (
-                source,
-                isa,
-                [f"-DMKLDNN_BN_KERNELS={isa}_kernels", f"-DMKLDNN_BN_VECTOR_BYTES={size}", *flags],
-            )
-            for source in KERNELS
-            for isa, (size, flags) in ISAS.items()
-        ]
+        # The longest come first, so that the cores finish together.
+        jobs = [("src/python/bindings.cpp", "common", includes + [f"-include{n}" for n in BINDING])]
+        jobs += [(source, isa, kernel_flags(source, isa)) for source in KERNELS for isa in ISAS]
         for source in map(str, ext.sources):
             in_onednn, stand_in = "/onednn/" in source, source.endswith("absent.cpp")
-            if source not in KERNELS and (not in_onednn or stand_in == (onednn is None)):
+            is_listed = source in (*KERNELS, *BINDING, "src/python/bindings.cpp")
+            if not is_listed and (not in_onednn or stand_in == (onednn is None)):
                 jobs.append((source, "common", includes))
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:
