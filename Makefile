@@ -52,13 +52,14 @@ test-install: dist/built
 	PYTHON=$(PYTHON) bash .ci/test-install
 
 # The interpreter is not instrumented, so the runtime is preloaded and its leaks are not ours.
+# Compiled and exported models spend their time in tracing, and then make the same calls.
 sanitize: .venv/requirements
 	rm -rf build/sanitize
 	MKLDNN_BN_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	readelf -d build/sanitize/lib/mkldnn_bn/_C*.so | grep -q libasan
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0:malloc_context_size=4:quarantine_size_mb=64 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  $(BIN)/python -m pytest --capture=sys $(abspath $(KERNEL_TESTS))
+	  $(BIN)/python -m pytest --capture=sys -k "not (compiled or exported)" $(abspath $(KERNEL_TESTS))
 
 lint: .venv/requirements
 	$(BIN)/ruff check .
