@@ -16,6 +16,14 @@ from mkldnn_bn._stages import dense, planning, routing
 from mkldnn_bn._stages.interface import Gain
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _collector_spared():
+    """Or it keeps walking all the tests, and all that torch has imported so far."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_restored():
     torch.manual_seed(0)
@@ -89,12 +97,6 @@ def isa(request):
     select_isa(request.param)
     yield request.param
     select_isa(before)
-
-
-def pytest_collection_finish():
-    # Or the collector keeps walking all of torch's objects and all the tests.
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_sessionfinish(session):

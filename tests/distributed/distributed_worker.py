@@ -123,8 +123,7 @@ def data_parallel():
     fused = fused_activations(ours, torch.randn(2, 3, 5, 5).double())
     assert fused == ["silu", "relu", None, "relu"]  # the shortcut's layer runs last
     parallel = DistributedDataParallel(ours)
-    for model in (parallel, torch.compile(parallel, backend="aot_eager")):
-        x = check_step(model, ours, stock)
+    x = check_step(parallel, ours, stock)
     assert type(mkldnn_bn.revert(ours)[1]) is nn.SyncBatchNorm
 
     unsynchronised = [mkldnn_bn.convert(copy.deepcopy(stock)), copy.deepcopy(stock)]
@@ -132,6 +131,13 @@ def data_parallel():
         parallel = DistributedDataParallel(model)
         parallel(x.chunk(RANKS)[RANK]).square().mean().backward()
     assert_close(*(model[1].weight.grad for model in unsynchronised), "model")
+
+
+def compiled():
+    ours, stock = both(nn.Sequential(Block(3, 4)), sync=True)
+    parallel = DistributedDataParallel(ours)
+    for model in (parallel, torch.compile(parallel, backend="aot_eager")):
+        check_step(model, ours, stock)
 
 
 def hook_on_one_rank():

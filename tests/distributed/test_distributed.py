@@ -3,10 +3,11 @@
 import pytest
 import torch
 from helpers import ROOT
-from processes import run_ranks, torchrun
+from processes import run_ranks
 
 import mkldnn_bn
 
+WORKER = ROOT / "tests/distributed/distributed_worker.py"
 CHECKS = [
     "whole_batch",
     "subgroups",
@@ -24,13 +25,17 @@ CHECKS = [
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_act_as_one_process(ranks):
-    output = run_ranks(ranks, ROOT / "tests/distributed/distributed_worker.py", *CHECKS)
+    output = run_ranks(ranks, WORKER, *CHECKS)
     counts = [output.count(f"passed {name}\n") for name in CHECKS]
     assert counts == [ranks] * (len(CHECKS) - 1) + [ranks - 1]
 
 
+def test_compiled_ranks_act_as_one_process():
+    assert run_ranks(2, WORKER, "compiled") == "passed compiled\n" * 2
+
+
 def test_example_trains():
-    output = torchrun(2, ROOT / "examples/distributed.py")
+    output = run_ranks(2, ROOT / "examples/distributed.py")
     losses = [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
     assert losses[-1] < losses[0] / 2
 

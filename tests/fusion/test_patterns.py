@@ -123,7 +123,8 @@ def test_pattern_in_every_mode(name, mode):
     x = images().requires_grad_()
     results = []
     for model in (ours, stock):
-        output = MODES[mode](model)(x)
+        is_reference = model is stock and mode in ("compile", "script", "fx")
+        output = (model if is_reference else MODES[mode](model))(x)
         leaves = [x, *model.parameters()]
         wanted = mode not in ("forward_mode", "export")
         gradients = (

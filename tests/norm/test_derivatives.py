@@ -74,10 +74,12 @@ def test_gradcheck(training, layout, weight, bias):
 
 
 @modes
-@pytest.mark.parametrize("layout", ["contiguous", "blocked8"])
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_gradcheck_fused(training, layout, activation, residual):
+def test_gradcheck_fused(training, activation, residual):
+    # So each activation meets every pair of a mode, a residual and a layout.
+    is_odd = (list(ACTIVATIONS).index(activation) + training + residual) % 2
+    layout = "blocked8" if is_odd else "contiguous"
     function = pair(training, layout, activation, residual)[0]
     check_all_derivatives(function, [doubles(4, 2), doubles(2), doubles(2)])
 

@@ -158,7 +158,8 @@ def test_any_subset_of_parameters_and_gradients(engine, activation, training):
 def test_same_bits_on_any_thread_count(isa, layout, dtype):
     shapes = [(8, 3, 70, 71), (16, 100, 9, 9), (64, 9, 11, 11), (600, 130), (25000, 72)]
     for shape, residual in zip(shapes, itertools.cycle([True, True, False])):
-        case = make_case(shape, dtype=dtype, layout=layout, activation="relu", residual=residual)
+        case = make_case(shape, dtype=dtype, layout=layout, residual=residual)
+        case.activation = "relu"  # set now, since no reference is needed to avoid its kink
         case.input[:, 1] *= 1e-20  # which bfloat16 sums in another way
         torch.set_num_threads(1)
         expected = run(case, "simd")

@@ -25,6 +25,7 @@ def _checked(result, check):
 
 
 def _run_script(arguments, variables, cwd, outputs):
+    multiprocessing.set_start_method(None, force=True)
     gc.freeze()
     gc.set_threshold(100_000)
     for descriptor, path in enumerate(outputs, 1):

@@ -11,7 +11,7 @@ RUN = ["-m", "mkldnn_bn", "run"]
 PROGRAM = (
     COLLECT_RARELY
     + """
-import atexit, multiprocessing, sys
+import atexit, multiprocessing, os, sys
 FILE = __file__
 
 def is_enabled():
@@ -25,7 +25,8 @@ def facts():
 class Result:
     pass
 
-import torch
+if "MKLDNN_BN_RUN" in os.environ:  # which spares plain Python the seconds
+    import torch
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply(is_enabled), is_enabled())
@@ -145,8 +146,7 @@ def test_verbose_says_what_was_enabled_and_what_ran(tmp_path):
     assert last.endswith("ran 3 x simd norm backward, 3 x simd norm forward")
 
 
-@pytest.mark.parametrize(("options", "engine"), [([], "winograd"), (["--no-winograd"], "direct")])
-def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engine):
+def test_each_process_takes_the_options_and_counts_its_convolutions(tmp_path):
     code = """
         import subprocess, torch
         conv, x = torch.nn.Conv1d(32, 32, 19, padding=9), torch.randn(16, 32, 512)
@@ -154,9 +154,9 @@ def test_verbose_counts_the_convolutions_in_each_process(tmp_path, options, engi
         if len(sys.argv) < 2:
             subprocess.run([sys.executable, FILE, "rank"], check=True)
     """
-    report = run_script(tmp_path, code, *options, "--verbose").stderr
+    report = run_script(tmp_path, code, "--no-winograd", "--verbose").stderr
     assert report.count("ran 2 convolutions, and left 1 to torch") == 2
-    assert report.count(f"ran 2 x {engine} forward") == 2
+    assert report.count("ran 2 x direct forward") == 2
 
 
 def test_verify_checks_the_first_calls_of_each_shape(tmp_path):
@@ -166,8 +166,9 @@ def test_verify_checks_the_first_calls_of_each_shape(tmp_path):
         for batch in [4] * 9 + [5]:
             torch.nn.BatchNorm2d(64)(conv(torch.randn(batch, 64, 28, 28))).sin().sum().backward()
     """
-    report = run_script(tmp_path, code, "--verify", "--no-norms").stderr
+    report = run_script(tmp_path, code, "--verify", "--no-norms", "--verbose").stderr
     assert "All 10 calls of mkldnn_bn's kernels agree with float64" in report
+    assert "10 x winograd forward" in report
 
 
 @pytest.mark.parametrize("target", ["link/../train.py", "./train.pyc"])
