@@ -158,6 +158,31 @@ def test_weight_whose_products_are_all_zero_has_no_gradient(kind):
     assert_close(got, expected, "simd")
 
 
+@pytest.mark.parametrize("place", range(8, 12))
+@pytest.mark.parametrize("side", range(2))
+def test_nan_that_meets_only_zeros_still_reaches_the_weights_gradient(side, place):
+    pair = [torch.zeros(8, 32, 16, 16) for _ in range(2)]
+    pair[0][0, :, 4, 4], pair[1][0, :, 5, 5] = torch.randn(2, 32)
+    pair[side][1, 3, place, place] = math.nan
+    weight = torch.randn(32, 32, 3, 3)
+    got, expected = (run(pair[0], weight, pair[1], padding=1)[2] for run in (ours, exact))
+    torch.testing.assert_close(got, expected.float(), equal_nan=True)
+
+
+def test_nearly_dead_channels_have_exact_zeros_on_any_thread_count():
+    x, dy = (torch.randn(8, 72, 12, 12).relu() for _ in range(2))
+    for each in (x, dy):
+        each[:, ::3] *= torch.rand(8, 24, 12, 12) < 0.004
+    weight, found = torch.randn(72, 72, 3, 3), []
+    for threads in (1, 2, 7, 16):
+        torch.set_num_threads(threads)
+        found.append(ours(x, weight, dy, padding=1)[2])
+    expected = exact(x, weight, dy, padding=1)[2]
+    assert all(torch.equal(each, found[0]) for each in found)
+    assert torch.equal(found[0] == 0, expected == 0)
+    assert_close(found[0], expected, "simd")
+
+
 @pytest.mark.parametrize("height", [10, 30, 1e2, 1e3, 1e6])
 def test_spikes_that_share_no_window_leave_the_weights_gradient_accurate(height):
     x, dy, weight = torch.randn(8, 64, 240), torch.randn(8, 64, 240), torch.randn(64, 64, 3)

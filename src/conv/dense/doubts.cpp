@@ -1,12 +1,11 @@
 #include "doubts.h"
 
+#include <cmath>
+
 namespace mkldnn_bn::dense {
 namespace {
 
-// A tap whose own products come to this part of the scale is small because they cancel.
-constexpr float kHarmless = 0x1p-8F;
-
-bool is_open(float scale, float squares) { return scale > 0 && squares < kHarmless * kHarmless; }
+constexpr Index kMaxDoubts = 256;  // in a batch
 
 }  // namespace
 
@@ -14,33 +13,13 @@ Doubts::Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors,
     : pass_(pass),
       kernels_(kernels),
       tensors_(tensors),
-      sums_floats_(pass.lanes * static_cast<Index>(pass.links.all[0].taps.size()) * 2 * pass.lanes),
       source_(scratch.take(places_in(pass.largest.source) * pass.lanes)),
       target_(scratch.take(places_in(pass.largest.target) * pass.lanes)),
       windows_(scratch.take<Offset>(places_in(pass.largest.target))),
       outputs_(scratch.take<Offset>(places_in(pass.largest.target))),
-      sums_(scratch.take(sums_floats_)) {}
-
-template <class Visit>
-bool Doubts::for_each_open(const Square& square, Visit visit) const {
-  const Index lanes = pass_.lanes;
-  bool any = false;
-  for (Index channel = 0; channel < square.channels.size(); ++channel) {
-    const float* scales = square.scales + channel * lanes;
-    if (std::all_of(scales, scales + lanes, [](float scale) { return scale == 0; })) continue;
-    float* sums = sums_ + channel * sums_floats_ / lanes;
-    for (const Index tap : square.link.taps) {
-      bool open = false;
-      for (Index lane = 0; lane < lanes; ++lane) open |= is_open(scales[lane], sums[lanes + lane]);
-      if (open && tap != kAbsent) {
-        visit(tap, channel, scales, sums);
-        any = true;
-      }
-      sums += 2 * lanes;
-    }
-  }
-  return any;
-}
+      doubts_(scratch.take<Doubt>(kMaxDoubts)),
+      sums_(scratch.take(kMaxDoubts * 2 * pass.lanes)),
+      in_doubt_(scratch.take(pass.lanes)) {}
 
 Index Doubts::list_pairs(const Patch& patch, Index phase) const {
   Index count = 0;
@@ -48,22 +27,41 @@ Index Doubts::list_pairs(const Patch& patch, Index phase) const {
     windows_[count] = static_cast<Offset>(window.source * pass_.lanes);
     outputs_[count++] = static_cast<Offset>(window.output * pass_.lanes);
   });
-  return count;
+  return kernels_.drop_zeros(target_, in_doubt_, outputs_, windows_, count);
 }
 
-bool Doubts::add(const Square& square, const Patch& patch) const {
-  const Index source_strip = square.channels.begin / pass_.lanes;
-  tensors_.read_source(patch, {source_strip, source_strip + 1}, {source_, 0});
-  tensors_.read_target(patch, {square.strip, square.strip + 1}, {target_, 0});
-  const Offsets windows{windows_, list_pairs(patch, square.link.phase)};
-  for_each_open(square, [&](Index tap, Index channel, const float* scales, float* sums) {
-    const float* values = source_ + pass_.direct_links.slots_of_taps[tap] * pass_.lanes + channel;
-    kernels_.correlate({values, windows, target_, outputs_}, scales, sums);
-  });
-  return for_each_open(square, [](auto... /*tap*/) {});
+Index Doubts::add(const Batch& batch, const Patch& patch) const {
+  const Index lanes = pass_.lanes;
+  tensors_.read_target(patch, {batch.strip, batch.strip + 1}, {target_, 0});
+  const Offsets windows{windows_, list_pairs(patch, batch.phase)};
+  if (windows.count == 0) return batch.count;
+  Index left = 0;
+  Range channels{};  // that `source_` holds
+  for (Index i = 0; i < batch.count; ++i) {
+    const Doubt doubt = doubts_[i];
+    if (doubt.channel >= channels.end) {
+      const Index strip = doubt.channel / lanes;
+      tensors_.read_source(patch, {strip, strip + 1}, {source_, 0});
+      channels = {strip * lanes, (strip + 1) * lanes};
+    }
+    const float* values = source_ + pass_.direct_links.slots_of_taps[doubt.tap] * lanes +
+                          (doubt.channel - channels.begin);
+    if (kernels_.correlate({values, windows, target_, outputs_}, doubt.scales, doubt.sums)) {
+      doubts_[left++] = doubt;
+    }
+  }
+  return left;
 }
 
-bool Doubts::sum(const Square& square, Range patches) const {
+Index Doubts::sum(Batch batch, Range patches) const {
+  const Index lanes = pass_.lanes;
+  const auto start = [&] {
+    std::fill_n(in_doubt_, lanes, 0.F);
+    for (Index i = 0; i < batch.count; ++i) {
+      std::fill_n(doubts_[i].sums, 2 * lanes, 0.F);
+      for (Index lane = 0; lane < lanes; ++lane) in_doubt_[lane] += doubts_[i].scales[lane];
+    }
+  };
   // A few tiles from the middle of a patch are usually enough.
   constexpr Index kFewTiles = 4;
   const Patch first = pass_.patch(patches.begin);
@@ -73,33 +71,53 @@ bool Doubts::sum(const Square& square, Range patches) const {
     middle[i].first += (middle[i].tiles - tiles) / 2;
     middle[i].tiles = tiles;
   }
-  std::fill_n(sums_, sums_floats_, 0.F);
-  if (!add(square, pass_.patch_of(first.image, middle))) return false;
-  std::fill_n(sums_, sums_floats_, 0.F);
-  for (Index index = patches.begin; index < patches.end; ++index) {
-    if (!add(square, pass_.patch(index))) return false;
+  start();
+  batch.count = add(batch, pass_.patch_of(first.image, middle));
+  start();
+  for (Index index = patches.begin; batch.count > 0 && index < patches.end; ++index) {
+    batch.count = add(batch, pass_.patch(index));
   }
-  return true;
+  return batch.count;
 }
 
 void Doubts::settle(Points scales, Index strip, Range channels, Range patches,
                     const Weights& weights) const {
   const Index lanes = pass_.lanes;
-  for (const Link& link : pass_.links.all) {
-    for (Index first = 0; first < channels.size(); first += lanes) {
-      const Range some{channels.begin + first,
-                       std::min(channels.begin + first + lanes, channels.end)};
-      const Square square{link, scales.data + first * lanes, some, strip};
-      if (kernels_.spread(square.scales, some.size() * lanes).largest == 0 || !sum(square, patches))
-        continue;
-      for_each_open(square, [&](Index tap, Index channel, const float* scale, const float* sums) {
-        float* values = weights.tap(tap, first + channel, channels.size());
-        for (Index lane = 0; lane < lanes; ++lane) {
-          if (is_open(scale[lane], sums[lanes + lane])) values[lane] = sums[lane];
-        }
-      });
+  Batch batch{strip, 0, 0};
+  const auto mend = [&] {
+    const Index count = batch.count > 0 ? sum(batch, patches) : 0;
+    for (const Doubt* doubt = doubts_; doubt != doubts_ + count; ++doubt) {
+      float* values = weights.tap(doubt->tap, doubt->channel - channels.begin, channels.size());
+      for (Index lane = 0; lane < lanes; ++lane) {
+        const bool is_open =
+            doubt->scales[lane] > 0 && doubt->sums[lanes + lane] < kHarmless * kHarmless;
+        // The sum has left out the zeros, whose product with a NaN must not be lost.
+        if (is_open && std::isfinite(values[lane])) values[lane] = doubt->sums[lane];
+      }
     }
-    scales.data += scales.link;
+    batch.count = 0;
+  };
+  const auto note = [&](const Link& link, Index channel, const float* own) {
+    if (std::all_of(own, own + lanes, [](float scale) { return scale == 0; })) return;
+    for (const Index tap : link.taps) {
+      if (tap == kAbsent) continue;
+      doubts_[batch.count] = {tap, channel, own, sums_ + batch.count * 2 * lanes};
+      if (++batch.count == kMaxDoubts) mend();
+    }
+  };
+  const std::vector<Link>& links = pass_.links.all;
+  for (auto begin = links.begin(), end = begin; begin != links.end(); begin = end) {
+    batch.phase = begin->phase;
+    end = std::find_if(begin, links.end(), [&](const Link& l) { return l.phase != batch.phase; });
+    for (Index first = 0; first < channels.size(); first += lanes) {
+      const Index count = std::min(lanes, channels.size() - first);
+      for (auto link = begin; link != end; ++link) {
+        const float* own = scales.data + (link - links.begin()) * scales.link + first * lanes;
+        if (kernels_.spread(own, count * lanes).largest == 0) continue;
+        for (Index i = 0; i < count; ++i) note(*link, channels.begin + first + i, own + i * lanes);
+      }
+    }
+    mend();
   }
 }
 

@@ -22,34 +22,39 @@ class Doubts {
               const Weights& weights) const;
 
  private:
-  // The filters of one link, from one strip of the source to one of the target.
-  struct Square {
-    const Link& link;
-    const float* scales;
-    Range channels;
+  // One tap of the filters from one channel of the source to one strip of the target.
+  struct Doubt {
+    Index tap;
+    Index channel;
+    const float* scales;  // of those filters, or zero where they are not in doubt
+    float* sums;          // of the tap's products, and then of their squares
+  };
+  // Doubts that are summed together, so that they share the reading of each patch. They lie in the
+  // order of the source's strips.
+  struct Batch {
     Index strip;
+    Index phase;
+    Index count;
   };
 
-  // Returns whether any tap's sum ran to the end.
-  [[nodiscard]] bool sum(const Square& square, Range patches) const;
-  // Adds one patch to the sums, and returns whether any is still in doubt.
-  [[nodiscard]] bool add(const Square& square, const Patch& patch) const;
-  // Lists the windows of one phase, and returns how many there are.
+  // Returns how many sums ran to the end. Those come first in `doubts_`.
+  [[nodiscard]] Index sum(Batch batch, Range patches) const;
+  // Adds one patch to the sums, drops those that may stop, and returns how many are left.
+  [[nodiscard]] Index add(const Batch& batch, const Patch& patch) const;
+  // Lists the windows of one phase whose target is not zero in every lane that is in doubt, and
+  // returns how many there are. After a ReLU, that is often none.
   [[nodiscard]] Index list_pairs(const Patch& patch, Index phase) const;
-  // Calls `visit(tap, channel, its filter's scales, its sums)` for each tap that is still in doubt
-  // in some lane, and returns whether there was one.
-  template <class Visit>
-  bool for_each_open(const Square& square, Visit visit) const;
 
   const Pass& pass_;
   const Kernels& kernels_;
   const Tensors& tensors_;
-  const Index sums_floats_;
   float* source_;
   float* target_;
   Offset* windows_;
   Offset* outputs_;
-  float* sums_;  // [channel][tap of the link][the sum, and that of the squares]
+  Doubt* doubts_;
+  float* sums_;
+  float* in_doubt_;  // for each lane, above zero if it is so in any of the batch
 };
 
 }  // namespace mkldnn_bn::dense

@@ -152,7 +152,7 @@ Scales find_doubts(const Filters& given) {
   return {largest_lane(largest), to_bits(any) != 0};
 }
 
-void correlate(const Pairs& p, const float* scale, float* sums) {
+bool correlate(const Pairs& p, const float* scale, float* sums) {
   const V unit = 1 / at_least(splat<V>(0x1p-120), load<V>(scale));
   V sum{}, squares{};
   for (Index i = 0; i < p.sources.count; ++i) {
@@ -161,7 +161,22 @@ void correlate(const Pairs& p, const float* scale, float* sums) {
     squares += product * unit * (product * unit);
   }
   store(sums, at(sums, 0) + sum);
-  store(sums + kLanes, at(sums, 1) + squares);
+  squares += at(sums, 1);
+  store(sums + kLanes, squares);
+  return to_bits((load<V>(scale) > 0) & (squares < kHarmless * kHarmless)) != 0;
+}
+
+Index drop_zeros(const float* vectors, const float* wanted, Offset* targets, Offset* sources,
+                 Index count) {
+  const Condition<V> lanes = load<V>(wanted) != 0;
+  Index left = 0;
+  for (Index i = 0; i < count; ++i) {
+    const bool counts = to_bits(lanes & (load<V>(vectors + targets[i]) != 0)) != 0;
+    targets[left] = targets[i];
+    sources[left] = sources[i];
+    left += counts;
+  }
+  return left;
 }
 
 void select(const float* vectors, Offsets choices, float* to) {
@@ -201,6 +216,7 @@ Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
           spread,
           find_doubts,
           correlate,
+          drop_zeros,
           select};
 }
 

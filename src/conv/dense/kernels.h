@@ -101,6 +101,8 @@ constexpr Index kMaxFilters = 8;  // which pass through the first-level cache to
 // A filter's scale is the largest of its points times their gains, and a transform rounds its taps
 // by up to 1e-6 of that. A tap below this part of the scale may be nothing but rounding.
 constexpr float kLeastTap = 0x1p-17F;
+// A tap whose own products come to this part of the scale is small because they cancel.
+constexpr float kHarmless = 0x1p-8F;
 
 struct Scales {
   float largest;
@@ -134,7 +136,12 @@ struct Kernels {
   // zero.
   Scales (*find_doubts)(const Filters&);
   // Adds the products to one vector of `sums`, and to the next their squares, in units of `scale`.
-  void (*correlate)(const Pairs&, const float* scale, float* sums);
+  // Returns whether some lane has a scale, and squares that are not yet harmless.
+  bool (*correlate)(const Pairs&, const float* scale, float* sums);
+  // Removes from two lists of `count` offsets the pairs whose vector at `targets` is zero wherever
+  // `wanted` is not. Returns how many are left.
+  Index (*drop_zeros)(const float* vectors, const float* wanted, Offset* targets, Offset* sources,
+                      Index count);
   // to[i] = vectors[choices[i]], where that choice is not negative.
   void (*select)(const float* vectors, Offsets choices, float* to);
 };
