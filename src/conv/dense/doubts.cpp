@@ -18,7 +18,7 @@ Doubts::Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors,
       windows_(scratch.take<Offset>(places_in(pass.largest.target))),
       outputs_(scratch.take<Offset>(places_in(pass.largest.target))),
       doubts_(scratch.take<Doubt>(kMaxDoubts)),
-      sums_(scratch.take(kMaxDoubts * 2 * pass.lanes)),
+      sums_(scratch.take(kMaxDoubts * 3 * pass.lanes)),
       in_doubt_(scratch.take(pass.lanes)) {}
 
 Index Doubts::list_pairs(const Patch& patch, Index phase) const {
@@ -81,18 +81,18 @@ Index Doubts::sum(Batch batch, Range patches) const {
 }
 
 void Doubts::settle(Points scales, Index strip, Range channels, Range patches,
-                    const Weights& weights) const {
+                    const Weights& weights, Rounding& rounding) const {
   const Index lanes = pass_.lanes;
   Batch batch{strip, 0, 0};
   const auto mend = [&] {
-    const Index count = batch.count > 0 ? sum(batch, patches) : 0;
+    const Index count = batch.count > 0 && !rounding.is_given_up() ? sum(batch, patches) : 0;
+    if (count > 0) rounding.note_direct_sums(count * patches.size());
     for (const Doubt* doubt = doubts_; doubt != doubts_ + count; ++doubt) {
       float* values = weights.tap(doubt->tap, doubt->channel - channels.begin, channels.size());
       for (Index lane = 0; lane < lanes; ++lane) {
-        const bool is_open =
-            doubt->scales[lane] > 0 && doubt->sums[lanes + lane] < kHarmless * kHarmless;
-        // The sum has left out the zeros, whose product with a NaN must not be lost.
-        if (is_open && std::isfinite(values[lane])) values[lane] = doubt->sums[lane];
+        if (doubt->scales[lane] > 0 && doubt->sums[lanes + lane] < kHarmless * kHarmless) {
+          values[lane] = doubt->sums[lane];
+        }
       }
     }
     batch.count = 0;
@@ -101,8 +101,17 @@ void Doubts::settle(Points scales, Index strip, Range channels, Range patches,
     if (std::all_of(own, own + lanes, [](float scale) { return scale == 0; })) return;
     for (const Index tap : link.taps) {
       if (tap == kAbsent) continue;
-      doubts_[batch.count] = {tap, channel, own, sums_ + batch.count * 2 * lanes};
-      if (++batch.count == kMaxDoubts) mend();
+      const float* values = weights.tap(tap, channel - channels.begin, channels.size());
+      float* vectors = sums_ + batch.count * 3 * lanes;
+      bool any = false;
+      for (Index lane = 0; lane < lanes; ++lane) {
+        // A NaN is not small. It must stay, since the sums leave out its products with zeros.
+        const bool is_small = std::abs(values[lane]) < kHarmless * own[lane];
+        vectors[lane] = is_small ? own[lane] : 0;
+        any |= is_small;
+      }
+      doubts_[batch.count] = {tap, channel, vectors, vectors + lanes};
+      if (any && ++batch.count == kMaxDoubts) mend();
     }
   };
   const std::vector<Link>& links = pass_.links.all;

@@ -3,10 +3,11 @@
 // A transform joins every value of a source's tile to every value of a target's, and the products
 // that belong to no tap cancel but for their rounding. That rounding may be all that a tap gets, if
 // its own products are zero, or tiny beside a spike. Such a tap is far below its filter's scale,
-// which puts the filter in doubt. Its taps are then summed directly. A sum stops once its own
+// which puts the filter in doubt. Its small taps are then summed directly. A sum stops once its own
 // products prove large enough to make the rounding harmless, which on ordinary data is at once.
 #pragma once
 
+#include "rounding.h"
 #include "tensors.h"
 #include "weights.h"
 
@@ -18,16 +19,16 @@ class Doubts {
 
   // Mends the taps that `weights` holds for one strip of the target, which were summed over
   // `patches`. `scales` is what `Weights::from_points` left.
-  void settle(Points scales, Index strip, Range channels, Range patches,
-              const Weights& weights) const;
+  void settle(Points scales, Index strip, Range channels, Range patches, const Weights& weights,
+              Rounding& rounding) const;
 
  private:
   // One tap of the filters from one channel of the source to one strip of the target.
   struct Doubt {
     Index tap;
     Index channel;
-    const float* scales;  // of those filters, or zero where they are not in doubt
-    float* sums;          // of the tap's products, and then of their squares
+    float* scales;  // of those filters, or zero where the tap is not in doubt
+    float* sums;    // of the tap's products, and then of their squares
   };
   // Doubts that are summed together, so that they share the reading of each patch. They lie in the
   // order of the source's strips.

@@ -156,9 +156,8 @@ void Dense::backward(const fused::Backward& operands) const {
   stands &= run_backward(passes.forward, second);
   if (stands) return;
   // A transform, or the zeros around the output, may have taken a NaN to taps that never see it,
-  // or rounded too much.
-  second.grad_weight = operands.grad_weight;
-  second.grad_bias = nullptr;
+  // or rounded too much. A pass that gave up has left the bias's gradient unfinished too.
+  second = operands.only_parameters();
   // The direction that gathers has no zeros but the padding's.
   run_backward(plain_.forward.shape.slides[0].scatters ? plain_.backward : plain_.forward, second);
 }

@@ -118,9 +118,13 @@ void Sweeper::start(const Task& task) {
 }
 
 void Sweeper::walk(Range patches, Index chunk) {
-  const Results makes = sweep_.makes;
+  Results makes = sweep_.makes;
   const Index blocks = ceil_div(patches.size(), sweep_.block);
   for (Index i = 0; i < blocks; ++i) {
+    if (makes.gradient && call_.rounding->is_given_up()) {
+      if (!makes.target) return;
+      makes.gradient = false;
+    }
     const Range block = part_of(patches, i, blocks);
     // Looking ahead has usually worked out these patches already.
     if (!(block == next_)) list_next(block);
@@ -130,7 +134,8 @@ void Sweeper::walk(Range patches, Index chunk) {
     for (Index first = task_.strips.begin; first < task_.strips.end; first += sweep_.panel()) {
       const Range strips{first, std::min(first + sweep_.panel(), task_.strips.end)};
       if (makes.gradient || !makes.target) read_target(strips, block);
-      const Panel panel{strips, tiles, i % kBlocksPerSum > 0, {0, channels_.size()}};
+      const Panel panel{
+          strips, tiles, makes.gradient, i % kBlocksPerSum > 0, {0, channels_.size()}};
       sweep_.weighing == Weighing::transient ? multiply_transient(panel) : multiply(panel);
       if (makes.target && !in_place_.target) write_target(strips, block);
     }
@@ -237,7 +242,7 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
   const std::vector<Run>& runs = pass_.links.runs;
   for (auto first = runs.begin(), end = first; first != runs.end(); first = end) {
     end = std::find_if(first + 1, runs.end(), [](const Run& run) { return run.is_first; });
-    for (auto run = first; sweep_.makes.gradient && run != end; ++run) {
+    for (auto run = first; panel.makes_gradient && run != end; ++run) {
       Product p = product(panel, part, *run, gradient_of(part.strips.begin));
       std::swap(p.rows, p.terms);
       std::swap(p.vectors, p.result);
@@ -335,7 +340,9 @@ void Sweeper::store_gradient(Index chunk, Range patches, bool add) {
     pass_.for_each_segment(channels_, [&](Range some) {
       const Points sums = all.from((some.begin - channels_.begin) * pass_.lanes);
       const Scales scales = weights_.from_points(sums, some.size());
-      if (scales.any_in_doubt && doubts_) doubts_->settle(sums, strip, some, patches, weights_);
+      if (scales.any_in_doubt && doubts_) {
+        doubts_->settle(sums, strip, some, patches, weights_, *call_.rounding);
+      }
       call_.rounding->note_chunk(chunk, scales.largest, weights_.store(strip, some, to, add));
     });
   }

@@ -28,8 +28,9 @@ class Sweeper {
   struct Panel {
     Range strips;
     Index tiles;
-    bool adds_gradient;  // to that of the blocks before
-    Range channels;      // among the task's
+    bool makes_gradient;  // the weight's
+    bool adds_gradient;   // to that of the blocks before
+    Range channels;       // among the task's
   };
   // Whole strips of a panel, or some lanes of one, that belong to one group of channels.
   struct Part {
