@@ -1,6 +1,7 @@
 """A 3 x 3 convolution on data with flat regions, whose windows Winograd's algorithm must leave to
 the direct one. The input is what a first layer makes of the images, so that its background is
-flat and not zero. The gradient is as flat as the input."""
+flat and not zero. The gradient is as flat as the input. In the last row both come from ReLUs that
+leave some channels nearly dead, so that many taps of the weight's gradient must be exactly zero."""
 
 import torch
 from convolutions import speed_up
@@ -39,6 +40,10 @@ def main() -> None:
             )
         found = (speed_up(module, x.relu(), dy, 2), speed_up(module, torch.randn_like(x), None, 2))
         rows.append([title, *(f"{each:.2f}x" for each in found)])
+    module = nn.Conv2d(32, 32, 3, padding=1).to(memory_format=torch.channels_last)
+    x, dy = ((torch.randn(32, 28, 28, 32) + 2 * torch.randn(32)).movedim(3, 1) for _ in range(2))
+    found = (speed_up(module, x.relu(), dy.relu(), 2), speed_up(module, x, None, 2))
+    rows.append(["ReLUs with no norm", *(f"{each:.2f}x" for each in found)])
     print(format_table(rows))
 
 

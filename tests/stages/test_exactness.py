@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from helpers import assert_close, error
+from odd_cases import rectified
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -169,18 +170,67 @@ def test_nan_that_meets_only_zeros_still_reaches_the_weights_gradient(side, plac
     torch.testing.assert_close(got, expected.float(), equal_nan=True)
 
 
-def test_nearly_dead_channels_have_exact_zeros_on_any_thread_count():
-    x, dy = (torch.randn(8, 72, 12, 12).relu() for _ in range(2))
-    for each in (x, dy):
-        each[:, ::3] *= torch.rand(8, 24, 12, 12) < 0.004
-    weight, found = torch.randn(72, 72, 3, 3), []
-    for threads in (1, 2, 7, 16):
+# The input's shape without its channels, the filter's size, and the options of the call.
+GEOMETRIES = [
+    ((3, 13, 13), (3, 3), {"padding": 1}),
+    ((40, 7, 7), (3, 3), {"padding": 1}),
+    ((1, 61, 50), (3, 3), {"padding": 1}),
+    ((3, 22, 17), (3, 3), {"padding": 2, "dilation": 2}),
+    ((3, 19, 21), (5, 5), {"padding": 2, "stride": 2}),
+    ((3, 9, 11), (4, 4), {"padding": 1, "stride": 2, "convolve": F.conv_transpose2d}),
+    ((4, 333), (15,), {"padding": 7}),
+    ((4, 200), (5,), {}),
+    ((1, 7, 10, 9), (3, 3, 3), {"padding": 1}),
+]
+
+
+def rectified_gradients(shape, size, options, background):
+    """The operands, and the weight's gradient, which must have the same bits on any team."""
+    x, weight = rectified((shape[0], 72, *shape[1:]), background), torch.randn(72, 72, *size)
+    operands = (x, weight, rectified(results(x, weight, **options)[0].shape, background))
+    found = []
+    for threads in (1, 7, 16, 2):
         torch.set_num_threads(threads)
-        found.append(ours(x, weight, dy, padding=1)[2])
-    expected = exact(x, weight, dy, padding=1)[2]
+        found.append(ours(*operands, **options)[2])
     assert all(torch.equal(each, found[0]) for each in found)
-    assert torch.equal(found[0] == 0, expected == 0)
-    assert_close(found[0], expected, "simd")
+    return operands, found[0]
+
+
+@pytest.mark.parametrize(("shape", "size", "options"), GEOMETRIES)
+def test_nearly_dead_channels_leave_exact_zeros(shape, size, options):
+    operands, got = rectified_gradients(shape, size, options, 0)
+    expected = exact(*operands, **options)[2]
+    assert (expected == 0).float().mean() > 0.05
+    assert torch.equal(got == 0, expected == 0)
+    assert_close(got, expected, "simd")
+    assert not is_summed_directly(got, expected, operands, options)
+
+
+@pytest.mark.parametrize(("shape", "size", "options"), GEOMETRIES)
+def test_gradient_with_many_faint_taps_is_made_directly(shape, size, options):
+    operands, got = rectified_gradients(shape, size, options, 1e-9)
+    assert is_summed_directly(got, exact(*operands, **options)[2], operands, options)
+
+
+@pytest.mark.parametrize("input_needs_gradient", [False, True])
+@pytest.mark.parametrize("cls", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+def test_other_gradients_are_whole_when_the_weights_is_made_directly(cls, input_needs_gradient):
+    conv = cls(72, 72, 3, padding=1)
+    x, dy = (rectified((8, 72, 20, 20), 1e-9) for _ in range(2))
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        input = x.to(dtype).detach().requires_grad_(input_needs_gradient)
+        leaves = [*conv.to(dtype).parameters(), *[input] * input_needs_gradient]
+        with mkldnn_bn.enable():
+            found.append(torch.autograd.grad(conv(input), leaves, dy.to(dtype)))
+    for got, expected in zip(*found, strict=True):
+        assert_close(got, expected, "simd")
+
+
+def is_summed_directly(got, expected, operands, options):
+    """Whether each tap is off by no more than the rounding of its own products."""
+    terms = exact(*(each.abs() for each in operands), **options)[2]
+    return ((got - expected).abs() <= 1e-5 * terms).all()
 
 
 @pytest.mark.parametrize("height", [10, 30, 1e2, 1e3, 1e6])

@@ -64,6 +64,12 @@ def one_hot(shape, draw):
     return torch.zeros(shape).scatter_(1, torch.rand(shape).argmax(1, keepdim=True), 1)
 
 
+def rectified(shape, background=0.0):
+    """As after a ReLU with no norm before it: some channels are zero nearly everywhere."""
+    kept = torch.randn(shape) > 1 + 2 * channelwise(shape)
+    return torch.randn(shape) * torch.where(kept, 1, background)
+
+
 DATA = {
     "ordinary": lambda shape, draw: torch.randn(shape) + draw.choice([0, 0.5]),
     "constant": lambda shape, draw: draw.choice([1, 0.3, channelwise(shape)]) + torch.zeros(()),
@@ -78,6 +84,7 @@ DATA = {
     "sparse": lambda shape, draw: (
         torch.randn(shape) * (torch.rand(shape) < draw.choice([0.003, 0.03, 0.3]))
     ),
+    "rectified": lambda shape, draw: rectified(shape, draw.choice([0, 0, 1e-9])),
     "one-hot": one_hot,
     "integer": lambda shape, draw: torch.randint(draw.choice([-3, 0]), 4, shape),
     "spiky": lambda shape, draw: (

@@ -1,11 +1,11 @@
 #include "doubts.h"
 
-#include <cmath>
-
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kMaxDoubts = 256;  // in a batch
+constexpr Index kMaxDoubts = 64;  // in a batch
+// Vectors of filters in one segment. Fewer are usually in doubt by chance.
+constexpr Index kLeastForOverlaps = 4;
 
 }  // namespace
 
@@ -13,28 +13,27 @@ Doubts::Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors,
     : pass_(pass),
       kernels_(kernels),
       tensors_(tensors),
+      overlaps_(pass, kernels, tensors),
       source_(scratch.take(places_in(pass.largest.source) * pass.lanes)),
       target_(scratch.take(places_in(pass.largest.target) * pass.lanes)),
-      windows_(scratch.take<Offset>(places_in(pass.largest.target))),
-      outputs_(scratch.take<Offset>(places_in(pass.largest.target))),
+      windows_(scratch.take<Offset>(2 * places_in(pass.largest.target))),
+      outputs_(scratch.take<Offset>(2 * places_in(pass.largest.target))),
       doubts_(scratch.take<Doubt>(kMaxDoubts)),
-      sums_(scratch.take(kMaxDoubts * 3 * pass.lanes)),
-      in_doubt_(scratch.take(pass.lanes)) {}
+      vectors_(scratch.take(kMaxDoubts * kDoubtVectors * pass.lanes)) {}
 
-Index Doubts::list_pairs(const Patch& patch, Index phase) const {
-  Index count = 0;
+Index Doubts::list_pairs(const Patch& patch, Index phase, Index first) const {
+  Index end = first;
   for_each_window(pass_, patch, phase, [&](const Window& window) {
-    windows_[count] = static_cast<Offset>(window.source * pass_.lanes);
-    outputs_[count++] = static_cast<Offset>(window.output * pass_.lanes);
+    windows_[end] = static_cast<Offset>(window.source * pass_.lanes);
+    outputs_[end++] = static_cast<Offset>(window.output * pass_.lanes);
   });
-  return kernels_.drop_zeros(target_, in_doubt_, outputs_, windows_, count);
+  return end - first;
 }
 
 Index Doubts::add(const Batch& batch, const Patch& patch) const {
   const Index lanes = pass_.lanes;
   tensors_.read_target(patch, {batch.strip, batch.strip + 1}, {target_, 0});
-  const Offsets windows{windows_, list_pairs(patch, batch.phase)};
-  if (windows.count == 0) return batch.count;
+  const Offsets windows{windows_, list_pairs(patch, batch.phase, 0)};
   Index left = 0;
   Range channels{};  // that `source_` holds
   for (Index i = 0; i < batch.count; ++i) {
@@ -46,7 +45,7 @@ Index Doubts::add(const Batch& batch, const Patch& patch) const {
     }
     const float* values = source_ + pass_.direct_links.slots_of_taps[doubt.tap] * lanes +
                           (doubt.channel - channels.begin);
-    if (kernels_.correlate({values, windows, target_, outputs_}, doubt.scales, doubt.sums)) {
+    if (kernels_.correlate({values, windows, target_, outputs_}, doubt.vectors)) {
       doubts_[left++] = doubt;
     }
   }
@@ -54,12 +53,9 @@ Index Doubts::add(const Batch& batch, const Patch& patch) const {
 }
 
 Index Doubts::sum(Batch batch, Range patches) const {
-  const Index lanes = pass_.lanes;
-  const auto start = [&] {
-    std::fill_n(in_doubt_, lanes, 0.F);
+  const auto clear_sums = [&] {
     for (Index i = 0; i < batch.count; ++i) {
-      std::fill_n(doubts_[i].sums, 2 * lanes, 0.F);
-      for (Index lane = 0; lane < lanes; ++lane) in_doubt_[lane] += doubts_[i].scales[lane];
+      std::fill_n(doubts_[i].vectors + kSum * pass_.lanes, 2 * pass_.lanes, 0.F);
     }
   };
   // A few tiles from the middle of a patch are usually enough.
@@ -71,62 +67,76 @@ Index Doubts::sum(Batch batch, Range patches) const {
     middle[i].first += (middle[i].tiles - tiles) / 2;
     middle[i].tiles = tiles;
   }
-  start();
+  clear_sums();
   batch.count = add(batch, pass_.patch_of(first.image, middle));
-  start();
+  clear_sums();
   for (Index index = patches.begin; batch.count > 0 && index < patches.end; ++index) {
     batch.count = add(batch, pass_.patch(index));
   }
   return batch.count;
 }
 
-void Doubts::settle(Points scales, Index strip, Range channels, Range patches,
-                    const Weights& weights, Rounding& rounding) const {
-  const Index lanes = pass_.lanes;
-  Batch batch{strip, 0, 0};
-  const auto mend = [&] {
-    const Index count = batch.count > 0 && !rounding.is_given_up() ? sum(batch, patches) : 0;
-    if (count > 0) rounding.note_direct_sums(count * patches.size());
-    for (const Doubt* doubt = doubts_; doubt != doubts_ + count; ++doubt) {
-      float* values = weights.tap(doubt->tap, doubt->channel - channels.begin, channels.size());
-      for (Index lane = 0; lane < lanes; ++lane) {
-        if (doubt->scales[lane] > 0 && doubt->sums[lanes + lane] < kHarmless * kHarmless) {
-          values[lane] = doubt->sums[lane];
-        }
-      }
+void Doubts::mend(const Batch& batch, Range patches, Rounding& rounding) const {
+  if (batch.count == 0 || rounding.is_given_up()) return;
+  const Index lanes = pass_.lanes, count = sum(batch, patches);
+  for (const Doubt* doubt = doubts_; doubt != doubts_ + count; ++doubt) {
+    bool has_products = false;
+    for (Index lane = 0; lane < lanes; ++lane) {
+      if (doubt->vectors[kOpenScale * lanes + lane] == 0) continue;
+      doubt->values[lane] = doubt->vectors[kSum * lanes + lane];
+      has_products |= doubt->values[lane] != 0;
     }
+    // Whether a tap without products comes here depends on the threads, so it must not count.
+    if (has_products) rounding.note_direct_sum(patches.size());
+  }
+}
+
+void Doubts::settle(const Segment& segment, const Weights& weights, Rounding& rounding) {
+  const auto [all_scales, in_doubt, strip, channels, patches] = segment;
+  const Index lanes = pass_.lanes, spare = places_in(pass_.largest.target);
+  const bool has_overlaps =
+      in_doubt >= kLeastForOverlaps && overlaps_.read(patches, strip, channels, source_, target_);
+  Batch batch{strip, 0, 0};
+  Offsets windows{windows_ + spare, 0};
+
+  const auto examine = [&](Index tap, Index channel, const float* scales) {
+    float* values = weights.tap(tap, channel - segment.channels.begin, segment.channels.size());
+    const Lanes small = kernels_.small_lanes(values, scales);
+    if (small == 0) return;
+    const Lanes open =
+        has_overlaps ? overlaps_.of(tap, channel, small, windows, outputs_ + spare) : small;
+    for (Lanes zero = small & ~open; zero != 0; zero &= zero - 1) values[__builtin_ctz(zero)] = 0;
+    if (open == 0) return;
+    float* vectors = vectors_ + batch.count * kDoubtVectors * lanes;
+    for (Index lane = 0; lane < lanes; ++lane) {
+      vectors[kOpenScale * lanes + lane] = (open >> lane & 1U) != 0 ? scales[lane] : 0;
+    }
+    doubts_[batch.count++] = {tap, channel, values, vectors};
+    if (batch.count < kMaxDoubts) return;
+    mend(batch, segment.patches, rounding);
     batch.count = 0;
   };
-  const auto note = [&](const Link& link, Index channel, const float* own) {
-    if (std::all_of(own, own + lanes, [](float scale) { return scale == 0; })) return;
-    for (const Index tap : link.taps) {
-      if (tap == kAbsent) continue;
-      const float* values = weights.tap(tap, channel - channels.begin, channels.size());
-      float* vectors = sums_ + batch.count * 3 * lanes;
-      bool any = false;
-      for (Index lane = 0; lane < lanes; ++lane) {
-        // A NaN is not small. It must stay, since the sums leave out its products with zeros.
-        const bool is_small = std::abs(values[lane]) < kHarmless * own[lane];
-        vectors[lane] = is_small ? own[lane] : 0;
-        any |= is_small;
-      }
-      doubts_[batch.count] = {tap, channel, vectors, vectors + lanes};
-      if (any && ++batch.count == kMaxDoubts) mend();
-    }
-  };
+
   const std::vector<Link>& links = pass_.links.all;
   for (auto begin = links.begin(), end = begin; begin != links.end(); begin = end) {
-    batch.phase = begin->phase;
+    batch = {strip, begin->phase, 0};
     end = std::find_if(begin, links.end(), [&](const Link& l) { return l.phase != batch.phase; });
+    if (has_overlaps) windows.count = list_pairs(pass_.largest, batch.phase, spare);
     for (Index first = 0; first < channels.size(); first += lanes) {
       const Index count = std::min(lanes, channels.size() - first);
       for (auto link = begin; link != end; ++link) {
-        const float* own = scales.data + (link - links.begin()) * scales.link + first * lanes;
-        if (kernels_.spread(own, count * lanes).largest == 0) continue;
-        for (Index i = 0; i < count; ++i) note(*link, channels.begin + first + i, own + i * lanes);
+        const float* scales =
+            all_scales.data + (link - links.begin()) * all_scales.link + first * lanes;
+        if (kernels_.spread(scales, count * lanes).largest == 0) continue;
+        for (Index c = first; c < first + count; ++c, scales += lanes) {
+          if (std::all_of(scales, scales + lanes, [](float s) { return s == 0; })) continue;
+          for (const Index tap : link->taps) {
+            if (tap != kAbsent) examine(tap, channels.begin + c, scales);
+          }
+        }
       }
     }
-    mend();
+    mend(batch, patches, rounding);
   }
 }
 

@@ -3,34 +3,42 @@
 // A transform joins every value of a source's tile to every value of a target's, and the products
 // that belong to no tap cancel but for their rounding. That rounding may be all that a tap gets, if
 // its own products are zero, or tiny beside a spike. Such a tap is far below its filter's scale,
-// which puts the filter in doubt. Its small taps are then summed directly. A sum stops once its own
-// products prove large enough to make the rounding harmless, which on ordinary data is at once.
+// which puts it in doubt. If it has no product that is not zero (`overlaps.h`), it becomes zero,
+// and otherwise it is summed directly. A sum stops once its own products prove large enough to make
+// the rounding harmless, which on ordinary data is at once.
 #pragma once
 
+#include "overlaps.h"
 #include "rounding.h"
-#include "tensors.h"
 #include "weights.h"
 
 namespace mkldnn_bn::dense {
 
 class Doubts {
  public:
+  // The filters from some channels of the source to one strip of the target.
+  struct Segment {
+    Points scales;   // as `Weights::from_points` left them
+    Index in_doubt;  // the vectors of those that are not all zero
+    Index strip;
+    Range channels;
+    Range patches;  // over which the filters were summed
+  };
+
   Doubts(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Scratch& scratch);
 
-  // Mends the taps that `weights` holds for one strip of the target, which were summed over
-  // `patches`. `scales` is what `Weights::from_points` left.
-  void settle(Points scales, Index strip, Range channels, Range patches, const Weights& weights,
-              Rounding& rounding) const;
+  // Mends the taps that `weights` holds. Calls for the same channels should follow one another.
+  void settle(const Segment& segment, const Weights& weights, Rounding& rounding);
 
  private:
-  // One tap of the filters from one channel of the source to one strip of the target.
+  // One tap of the filters from one channel of the source.
   struct Doubt {
     Index tap;
     Index channel;
-    float* scales;  // of those filters, or zero where the tap is not in doubt
-    float* sums;    // of the tap's products, and then of their squares
+    float* values;
+    float* vectors;  // one for each `DoubtVector`
   };
-  // Doubts that are summed together, so that they share the reading of each patch. They lie in the
+  // The first doubts, which are summed together to share the reading of each patch. They lie in the
   // order of the source's strips.
   struct Batch {
     Index strip;
@@ -38,24 +46,24 @@ class Doubts {
     Index count;
   };
 
-  // Returns how many sums ran to the end. Those come first in `doubts_`.
+  void mend(const Batch& batch, Range patches, Rounding& rounding) const;
+  // Returns how many sums ran to the end. Those then come first.
   [[nodiscard]] Index sum(Batch batch, Range patches) const;
   // Adds one patch to the sums, drops those that may stop, and returns how many are left.
   [[nodiscard]] Index add(const Batch& batch, const Patch& patch) const;
-  // Lists the windows of one phase whose target is not zero in every lane that is in doubt, and
-  // returns how many there are. After a ReLU, that is often none.
-  [[nodiscard]] Index list_pairs(const Patch& patch, Index phase) const;
+  // Lists the windows of one phase from place `first` on, and returns how many there are.
+  [[nodiscard]] Index list_pairs(const Patch& patch, Index phase, Index first) const;
 
   const Pass& pass_;
   const Kernels& kernels_;
   const Tensors& tensors_;
+  Overlaps overlaps_;
   float* source_;
   float* target_;
-  Offset* windows_;
+  Offset* windows_;  // each has room for two lists
   Offset* outputs_;
   Doubt* doubts_;
-  float* sums_;
-  float* in_doubt_;  // for each lane, above zero if it is so in any of the batch
+  float* vectors_;
 };
 
 }  // namespace mkldnn_bn::dense

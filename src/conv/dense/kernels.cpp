@@ -140,43 +140,53 @@ Scales find_doubts(const Filters& given) {
   // A filter's points may all cancel by chance, and their rounding does not. So it gets at least
   // the scale that its two channels have in the other filters.
   const V shares = total / sum_of_lanes(total);
-  Condition<V> any{};
+  Index in_doubt = 0;
   for (Index i = 0; i < f.count; ++i) {
     const V own = at(f.points, i), usual = shares * sum_of_lanes(own);
     const auto is_low = (own > 0) & (usual > own);
     const V scale = is_low ? usual : own;
     const V doubt = least_taps[i] < scale * kLeastTap ? scale : V{};
     store(f.points + i * kLanes, doubt);
-    any |= doubt > 0;
+    in_doubt += to_bits(doubt > 0) != 0;
   }
-  return {largest_lane(largest), to_bits(any) != 0};
+  return {largest_lane(largest), in_doubt};
 }
 
-bool correlate(const Pairs& p, const float* scale, float* sums) {
-  const V unit = 1 / at_least(splat<V>(0x1p-120), load<V>(scale));
+Lanes small_lanes(const float* taps, const float* scales) {
+  return to_bits(magnitude_of(load<V>(taps)) < load<V>(scales) * kSmallTap);
+}
+
+bool correlate(const Pairs& p, float* doubt) {
+  const V scale = at(doubt, kOpenScale), unit = 1 / at_least(splat<V>(0x1p-120), scale);
   V sum{}, squares{};
   for (Index i = 0; i < p.sources.count; ++i) {
     const V product = p.scalars[p.sources.data[i]] * load<V>(p.vectors + p.targets[i]);
     sum += product;
     squares += product * unit * (product * unit);
   }
-  store(sums, at(sums, 0) + sum);
-  squares += at(sums, 1);
-  store(sums + kLanes, squares);
-  return to_bits((load<V>(scale) > 0) & (squares < kHarmless * kHarmless)) != 0;
+  squares += at(doubt, kSquares);
+  const V open = squares < kHarmless * kHarmless ? scale : V{};
+  store(doubt + kOpenScale * kLanes, open);
+  store(doubt + kSum * kLanes, at(doubt, kSum) + sum);
+  store(doubt + kSquares * kLanes, squares);
+  return to_bits(open != 0) != 0;
 }
 
-Index drop_zeros(const float* vectors, const float* wanted, Offset* targets, Offset* sources,
-                 Index count) {
-  const Condition<V> lanes = load<V>(wanted) != 0;
-  Index left = 0;
-  for (Index i = 0; i < count; ++i) {
-    const bool counts = to_bits(lanes & (load<V>(vectors + targets[i]) != 0)) != 0;
-    targets[left] = targets[i];
-    sources[left] = sources[i];
-    left += counts;
+void mark_nonzero(const float* values, Index count, std::uint32_t bit, float* words) {
+  const Words bits = Words{} + bit;
+  for (Index i = 0; i < count; i += kLanes) {
+    store(words + i, load<Words>(words + i) | (load<V>(values + i) != 0 ? bits : Words{}));
   }
-  return left;
+}
+
+Lanes overlap(const Pairs& p) {
+  Words common{};
+#pragma GCC unroll 4
+  for (Index i = 0; i < p.sources.count; ++i) {
+    common |=
+        load<std::uint32_t>(p.scalars + p.sources.data[i]) & load<Words>(p.vectors + p.targets[i]);
+  }
+  return to_bits(common != 0);
 }
 
 void select(const float* vectors, Offsets choices, float* to) {
@@ -215,8 +225,10 @@ Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
           has_repeats,
           spread,
           find_doubts,
+          small_lanes,
           correlate,
-          drop_zeros,
+          mark_nonzero,
+          overlap,
           select};
 }
 

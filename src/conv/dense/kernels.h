@@ -101,12 +101,24 @@ constexpr Index kMaxFilters = 8;  // which pass through the first-level cache to
 // A filter's scale is the largest of its points times their gains, and a transform rounds its taps
 // by up to 1e-6 of that. A tap below this part of the scale may be nothing but rounding.
 constexpr float kLeastTap = 0x1p-17F;
+// In a filter that has such a tap, all those below this part are in doubt.
+constexpr float kSmallTap = 0x1p-14F;
 // A tap whose own products come to this part of the scale is small because they cancel.
 constexpr float kHarmless = 0x1p-8F;
 
 struct Scales {
   float largest;
-  bool any_in_doubt;
+  Index in_doubt;  // vectors of filters
+};
+
+using Lanes = std::uint32_t;  // a bit for each
+
+// What is kept of a tap while it is summed directly.
+enum DoubtVector : std::uint8_t {
+  kOpenScale,  // its filter's scale, or zero once it is not in doubt
+  kSum,
+  kSquares,  // of the products, in units of the scale
+  kDoubtVectors
 };
 
 // The products of one tap: scalars[sources[i]] * the vector at vectors + targets[i].
@@ -135,13 +147,15 @@ struct Kernels {
   // Overwrites each filter's first point: with its scale if a tap is too small, and otherwise with
   // zero.
   Scales (*find_doubts)(const Filters&);
-  // Adds the products to one vector of `sums`, and to the next their squares, in units of `scale`.
-  // Returns whether some lane has a scale, and squares that are not yet harmless.
-  bool (*correlate)(const Pairs&, const float* scale, float* sums);
-  // Removes from two lists of `count` offsets the pairs whose vector at `targets` is zero wherever
-  // `wanted` is not. Returns how many are left.
-  Index (*drop_zeros)(const float* vectors, const float* wanted, Offset* targets, Offset* sources,
-                      Index count);
+  // Of one vector of taps, given their filters' scales.
+  Lanes (*small_lanes)(const float* taps, const float* scales);
+  // Adds the products to a doubt's vectors, and closes the lanes that have become harmless. Returns
+  // whether any is still open.
+  bool (*correlate)(const Pairs&, float* doubt);
+  // Sets `bit` in the 32-bit word of each value that is not zero.
+  void (*mark_nonzero)(const float* values, Index count, std::uint32_t bit, float* words);
+  // The lanes in which some pair of such words has a bit in common.
+  Lanes (*overlap)(const Pairs&);
   // to[i] = vectors[choices[i]], where that choice is not negative.
   void (*select)(const float* vectors, Offsets choices, float* to);
 };

@@ -25,11 +25,11 @@ class Rounding {
   // The largest of some values, once the chunks are added up.
   void note_total(float value) { raise(largest_, value); }
 
-  // `doubts.h` has summed vectors of taps directly. This is their count times that of the patches.
-  void note_direct_sums(Index count) { affordable_ -= count; }
-  // Whether those are so many that the whole gradient is sooner made directly, as it often is when
-  // both operands come from ReLUs. The pass may then leave it unfinished. Once true this stays so,
-  // and whether it ever is does not depend on the threads.
+  // `doubts.h` has summed one vector of taps directly, over this many patches.
+  void note_direct_sum(Index patches) { affordable_ -= patches; }
+  // Whether those are so many that the whole gradient is sooner made directly. The pass may then
+  // leave it unfinished. Once true this stays so, and whether it ever is does not depend on the
+  // threads.
   [[nodiscard]] bool is_given_up() const { return affordable_ < 0; }
 
   // False if it is given up or not finite, or if spikes or cancellation have left it far below the

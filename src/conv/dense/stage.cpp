@@ -157,7 +157,9 @@ void Dense::backward(const fused::Backward& operands) const {
   if (stands) return;
   // A transform, or the zeros around the output, may have taken a NaN to taps that never see it,
   // or rounded too much. A pass that gave up has left the bias's gradient unfinished too.
-  second = operands.only_parameters();
+  first = second = operands.only_parameters();
+  first.grad_weight = second.grad_bias = nullptr;
+  run_backward(passes.forward, first);
   // The direction that gathers has no zeros but the padding's.
   run_backward(plain_.forward.shape.slides[0].scatters ? plain_.backward : plain_.forward, second);
 }

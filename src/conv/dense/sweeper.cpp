@@ -335,17 +335,17 @@ void Sweeper::write_target(Range strips, Range patches) {
 void Sweeper::store_gradient(Index chunk, Range patches, bool add) {
   void* to =
       chunk == 0 ? call_.grad_weight : call_.chunk_gradients + (chunk - 1) * pass_.weight.size();
-  for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
-    const Points all{gradient_of(strip), point_, channels_.size() * pass_.lanes};
-    pass_.for_each_segment(channels_, [&](Range some) {
+  pass_.for_each_segment(channels_, [&](Range some) {
+    for (Index strip = task_.strips.begin; strip < task_.strips.end; ++strip) {
+      const Points all{gradient_of(strip), point_, channels_.size() * pass_.lanes};
       const Points sums = all.from((some.begin - channels_.begin) * pass_.lanes);
       const Scales scales = weights_.from_points(sums, some.size());
-      if (scales.any_in_doubt && doubts_) {
-        doubts_->settle(sums, strip, some, patches, weights_, *call_.rounding);
+      if (scales.in_doubt > 0 && doubts_) {
+        doubts_->settle({sums, scales.in_doubt, strip, some, patches}, weights_, *call_.rounding);
       }
       call_.rounding->note_chunk(chunk, scales.largest, weights_.store(strip, some, to, add));
-    });
-  }
+    }
+  });
 }
 
 }  // namespace mkldnn_bn::dense

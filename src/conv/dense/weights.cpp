@@ -147,7 +147,7 @@ Scales Weights::from_points(Points gradient, Index channels) const {
   // Threads may share out the source's strips, and the filters that are judged together must not
   // depend on that.
   const Index together = std::min(kMaxFilters, lanes);
-  Scales all{0, false};
+  Scales all{0, 0};
   for (const Link& link : links.all) {
     Index reached = 0;  // the other points hold anything, and lead only to absent taps
     for (const Index each : link.points) {
@@ -174,7 +174,7 @@ Scales Weights::from_points(Points gradient, Index channels) const {
       }
       const Scales found = kernels_.find_doubts(
           {from + first * lanes, {points_at, reached}, gains, filter_, {taps_at, present}, some});
-      all = {std::max(all.largest, found.largest), all.any_in_doubt || found.any_in_doubt};
+      all = {std::max(all.largest, found.largest), all.in_doubt + found.in_doubt};
     }
     from += gradient.link;
   }
