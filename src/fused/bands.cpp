@@ -43,19 +43,15 @@ Split Bands::split(int threads) const {
   return shares;
 }
 
-void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read) {
+void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read, Index steps) {
   reset(ahead);
   if (next.tile.image >= io.source().batch) return;
-  const auto part_of = [&](Range rows, const Image& image) {
-    const Range part = next.part.share((rows.end - rows.begin) * image.width);
-    const Origin origin{next.tile.image, next.tile.strip, rows.begin, part.begin};
-    return std::pair(origin, Rows{0, part.end > part.begin ? 1 : 0, part.end - part.begin});
-  };
-  const auto [from, reads] = part_of(read, io.source());
-  const auto [to, writes] = part_of(next.tile.rows, io.target());
-  const bool backward = io.is_backward();
-  io.will_use_input(ahead, backward ? to : from, backward ? writes : reads, next.strips);
-  io.will_use_output(ahead, backward ? from : to, backward ? reads : writes, next.strips);
+  const Origin origin{next.tile.image, next.tile.strip};
+  const Rows reads{read.begin, read.end, io.source().width};
+  const Rows writes{next.tile.rows.begin, next.tile.rows.end, io.target().width};
+  io.will_use_input(ahead, origin, io.is_backward() ? writes : reads, next.strips);
+  io.will_use_output(ahead, origin, io.is_backward() ? reads : writes, next.strips);
+  pace(ahead, steps * next.sharers);
 }
 
 }  // namespace mkldnn_bn::fused

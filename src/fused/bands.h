@@ -19,12 +19,12 @@ struct Tile {
   Index strip;
 };
 
-// What a tile should fetch: a part of the positions of `strips` strips, from those of `tile` on.
-// That may lie past the batch.
+// What to fetch during a tile and those after it: `strips` strips, from that of `tile` on. That may
+// lie past the batch.
 struct Next {
   Tile tile;
   Index strips;
-  Worker part;
+  Index sharers;  // the tiles that do it, or 0 if this one goes on with what an earlier one began
 };
 
 class Bands {
@@ -64,13 +64,14 @@ class Bands {
         const Index next_end =
             band + 1 < end_band ? end : std::min(items.end - (chunk + 1) * strips_, strips_);
         const Tile following = tile(next_end > 0 ? band + 1 : bands_, next_first);
-        for (Index strip = first; strip < end; ++strip) {
+        for (Tile own = tile(band, first); own.strip < end; ++own.strip) {
           // In channels-last a strip lies scattered over its band, so the strips share the work.
-          const Worker part{static_cast<int>(strip - first), static_cast<int>(end - first)};
-          const Next next =
-              planar_ ? Next{strip + 1 < end ? tile(band, strip + 1) : following, 1, {0, 1}}
-                      : Next{following, next_end - next_first, part};
-          visit(tile(band, strip), chunk, next);
+          Next next{following, next_end - next_first, own.strip == first ? end - first : 0};
+          if (planar_) {
+            next = {own.strip + 1 < end ? Tile{own.image, own.rows, own.strip + 1} : following, 1,
+                    1};
+          }
+          visit(own, chunk, next);
         }
       }
     }
@@ -101,7 +102,7 @@ class Bands {
   Index chunks_;
 };
 
-// Fetches a tile's part of what the next band needs. `read` are the rows that it reads.
-void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read);
+// `read` are the rows that the next tile reads, and `steps` is how often a tile's kernels fetch.
+void look_ahead(Lookahead& ahead, const Io& io, const Next& next, Range read, Index steps);
 
 }  // namespace mkldnn_bn::fused

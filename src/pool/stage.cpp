@@ -107,6 +107,7 @@ class Pool final : public fused::Stage {
 void Pool::start(Walk& walk, const Tile& tile, const Next& next, bool backward) const {
   walk.tile = tile;
   walk.plane = -1;
+  if (next.sharers == 0) return;
   const Index from = backward ? rows_.inputs : rows_.outputs;
   const Index to = backward ? rows_.outputs : rows_.inputs;
   const auto other_side = [&](Index row) {
@@ -116,11 +117,11 @@ void Pool::start(Walk& walk, const Tile& tile, const Next& next, bool backward) 
     return Range{planes.begin * to + rows.begin, (planes.end - 1) * to + rows.end};
   };
   const Range rows = next.tile.rows;
-  look_ahead(walk.ahead, walk.io, next,
-             {other_side(rows.begin).begin, other_side(rows.end - 1).end});
   const Index crossings =
       tile.rows.size() * planes_.size * rows_.size / (backward ? planes_.stride * rows_.stride : 1);
-  pace(walk.ahead, crossings * ceil_div(output.width, 8) * (backward && maximum_ ? 2 : 1));
+  look_ahead(walk.ahead, walk.io, next,
+             {other_side(rows.begin).begin, other_side(rows.end - 1).end},
+             crossings * ceil_div(output.width, 8) * (backward && maximum_ ? 2 : 1));
 }
 
 Crossing Pool::crossing(Walk& walk, Extent planes, Index plane, Index window, Index row,

@@ -111,8 +111,10 @@ void Depthwise::forward(const fused::Forward& call) const {
           down,        along,       output.width,         input.height};
       const Place y = io.place(call.epilogue ? fused::Tensor{} : io.output, origin, own.ring(1));
       double* sums = y.in_tensor ? io.moment_sums(chunk, tile.strip) : nullptr;
-      look_ahead(ahead, io, next, read_by(next.tile.rows));
-      pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock);
+      if (next.sharers > 0) {
+        look_ahead(ahead, io, next, read_by(next.tile.rows),
+                   (tile.rows.end - tile.rows.begin) * room / kBlock);
+      }
       Index loaded = read_by(tile.rows).begin;
       for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
         const Rows rows{row, std::min(row + slice, tile.rows.end), output.width};
@@ -185,8 +187,10 @@ bool Depthwise::run_backward(const fused::Backward& call, bool exact) const {
           io.place(call.gate ? fused::Tensor{} : io.grad_input, origin, own.ring(kGradient));
       const InputNorm prologue{io.place(io.input, origin, own.ring(kInput)), own.ring(kSlopes),
                                own_prologue ? io.input_sums.of(chunk, tile.strip) : nullptr};
-      look_ahead(ahead, io, next, reached_by(next.tile.rows));
-      pace(ahead, (tile.rows.end - tile.rows.begin) * room / kBlock * (call.grad_weight ? 2 : 1));
+      if (next.sharers > 0) {
+        look_ahead(ahead, io, next, reached_by(next.tile.rows),
+                   (tile.rows.end - tile.rows.begin) * room / kBlock * (call.grad_weight ? 2 : 1));
+      }
       Index loaded = reached_by(tile.rows).begin;
       for (Index row = tile.rows.begin; row < tile.rows.end; row += slice) {
         const Rows rows{row, std::min(row + slice, tile.rows.end), input.width};
