@@ -2,6 +2,7 @@
 // arithmetic on them, and writes strips. All that concerns the norms around it happens here.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "base/threading.h"
@@ -131,6 +132,60 @@ class Io {
   const Sums input_sums;
   const Sums output_sums;
 };
+
+// These run for every few rows of a strip, where a call would take longer than they do.
+
+inline const Kernels& Io::kernels_of(const Tensor& tensor) const {
+  return tensor.image.planar == input.image.planar ? kernels : output_kernels_;
+}
+
+inline Tensor Io::part_of(const Tensor& tensor, Origin& origin) const {
+  if (!tensor.parts) return tensor;
+  const Index channel = origin.strip * kernels.width;
+  const auto ends_before = [&](const Part& part) { return part.first + part.channels <= channel; };
+  const Part& part = *std::partition_point(tensor.parts->begin(), tensor.parts->end(), ends_before);
+  origin.strip -= part.first / kernels.width;
+  Tensor result{tensor.image, part.data};
+  result.image.channels = part.channels;
+  return result;
+}
+
+inline Strip Io::strip(const Tensor& whole, Origin origin) const {
+  const Tensor tensor = part_of(whole, origin);
+  const Image& image = tensor.image;
+  const Index size = size_of(image.dtype);
+  const Index plane = image.height * image.width * size;
+  const Index position = image.planar ? size : image.channels * size;
+  const Index channel = origin.strip * kernels.width;
+  char* data = static_cast<char*>(const_cast<void*>(tensor.data)) +
+               origin.image * image.channels * plane + channel * (image.planar ? plane : size) +
+               (origin.row * image.width + origin.column) * position;
+  return {data, std::min(kernels.width, image.channels - channel), image.planar ? plane : position,
+          image.width * position, tensor.stream};
+}
+
+inline Place Io::place(const Tensor& whole, Origin origin, Ring ring) const {
+  const Tensor tensor = part_of(whole, origin);
+  const Image& image = tensor.image;
+  if (!tensor.data || image.planar || image.dtype != DType::float32 ||
+      (origin.strip + 1) * kernels.width > image.channels) {
+    return {ring, kernels.width, false, false};
+  }
+  auto* data = reinterpret_cast<float*>(strip(tensor, origin).data);
+  return {{data, image.width * image.channels}, image.channels, true, tensor.stream};
+}
+
+inline Place Io::loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const {
+  const Place result = place(tensor, origin, ring);
+  if (!result.in_tensor) kernels_of(tensor).load(strip(tensor, origin), rows, ring);
+  return result;
+}
+
+inline void Io::read_activated(Origin from, Rows rows, Ring to) const {
+  if (activated.data) return kernels.load(strip(activated, from), rows, to);
+  if (!has_prologue) return kernels.load(strip(input, from), rows, to);
+  kernels.activate(loaded(input, from, rows, to), to, rows, input_constants(from));
+}
 
 class ForwardIo final : public Io {
  public:
