@@ -242,3 +242,20 @@ def test_we_take_every_convolution_on_which_torch_writes_out_of_bounds(make, sha
 
 def squared_penalty(model, x):
     return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("geometry", "width"), [((1, 2, 1, 2), 1), ((2, 2, 3, 2), 1), ((1, 3, 1, 3), 2)]
+)
+def test_filter_that_sees_only_padding_is_ours_because_torch_crashes(
+    geometry, width, torch_is_as_fast
+):
+    conv = nn.Conv2d(48, 24, *geometry).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 48, 23, width).to(memory_format=torch.channels_last).requires_grad_()
+    with mkldnn_bn.enable(), recording() as records:
+        y = conv(x)
+        y.sum().backward()
+    assert [record.engine != "torch" for record in records] == [True, True]
+    assert torch.equal(y, conv.bias.view(-1, 1, 1).expand_as(y))
+    assert not x.grad.any()
+    assert not conv.weight.grad.any()
