@@ -5,7 +5,7 @@ namespace {
 
 constexpr Index kItems = 768;  // six for each of 128 threads
 // Fewer positions do not repay starting on a tile. That counts while there are this many items.
-constexpr Index kTilePositions = 96, kLeastItems = 384;
+constexpr Index kTilePositions = 128, kLeastItems = 160;
 // Of input. One band is read while the next is fetched, and both should fit a core's own cache.
 constexpr Index kBandBytes = Index{192} << 10;
 

@@ -19,6 +19,8 @@ constexpr Index kMaxBlockBytes = Index{2400} << 10, kFewestTiles = 24;
 constexpr Index kRingPositions = 1024;
 // The multiplications of vectors that pay for working out a patch and starting on it.
 constexpr Index kPatchProducts = 8000;
+// The positions that pay for starting to read or write each of its strips.
+constexpr Index kPatchPositions = 48;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
 // Threads share out the weight's gradient in squares of a panel's channels on each side, since with
@@ -157,8 +159,11 @@ std::array<Cut, 3> Pass::choose_cuts(bool planar) {
   const Index terms = product_over(axes, [](const Axis& a) {
     return static_cast<Index>(a.terms.size()) * points(a.algorithm());
   });
-  const Index worthwhile = std::min(kPatchProducts / (terms * source_width() * target_strips),
-                                    tiles * target_lines / kLeastItems);
+  const Index positions = axes[1].algorithm().tile * axes[2].algorithm().tile;
+  const Index worthwhile =
+      std::min(std::max(kPatchProducts / (terms * source_width() * target_strips),
+                        kPatchPositions / positions),
+               tiles * target_lines / kLeastItems);
   const Index most =
       std::min(std::max<Index>({tiles * target_strips / kItems, worthwhile, transforms() ? 1 : 16}),
                block_tiles);
