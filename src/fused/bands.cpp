@@ -4,8 +4,6 @@ namespace mkldnn_bn::fused {
 namespace {
 
 constexpr Index kItems = 768;  // six for each of 128 threads
-// Fewer positions do not repay starting on a tile. That counts while there are this many items.
-constexpr Index kTilePositions = 128, kLeastItems = 160;
 // Of input. One band is read while the next is fetched, and both should fit a core's own cache.
 constexpr Index kBandBytes = Index{192} << 10;
 
@@ -23,9 +21,7 @@ Bands::Bands(const Image& input, const Image& target, Index size, Index lanes, b
   const Index input_rows = std::max(kBandBytes / row_bytes, 2 * size);
   const Index for_the_cache = ceil_div(input.height, input_rows);
   // From a whole height, so that thin bands are all alike.
-  const Index all_rows = rows * input.batch * lines;
-  const Index worthwhile = std::min(ceil_div(kTilePositions, target.width), all_rows / kLeastItems);
-  const Index height = std::max({all_rows / kItems, worthwhile, Index{1}});
+  const Index height = std::max(rows * input.batch * lines / kItems, Index{1});
   cuts_ = std::min(std::max(for_the_cache, ceil_div(rows, height)), rows);
   bands_ = input.batch * cuts_;
   // Chunks differ by a band at most, which matters only when they have few.
