@@ -270,7 +270,10 @@ def _suggestions(model: nn.Module, calls: dict[nn.Module, Call]) -> Iterator[str
         yield "Call mkldnn_bn.enable(), to run torch's own ops on our kernels and to reuse memory."
     stock = [module for module in model.modules() if not _is_converted(module)]
     if any(layers.is_convertible(m) or (m is not model and fusion.is_fusable(m)) for m in stock):
-        yield "Call mkldnn_bn.convert(model) to fuse what follows each layer."
+        yield (
+            "Call mkldnn_bn.convert(model) to fuse what follows each layer. A small model may not "
+            "gain by it, which mkldnn_bn.compare would show."
+        )
     if hazards.channels_last_hazard(model):
         return
     # With one channel or one position, the two layouts are the same.
