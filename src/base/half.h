@@ -23,6 +23,7 @@ static inline Real from_bfloat16(Bits half) {
 }
 
 // Leaves the bfloat16 in the upper half. A NaN with a large lower half carries into something else.
+// AVX-512's instruction for this would turn subnormal numbers into zero.
 template <class Bits, class Real>
 static inline Bits round_to_upper_half(Real value) {
   const Bits bits = bit_cast<Bits>(value);
