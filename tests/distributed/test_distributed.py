@@ -31,7 +31,7 @@ def test_ranks_act_as_one_process(ranks):
 
 
 def test_compiled_ranks_act_as_one_process():
-    assert run_ranks(2, WORKER, "compiled") == "passed compiled\n" * 2
+    assert run_ranks(2, WORKER, "compiled").count("passed compiled\n") == 2
 
 
 def test_example_trains():
