@@ -55,7 +55,8 @@ test-install: dist/built
 # Compiled and exported models spend their time in tracing, and then make the same calls.
 sanitize: .venv/requirements
 	rm -rf build/sanitize
-	MKLDNN_BN_SANITIZE=1 $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
+	MKLDNN_BN_SANITIZE=1 MKLDNN_BN_THIS_CPU=1 \
+	  $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	readelf -d build/sanitize/lib/mkldnn_bn/_C*.so | grep -q libasan
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0:malloc_context_size=4:quarantine_size_mb=64 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -107,12 +108,12 @@ clean:
 	touch $@
 
 .venv/package: .venv/requirements $(BUILD_INPUTS)
-	MKLDNN_BN_PORTABLE16=1 MKLDNN_BN_OBJECTS=build/objects \
+	MKLDNN_BN_PORTABLE16=1 MKLDNN_BN_THIS_CPU=1 MKLDNN_BN_OBJECTS=build/objects \
 	  $(BIN)/pip install -q --no-build-isolation -e .
 	touch $@
 
 .venv-demo/package: .venv-demo/requirements $(PACKAGE)
-	.venv-demo/bin/pip install -q .
+	MKLDNN_BN_THIS_CPU=1 .venv-demo/bin/pip install -q .
 	touch $@
 
 .venv-ecosystem/package: .venv-ecosystem/requirements dist/built

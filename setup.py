@@ -20,10 +20,11 @@ from setuptools.command.build_ext import build_ext
 X86 = platform.machine() == "x86_64"
 SANITIZE = os.environ.get("MKLDNN_BN_SANITIZE") == "1"
 PORTABLE16 = os.environ.get("MKLDNN_BN_PORTABLE16") == "1"
+THIS_CPU = os.environ.get("MKLDNN_BN_THIS_CPU") == "1"
 PRIVATE_SONAME = "libdnnl_mkldnn_bn.so.3"
 KERNELS = sorted(map(str, Path("src").rglob("kernels.cpp")), reverse=True)
 # pybind11 costs each file ten seconds, so the binding's are compiled as one.
-BINDING = [f"src/python/{name}.cpp" for name in ("plan", "queue", "stages", "tensors", "overrides")]
+BINDING = sorted(map(str, Path("src/python").glob("*.cpp")))
 
 COMPILE_FLAGS = [
     "-std=c++17",
@@ -65,11 +66,12 @@ AVX2 = [*KERNEL_FLAGS, "-mavx2", "-mfma", "-mf16c"]
 ISAS: dict[str, tuple[int, list[str]]] = {"baseline": (16, KERNEL_FLAGS)}
 if X86:
     ISAS["avx2"] = (32, AVX2)
-    ISAS["avx512"] = (64, [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"])
+    if THIS_CPU and "avx512f" not in Path("/proc/cpuinfo").read_text():
+        COMPILE_FLAGS.append("-DMKLDNN_BN_WITHOUT_AVX512")
+    else:
+        ISAS["avx512"] = (64, [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"])
     if not SANITIZE:  # no server lacks AVX2, and without the flags this compiles twice as fast
         ISAS["baseline"] = (16, [])
-    elif "avx512f" not in Path("/proc/cpuinfo").read_text():  # so no test will run it
-        ISAS["avx512"][1].extend(["-fno-sanitize=all", "-fno-inline"])
 if PORTABLE16:
     ISAS = {"portable16": (64, ["-O1"]), **ISAS}
     COMPILE_FLAGS.append("-DMKLDNN_BN_PORTABLE16")
@@ -169,13 +171,12 @@ class BuildNative(build_ext):
                 copy = bundle(onednn.library, onednn.licences, target.parent / "lib")
                 link += [str(copy), "-Wl,-rpath,$ORIGIN/lib"]
 
-        # The longest come first, so that the cores finish together.
-        jobs = [("src/python/bindings.cpp", "common", includes + [f"-include{n}" for n in BINDING])]
+        # The binding and the kernels take longest. They come first, so the cores finish together.
+        jobs = [(BINDING[0], "common", includes + [f"-include{name}" for name in BINDING[1:]])]
         jobs += [(source, isa, kernel_flags(source, isa)) for source in KERNELS for isa in ISAS]
         for source in map(str, ext.sources):
             in_onednn, stand_in = "/onednn/" in source, source.endswith("absent.cpp")
-            is_listed = source in (*KERNELS, *BINDING, "src/python/bindings.cpp")
-            if not is_listed and (not in_onednn or stand_in == (onednn is None)):
+            if source not in KERNELS + BINDING and (not in_onednn or stand_in == (onednn is None)):
                 jobs.append((source, "common", includes))
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:

@@ -33,10 +33,12 @@ const std::vector<Build>& builds() {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return list;
     list.push_back(MKLDNN_BN_BUILD(avx2, 8));  // F16C came before AVX2 on every CPU
+#ifndef MKLDNN_BN_WITHOUT_AVX512
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       list.push_back(MKLDNN_BN_BUILD(avx512, 16));
     }
+#endif
 #endif
     return list;
   }();
