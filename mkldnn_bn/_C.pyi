@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
+from typing import Any
 
 from torch import Tensor
 
@@ -98,7 +99,13 @@ class NormState:
     def merge(self, rows: Tensor, parts: int, stride: int, /) -> None: ...
     def finish_gradient(self, input: Tensor, gradient: Tensor, /) -> None: ...
     def backward(
-        self, saved: Sequence[object], grad_output: Tensor, needs: Sequence[bool], make: _Make, /
+        self,
+        saved: Sequence[object],
+        grad_output: Tensor,
+        needs: Sequence[bool],
+        make: _Make,
+        queue: Queue | None,
+        /,
     ) -> Gradients | None: ...
     backward_to_sums = backward
     backward_from_sums = backward
@@ -187,8 +194,9 @@ class StagePlan:
         needs: Sequence[object],
         norm: object,
         slope: float | None,
+        queue: Queue | None,
         /,
-    ) -> tuple[object, ...]: ...
+    ) -> tuple[Any, ...]: ...
 
 class Route: ...
 

@@ -2,11 +2,12 @@
 
 Python first sets up all its calls and allocates their results. Their kernels wait in a queue, and
 then follow one another with no Python in between. So until the run is closed, its results must go
-only to its own further calls.
+only to its own further calls. Backward queues its kernels too, as far as memory allows.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -18,16 +19,26 @@ from ._compat import checkpointing
 from ._core import settings
 from ._core.call import Gradients
 from ._native.plans import Queue
-from .layout import is_eager_cpu
+from .layout import is_plain_cpu
 
 _NOWHERE = 0  # the slot of every tensor that is absent, or that needs no gradient
+LEAST_ROOM = 1 << 20  # in bytes. Tests change it.
 
 
 class Call(Protocol):
     """What is left of a call for its backward."""
 
+    @property
+    def nbytes(self) -> int:
+        """Of its input, and so of its input's gradient."""
+
+    def enqueue_backward(
+        self, saved: list[Any], incoming: list[Any], needs: list[bool], queue: Queue, /
+    ) -> Gradients | None:
+        """`backward` for the usual call, where `is_plain` holds. None for any other."""
+
     def backward(
-        self, saved: list[Any], incoming: list[Any], needs: list[bool], is_plain: bool, /
+        self, saved: list[Any], incoming: list[Any], needs: list[bool], /
     ) -> Sequence[Any]:
         """Takes the gradients of its results, and returns those of its first leaves."""
 
@@ -46,7 +57,37 @@ def is_plain(gradients: Sequence[Tensor | None]) -> bool:
     watchers = settings.current
     if watchers.records is not None or watchers.verifier is not None or torch.is_grad_enabled():
         return False
-    return all(each is None or is_eager_cpu(each) for each in gradients)
+    for each in gradients:
+        if each is not None and not is_plain_cpu(each):
+            return False
+    return _compat.mode() == "eager"
+
+
+class _Room(threading.local):
+    """The bytes of gradients that may wait in a queue.
+
+    A call that waits has allocated its gradients, and has yet to free what it saved. So calls wait
+    only within half of what their backward pass has freed so far, which leaves the peak as it was.
+    """
+
+    _backward_pass: int | None = None
+    _nbytes = _taken = 0
+
+    def renew(self) -> None:
+        """For an empty queue."""
+        current = _compat.freeing_pass()
+        goes_on = current is not None and current == self._backward_pass
+        self._nbytes = self._nbytes + self._taken // 2 if goes_on else LEAST_ROOM
+        self._backward_pass, self._taken = current, 0
+
+    def take(self, nbytes: int, queue: Queue) -> None:
+        if self._taken and self._taken + nbytes > self._nbytes:
+            queue.flush()
+            self.renew()
+        self._taken += nbytes
+
+
+_room = _Room()
 
 
 class _Step(NamedTuple):
@@ -161,18 +202,27 @@ class MkldnnBnRun(torch.autograd.Function):
         if not _compat.runs_every_node():
             for slot, (node, _) in zip(graph.inputs, ctx.next_functions, strict=True):
                 needs[slot] = slot not in graph.optional or _compat.will_run(node)
+        queue = Queue()
+        _room.renew()
         for call, first_saved, leaves, results in reversed(graph.steps):
+            _room.take(call.nbytes, queue)
             incoming, wanted = [gradients[slot] for slot in results], [needs[s] for s in leaves]
-            found = call.backward(saved[first_saved:], incoming, wanted, plain)
-            # Memory is freed as it would be between nodes.
+            own, saved[first_saved:] = saved[first_saved:], ()
+            found = call.enqueue_backward(own, incoming, wanted, queue) if plain else None
+            if found is None:
+                queue.flush()
+                found = call.backward(own, incoming, wanted)
             for slot in results:
                 gradients[slot] = None
             for slot, gradient in zip(leaves, found, strict=False):
                 if gradient is not None and slot != _NOWHERE:
-                    earlier = gradients[slot]
-                    gradients[slot] = gradient if earlier is None else earlier + gradient
-            saved[first_saved:] = incoming = found = ()  # type: ignore[assignment]
-            gradient = earlier = None
+                    if gradients[slot] is not None:
+                        queue.flush()
+                        gradient = gradients[slot] + gradient
+                    gradients[slot] = gradient
+            # Only the queue now keeps what the call has read.
+            own = incoming = found = gradient = None  # type: ignore[assignment]
+        queue.flush()
         return None, *[gradients[slot] for slot in graph.inputs]
 
 

@@ -97,14 +97,13 @@ def check_blocked(blocked: BlockedTensor) -> None:
     checks.dtype(blocked.data.dtype)
 
 
+def is_plain_cpu(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and not _compat.is_legacy_batched(tensor)
+
+
 def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether the kernels can use `tensor`'s memory with no tracer or transform missing it."""
-    return (
-        _compat.mode() == "eager"
-        and type(tensor) in PLAIN_TYPES
-        and tensor.is_cpu
-        and not _compat.is_legacy_batched(tensor)
-    )
+    return _compat.mode() == "eager" and is_plain_cpu(tensor)
 
 
 def is_dense_cpu(value: Any) -> bool:

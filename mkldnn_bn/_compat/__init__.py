@@ -46,6 +46,7 @@ _disable_modes = private("torch.utils._python_dispatch._disable_current_modes")
 _disable_functorch = private("torch._C._DisableFuncTorch")
 _frames = private("torch._C._dynamo.eval_frame")
 _keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+graph_task = private("torch._C._current_graph_task_id")
 _will_execute = private("torch._C._will_engine_execute_node")
 _is_whole_pass = private("torch.autograd._is_checkpoint_valid")
 _clear_saved = private("torch._C._FunctionBase.maybe_clear_saved_tensors")
@@ -170,6 +171,11 @@ def autocast_dtype() -> torch.dtype | None:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running retains its graph."""
     return not _keeps_graph or bool(_keeps_graph())
+
+
+def freeing_pass() -> int | None:
+    """The number of the backward pass that is running, unless it retains its graph."""
+    return None if not graph_task or keeps_graph() else graph_task()
 
 
 def runs_every_node() -> bool:

@@ -16,7 +16,6 @@ from .. import _compat
 from .private import private
 
 T = TypeVar("T")
-_graph_task = private("torch._C._current_graph_task_id")
 _top_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks")
 
 
@@ -57,7 +56,7 @@ def decisions() -> dict[int, bool] | None:
 
 
 def check_is_no_repeat() -> None:
-    if not torch.compiler.is_compiling() and _graph_task() != -1:
+    if not torch.compiler.is_compiling() and _compat.graph_task() != -1:
         raise RuntimeError(
             "renorm cannot repeat its forward inside backward, because the running statistics have "
             "changed since. Use checkpoint(..., use_reentrant=False), outside "

@@ -244,7 +244,7 @@ def backward(
         conform_vector(saved.relu_bits, plan.relu_bits_bytes, torch.uint8),
     )
     dy = conform(grad_output, geometry)
-    gradients = run(fitting, dy, needs, opaque)
+    gradients = run(fitting, dy, needs, opaque, None)
     assert gradients is not None
     gradients = tuple(grad_output if gradient is dy else gradient for gradient in gradients)
     return tuple(map(opaque.owner, gradients)) if opaque else gradients

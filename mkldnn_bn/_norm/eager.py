@@ -227,13 +227,19 @@ class NormCall(NamedTuple):
     slope: Tensor | None
     added: bool
 
-    def backward(
-        self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any, is_plain: bool
-    ) -> Gradients:
+    @property
+    def nbytes(self) -> int:
+        return self.plan.signature.geometry.nbytes
+
+    def enqueue_backward(
+        self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any, queue: plans.Queue | None
+    ) -> Gradients | None:
+        if self.ranks is not None or self.slope is not None or incoming[0] is None:
+            return None
+        return self.state.backward(tensors, incoming[0], needs, None, queue)
+
+    def backward(self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any) -> Gradients:
         (plan, state, ranks, bias, slope, added), (grad_output,) = self, incoming
-        if is_plain and ranks is slope is None and grad_output is not None:  # noqa: SIM102
-            if (found := state.backward(tensors, grad_output, needs, None)) is not None:
-                return found
         saved, (weight, mask) = Saved(*tensors[:3]), tensors[3:]
         if slope is not None or ranks:  # these write to the state, which threads may share
             state = plans.NormState(plan.native, state)
@@ -272,8 +278,10 @@ class MkldnnBnBatchNorm(torch.autograd.Function):
         if call.plan.signature.source == "running" and needs[1]:
             for place in _PARAMETERS:
                 needs[place] = needs[place] and _compat.will_run(ctx.next_functions[place][0])
+        arguments = (saved, (gradient,), needs)
         is_plain = _runs.is_plain([gradient]) and not plans.is_opaque(saved[0])
-        return None, *(*call.backward(saved, (gradient,), needs, is_plain), *[None] * 5)[:5]
+        found = call.enqueue_backward(*arguments, None) if is_plain else None
+        return None, *(*(found or call.backward(*arguments)), *[None] * 5)[:5]
 
 
 _join = _compat.direct_apply(MkldnnBnBatchNorm)

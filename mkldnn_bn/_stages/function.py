@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import _compat
 from .._core import settings
 from .._core.activations import NONE, Activation
+from .._core.call import Gradients
 from .._native import plans
 from .._native.geometry import Geometry
 from .._native.stages import PLAIN, Closer, Ending, Leaves, Results
@@ -135,17 +136,31 @@ class StageCall(NamedTuple):
     slope: float | None
     moments: Tensor | None
 
-    def backward(
-        self, saved: list[Any], incoming: Any, needs: Any, is_plain: bool
-    ) -> Sequence[Any]:
-        (plan, norm, slope, moments), (dy, _, shortcut) = self, incoming
-        input, norm_weight, weight, gate, output, activated, *parts = saved
-        leaves: Any = (input, None, norm_weight, None, weight, None, gate, None)
-        results: Any = (output, moments, activated)
-        is_usual = shortcut is None or shortcut.stride() == plan.op.input.strides
-        if is_plain and is_usual and dy is not None and not parts:
-            return plan.native.backward(leaves, results, incoming, needs, norm, slope)
+    @property
+    def nbytes(self) -> int:
+        return self.plan.op.input.nbytes
 
+    def _unpacked(self, saved: list[Any]) -> tuple[Any, Any, list[Any]]:
+        input, norm_weight, weight, gate, output, activated, *parts = saved
+        leaves = (input, None, norm_weight, None, weight, None, gate, None)
+        return leaves, (output, self.moments, activated), parts
+
+    def enqueue_backward(
+        self, saved: list[Any], incoming: Any, needs: Any, queue: plans.Queue
+    ) -> Gradients | None:
+        (plan, norm, slope, _), (dy, _, shortcut) = self, incoming
+        leaves, results, parts = self._unpacked(saved)
+        if (
+            dy is None
+            or parts
+            or not (shortcut is None or shortcut.stride() == plan.op.input.strides)
+        ):
+            return None
+        return plan.native.backward(leaves, results, incoming, needs, norm, slope, queue)
+
+    def backward(self, saved: list[Any], incoming: Any, needs: Any) -> Sequence[Any]:
+        (plan, norm, slope, _), (dy, _, shortcut) = self, incoming
+        leaves, results, parts = self._unpacked(saved)
         if dy is None and shortcut is None:
             return ()
         leaves, results, incoming = Leaves(*leaves), Results(*results), Results(*incoming)
@@ -163,6 +178,6 @@ class StageCall(NamedTuple):
             given = _in_parts(leaves, parts, norm) if parts else leaves
             found = plan.backward(given, results, incoming, needs, norm, slope)
             if settings.current.records is not None:
-                plan.record("backward", leaves._replace(residual=activated), norm)
+                plan.record("backward", leaves._replace(residual=results.activated), norm)
             found = _laid_out_as_in_stock(found, incoming, norm)
         return (*found._replace(input=None), *(found.input or ())) if parts else found

@@ -70,8 +70,8 @@ void bind_tensors(py::module_& module) {
 
 template <SumsUse Kind>
 py::object backward(NormState& state, py::handle saved, py::handle grad_output, py::handle needs,
-                    py::handle make) {
-  return state.backward(saved, grad_output, needs, Kind, make);
+                    py::handle make, Queue* queue) {
+  return state.backward(saved, grad_output, needs, Kind, make, queue);
 }
 
 void bind_plans(py::module_& module) {

@@ -171,7 +171,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
     call.statistics_given = state.measured;
     load_parameters(problem, parameters, call);
     if (data.nbytes() > 0) {
-      const Outcome outcome = mkldnn_bn::forward(problem, call, engine, host);
+      const auto outcome = mkldnn_bn::forward(problem, call, engine, host);
       state.engine = outcome.engine;
       return outcome.batches;
     }
@@ -305,7 +305,7 @@ void NormState::merge(py::handle rows, Index parts, Index stride) {
 }
 
 py::object NormState::backward(py::handle saved, py::handle grad_output, py::handle needs,
-                               SumsUse sums, py::handle make) {
+                               SumsUse sums, py::handle make, Queue* queue) {
   const Plan& plan = *plan_;
   const Problem& problem = plan.problem;
   Backward call;
@@ -316,6 +316,7 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   if (!find.found) return py::none();
   // A concatenation hands each of its parts a slice of its gradient.
   call.grad_output = find(plan.data, grad_output);
+  if (queue && !find.found) queue->flush();
   const std::optional<NewTensor> copy =
       find.found ? NewTensor{} : plan.data.rearranged(grad_output);
   if (!copy) return py::none();
@@ -351,16 +352,21 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
     throw py::value_error("segments share no sums");
   call.sums = sums == SumsUse::own ? nullptr : row(kSums);
   call.sums_given = sums == SumsUse::shared;
-  {
-    const py::gil_scoped_release without_gil;
+  // A host is only offered to a call without a queue, which this one outlasts.
+  const auto kernels = [this, call, host = hosted ? &host : nullptr] {
     const libtorch::Event event(libtorch::kNormBackward);
-    if (plan.data.nbytes() > 0) {
-      const Engine ran = mkldnn_bn::backward(problem, call, engine, hosted ? &host : nullptr);
+    if (plan_->data.nbytes() > 0) {
+      const Engine ran = mkldnn_bn::backward(plan_->problem, call, engine, host);
       if (engine == Engine::automatic) engine = ran;  // only in a state that no forward made
     } else {
-      for (Index c = 0; c < channels(); ++c) store_sums(problem, call, c, 0, {});
+      for (Index c = 0; c < channels(); ++c) store_sums(plan_->problem, call, c, 0, {});
     }
-  }
+    return Index{0};
+  };
+  Queue::submit(queue, {kernels,
+                        {},
+                        {py::cast(this), borrowed(saved), borrowed(grad_output), copy->tensor,
+                         input.tensor, weight.tensor, bias.tensor, residual.tensor}});
   return py::make_tuple(input.tensor, weight.tensor, bias.tensor, residual.tensor);
 }
 

@@ -74,7 +74,7 @@ class NormState {
   // `saved` is the record of _core/call.py, and `needs` says which of the input, weight, bias and
   // residual want a gradient. Returns those, or None if a tensor does not lie as planned.
   py::object backward(py::handle saved, py::handle grad_output, py::handle needs, SumsUse sums,
-                      py::handle make);
+                      py::handle make, Queue* queue);
 
   // Turns g, the gradient behind the activation, into the input's, in place, with the state's sums.
   void finish_gradient(py::handle input, py::handle gradient);

@@ -79,6 +79,15 @@ struct Gradients {
   NewTensor input, moments, norm_weight, norm_bias, weight, bias, gate, residual;
 };
 
+// What backward makes for a prologue's norm. A gradient that is not needed is null.
+struct NormGradients {
+  const NormState* state = nullptr;  // null without a prologue
+  Closer closer = Closer::stage;
+  double* moments = nullptr;
+  void* weight = nullptr;
+  void* bias = nullptr;
+};
+
 // Its arguments are the records of _native/stages.py, or any tuples or lists like them.
 struct StagePlan {
   fused::ProfiledStage stage;
@@ -218,9 +227,10 @@ struct StagePlan {
   // Returns the gradients that `needs` asks for, as the fields of `Leaves`. That of a concatenation
   // is a list. With Closer::ranks, the norm's sums stand in for the moments' gradient.
   [[nodiscard]] py::tuple backward(py::handle leaves, py::handle results, py::handle incoming,
-                                   py::handle needs, py::handle norm, py::handle slope) const {
+                                   py::handle needs, py::handle norm, py::handle slope,
+                                   Queue* queue) const {
     fused::Backward call;
-    Fitter find{copy, nullptr, {}};
+    Fitter find{copy, queue, {}};
     const PartList parts = find_operands(find, leaves, norm, slope, call);
     find_results(find, results, incoming, call);
     const auto make = [](py::handle needed, const TensorSpec& spec) {
@@ -239,22 +249,28 @@ struct StagePlan {
     call.grad_bias = made.bias.data;
     call.grad_gate = made.gate.data;
     call.grad_residual = made.residual.data;
-    if (norm.is_none()) {
-      const py::gil_scoped_release without_gil;
-      stage.backward(call);
-    } else {
-      auto& state = MKLDNN_BN_FIELD(norm, state).cast<NormState&>();
-      const auto closer = MKLDNN_BN_FIELD(norm, closer).cast<Closer>();
+    NormGradients of_norm;
+    if (!norm.is_none()) {
+      const auto& state = MKLDNN_BN_FIELD(norm, state).cast<const NormState&>();
       const TensorSpec& row = input_moments[call.input_segments() > 1];
       made.moments = make(item_of(needs, kInputMoments), row);
       made.norm_weight = make(item_of(needs, kNormWeight), state.plan().vector);
       made.norm_bias = make(item_of(needs, kNormBias), state.plan().vector);
-      const py::gil_scoped_release without_gil;
-      run_with_norm(call, state, closer, made);
+      of_norm = {&state, MKLDNN_BN_FIELD(norm, closer).cast<Closer>(),
+                 static_cast<double*>(made.moments.data), made.norm_weight.data,
+                 made.norm_bias.data};
     }
-    return py::make_tuple(made.input.tensor, made.moments.tensor, made.norm_weight.tensor,
-                          made.norm_bias.tensor, made.weight.tensor, made.bias.tensor,
-                          made.gate.tensor, made.residual.tensor);
+    py::tuple gradients = py::make_tuple(
+        made.input.tensor, made.moments.tensor, made.norm_weight.tensor, made.norm_bias.tensor,
+        made.weight.tensor, made.bias.tensor, made.gate.tensor, made.residual.tensor);
+    find.found.insert(find.found.end(), {gradients, borrowed(item_of(results, kMoments)),
+                                         borrowed(norm), py::cast(this)});
+    const auto kernels = [this, call, of_norm] {
+      of_norm.state ? run_with_norm(call, of_norm) : stage.backward(call);
+      return Index{0};
+    };
+    Queue::submit(queue, {kernels, {}, std::move(find.found)});
+    return gradients;
   }
 
   static NewTensor make_parts(const PartList& parts, fused::Backward& call) {
@@ -271,8 +287,9 @@ struct StagePlan {
     return result;
   }
 
-  void run_with_norm(fused::Backward& call, NormState& state, Closer closer,
-                     const Gradients& made) const {
+  void run_with_norm(fused::Backward call, const NormGradients& made) const {
+    const NormState& state = *made.state;
+    const Closer closer = made.closer;
     const Problem& problem = state.plan().problem;
     const bool constant = problem.source == Source::running;
     const bool finishes = call.grad_input && !constant && closer == Closer::stage;
@@ -280,19 +297,18 @@ struct StagePlan {
       throw std::invalid_argument("a concatenation's gradient is finished by its parts");
     }
     std::vector<double> sums(2 * segments(problem) * state.channels());
-    const bool needs_sums = (made.input.data && !constant) || made.moments.data ||
-                            made.norm_weight.data || made.norm_bias.data;
+    const bool needs_sums =
+        (call.grad_input && !constant) || made.moments || made.weight || made.bias;
     call.sums = needs_sums ? sums.data() : nullptr;
     call.scaled = constant || closer == Closer::producer;
     stage.backward(call);
 
-    segmented::store_parameter_gradients(call.prologue, sums.data(), made.norm_weight.data,
-                                         made.norm_bias.data);
-    if (auto* row = static_cast<double*>(made.moments.data); row && closer == Closer::ranks) {
-      row[0] = 0;
-      std::copy(sums.begin(), sums.end(), row + 1);
-    } else if (row) {
-      store_moments_gradient(call.prologue, state, sums.data(), row);
+    segmented::store_parameter_gradients(call.prologue, sums.data(), made.weight, made.bias);
+    if (made.moments && closer == Closer::ranks) {
+      made.moments[0] = 0;
+      std::copy(sums.begin(), sums.end(), made.moments + 1);
+    } else if (made.moments) {
+      store_moments_gradient(call.prologue, state, sums.data(), made.moments);
     }
     if (finishes) {
       const libtorch::Event event(libtorch::kNormBackward);

@@ -3,6 +3,7 @@
 import copy
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from models import Block
 from torch import nn
 
 import mkldnn_bn
+from mkldnn_bn import _runs
 from mkldnn_bn._fusion.grouping import Flow, run_ends
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -112,7 +114,11 @@ def test_layer_that_comes_twice_in_a_run_counts_both_batches(momentum):
         assert_close(actual[name], expected, "float32_block", name)
 
 
-def test_backward_frees_each_calls_tensors_as_it_goes():
+@pytest.mark.parametrize(
+    ("least_room", "expected"), [(0, [5, 5, 4, 3, 2]), (_runs.LEAST_ROOM, [5] * 5)]
+)
+def test_backward_frees_each_calls_tensors_unless_they_are_small(least_room, expected, monkeypatch):
+    monkeypatch.setattr(_runs, "LEAST_ROOM", least_room)
     ours, _, x = warmed(units(4))
     output, alive = ours(x), []
     saved = [each for each in output.grad_fn.saved_tensors if each is not None and each.dim() == 4]
@@ -120,15 +126,44 @@ def test_backward_frees_each_calls_tensors_as_it_goes():
     del saved
 
     def note(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "backward" and "is_plain" in frame.f_locals:
+        if event == "call" and frame.f_code.co_name == "enqueue_backward":
             alive.append(sum(each() is not None for each in storages))
 
     sys.setprofile(note)
     output.sum().backward()
     sys.setprofile(None)
-    assert alive == [5, 5, 4, 3, 2]
+    assert alive == expected
     with pytest.raises(RuntimeError, match="second time"):
         output.sum().backward()
+
+
+def queued_together(backward):
+    """How many calls each flush of a queue ran."""
+    counts = [0]
+
+    def note(frame, event, function):
+        if event == "call" and frame.f_code.co_name == "enqueue_backward":
+            counts[-1] += 1
+        elif event == "c_call" and function.__name__ == "flush" and counts[-1]:
+            counts.append(0)
+
+    sys.setprofile(note)
+    backward()
+    sys.setprofile(None)
+    return counts[:-1]
+
+
+@pytest.mark.parametrize(
+    ("retain_graph", "expected"), [(False, [1, 1, 1, 1, 2, 3, 3, 6, 2]), (True, [1] * 20)]
+)
+def test_backward_queues_calls_within_half_of_what_it_has_freed(
+    retain_graph, expected, monkeypatch
+):
+    monkeypatch.setattr(_runs, "LEAST_ROOM", 0)
+    ours, _, x = warmed(units(19))
+    for _ in range(2):  # one pass leaves no room to the next
+        loss = ours(x).square().sum()
+        assert queued_together(partial(loss.backward, retain_graph=retain_graph)) == expected
 
 
 @pytest.mark.parametrize(
