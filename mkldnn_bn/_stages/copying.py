@@ -37,4 +37,5 @@ def describe(
 def offer(op: Copy) -> Offer | str:
     if isinstance(found := pooling.offer(op), str):
         return found
-    return Offer("copy", found.kernels, Gain.WITH_NORM if op.needed else found.gain)
+    gains = op.needed or pooling.is_worth_a_call(op)
+    return Offer("copy", found.kernels, Gain.WITH_NORM if gains else Gain.NONE)

@@ -149,15 +149,19 @@ def offer(op: Pooling) -> Offer | str:
     return Offer("pooling", kernels, gain)
 
 
+def is_worth_a_call(op: Pooling) -> bool:
+    """A narrow input leaves most of a vector empty, and a tiny image has too few values."""
+    _, channels, *sides = op.input.shape
+    is_wide = channels >= (4 if any(op.planar) else 16)
+    return is_wide and math.prod(op.input.shape) >= 1 << 14 and math.prod(sides) >= 16
+
+
 def _gains(op: Pooling) -> bool:
-    """A narrow input leaves most of a vector empty, and a tiny image costs a call for few values.
-    In channels-last, torch's windows are quick: we match them only on an image too large for the
+    """In channels-last, torch's windows are quick: we match them only on an image too large for the
     cache, in float32, and where few of them overlap. There the stage is worth its memory."""
-    (_, channels, *sides), planar = op.input.shape, any(op.planar)
-    values = math.prod(op.input.shape)
-    if channels < (4 if planar else 16) or values < 1 << 14 or math.prod(sides) < 16:
+    if not is_worth_a_call(op):
         return False
-    if planar or math.prod(op.output.shape[2:]) == 1:
+    if any(op.planar) or math.prod(op.output.shape[2:]) == 1:
         return True
-    is_large = values >= 1 << 22 and op.input.dtype == torch.float32
-    return (is_large or len(sides) > 2) and math.prod(op.size) <= 9 * math.prod(op.stride)
+    is_large = math.prod(op.input.shape) >= 1 << 22 and op.input.dtype == torch.float32
+    return (is_large or len(op.size) > 2) and math.prod(op.size) <= 9 * math.prod(op.stride)

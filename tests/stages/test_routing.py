@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from chains import Gated, check, pair
 from helpers import to_layout
 from torch import nn
 
@@ -34,6 +35,13 @@ def test_plain_layer_is_ours_wherever_there_is_a_fused_multiply_add(isa, layout)
 )
 def test_filter_bank_stays_torchs(isa, make, shape):
     assert engines(make(), shape) == ["torch"] * 2
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_gate_of_a_modest_image_is_fused(layout):
+    """As in most of EfficientNet's blocks. The copy stands in for the norm's pass and the product."""
+    model = nn.Sequential(nn.BatchNorm2d(96), nn.SiLU(), Gated(96))
+    check(*pair(model, (4, 96, 7, 7), layout), "pooling", "copy")
 
 
 def test_shape_unlike_every_timed_one_stays_torchs(isa):
