@@ -165,16 +165,23 @@ class Run:
         graph.steps.append(step)
         self._saved += saved
         if self._is_hooked:
-            self.close()
+            self.end()
             self.open()
 
     def close(self) -> None:
+        """Its results may then be read."""
+        self.end()
+        self.flush()
+
+    def end(self) -> None:
+        """Gives its calls their node. Their kernels may still wait, with those of the next run."""
         if not self.is_open:
             return
         self.is_open = False
         graph, inputs, outputs, saved = self._graph, self._inputs, self._outputs, self._saved
         del self._inputs, self._outputs, self._saved
-        self.flush()
+        if self._is_hooked:
+            self.flush()
         if graph.steps:
             # autograd then adds a tensor's gradients in the order that separate nodes would give.
             graph.inputs.reverse()

@@ -34,7 +34,7 @@ def run(schedule: Schedule, places: list[Any]) -> None:
         for index, step in enumerate(schedule.steps):
             _ACTIONS[step.action](step, places, run)
             if schedule.ends_run[index]:
-                run.close()
+                run.end()
             for place in schedule.last_uses[index]:
                 places[place] = None
     finally:

@@ -5,9 +5,12 @@
 namespace mkldnn_bn::python {
 
 void Queue::submit(Queue* queue, Launch launch) {
+  // Enough for eight stages and their norms. Each keeps its tensors, which may else be freed.
+  constexpr std::size_t kLongest = 16;
   Queue own;
-  (queue ? queue : &own)->launches_.push_back(std::move(launch));
-  own.flush();
+  Queue& waiting = queue ? *queue : own;
+  waiting.launches_.push_back(std::move(launch));
+  if (!queue || waiting.launches_.size() >= kLongest) waiting.flush();
 }
 
 void Queue::flush() {
