@@ -80,6 +80,20 @@ def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]
     return max(weight_shape[2:]) == 1 < max(stride) and weight_shape[1] < widest_vector
 
 
+def steps_over_every_column(
+    width: int, steps: int, size: int, stride: int, dilation: int, padding: int
+) -> bool:
+    """Whether a strided, dilated filter sees only padding. oneDNN's forward crashes on that in
+    channels-last."""
+    if min(stride, dilation) == 1 or padding == 0:
+        return False
+    for start in range(-padding, size * dilation - padding, dilation):
+        step = max(-(start // stride), 0)  # the first that takes this tap out of the padding
+        if step < steps and start + step * stride < width:
+            return False
+    return True
+
+
 def runs_on_onednn(
     shape: tuple[int, ...], weight_shape: tuple[int, ...], dtype: torch.dtype, *geometry: Any
 ) -> bool:

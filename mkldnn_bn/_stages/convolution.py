@@ -45,19 +45,11 @@ class Convolution(StageOp):
     @property
     def crashes_torch(self) -> bool:
         overruns = convolutions.overruns_in_channels_last(self.weight.shape, self.stride)
-        return not self.planar[1] and (overruns or self._steps_over_every_column())
-
-    def _steps_over_every_column(self) -> bool:
-        """So that it sees only padding. oneDNN's forward then crashes if the filter is dilated."""
-        stride, dilation, padding = self.stride[-1], self.dilation[-1], self.padding[-1]
-        width, steps = self.input.shape[-1], self.output.shape[-1]
-        if self.transposed or min(stride, dilation) == 1 or padding == 0:
-            return False
-        for start in range(-padding, self.spans[-1] - padding, dilation):
-            step = max(-(start // stride), 0)  # the first that takes this tap out of the padding
-            if step < steps and start + step * stride < width:
-                return False
-        return True
+        last_axis = (self.size, self.stride, self.dilation, self.padding)
+        misses = not self.transposed and convolutions.steps_over_every_column(
+            self.input.shape[-1], self.output.shape[-1], *(each[-1] for each in last_axis)
+        )
+        return not self.planar[1] and (overruns or misses)
 
     @property
     def needs_prologue(self) -> bool:
