@@ -91,8 +91,29 @@ void Doubts::mend(const Batch& batch, Range patches, Rounding& rounding) const {
   }
 }
 
+template <class Visit>
+void Doubts::for_each_scaled_tap(const Segment& segment, Range links, Visit visit) const {
+  const Index lanes = pass_.lanes;
+  const auto visit_strip = [&](const Link& link, Range channels, const float* scales) {
+    if (kernels_.spread(scales, channels.size() * lanes).largest == 0) return;
+    for (Index channel = channels.begin; channel < channels.end; ++channel, scales += lanes) {
+      if (std::all_of(scales, scales + lanes, [](float s) { return s == 0; })) continue;
+      for (const Index tap : link.taps) {
+        if (tap != kAbsent) visit(tap, channel, scales);
+      }
+    }
+  };
+  const auto [begin, end] = segment.channels;
+  for (Index first = begin; first < end; first += lanes) {
+    for (Index link = links.begin; link < links.end; ++link) {
+      visit_strip(pass_.links.all[link], {first, std::min(first + lanes, end)},
+                  segment.scales.data + link * segment.scales.link + (first - begin) * lanes);
+    }
+  }
+}
+
 void Doubts::settle(const Segment& segment, const Weights& weights, Rounding& rounding) {
-  const auto [all_scales, in_doubt, strip, channels, patches] = segment;
+  const auto [_, in_doubt, strip, channels, patches] = segment;
   const Index lanes = pass_.lanes, spare = places_in(pass_.largest.target);
   const bool has_overlaps =
       in_doubt >= kLeastForOverlaps && overlaps_.read(patches, strip, channels, source_, target_);
@@ -122,20 +143,7 @@ void Doubts::settle(const Segment& segment, const Weights& weights, Rounding& ro
     batch = {strip, begin->phase, 0};
     end = std::find_if(begin, links.end(), [&](const Link& l) { return l.phase != batch.phase; });
     if (has_overlaps) windows.count = list_pairs(pass_.largest, batch.phase, spare);
-    for (Index first = 0; first < channels.size(); first += lanes) {
-      const Index count = std::min(lanes, channels.size() - first);
-      for (auto link = begin; link != end; ++link) {
-        const float* scales =
-            all_scales.data + (link - links.begin()) * all_scales.link + first * lanes;
-        if (kernels_.spread(scales, count * lanes).largest == 0) continue;
-        for (Index c = first; c < first + count; ++c, scales += lanes) {
-          if (std::all_of(scales, scales + lanes, [](float s) { return s == 0; })) continue;
-          for (const Index tap : link->taps) {
-            if (tap != kAbsent) examine(tap, channels.begin + c, scales);
-          }
-        }
-      }
-    }
+    for_each_scaled_tap(segment, {begin - links.begin(), end - links.begin()}, examine);
     mend(batch, patches, rounding);
   }
 }

@@ -46,6 +46,10 @@ class Doubts {
     Index count;
   };
 
+  // Calls `visit(tap, channel, scales)` for each vector of filters that has a lane in doubt, strip
+  // by strip of the source.
+  template <class Visit>
+  void for_each_scaled_tap(const Segment& segment, Range links, Visit visit) const;
   void mend(const Batch& batch, Range patches, Rounding& rounding) const;
   // Returns how many sums ran to the end. Those then come first.
   [[nodiscard]] Index sum(Batch batch, Range patches) const;
