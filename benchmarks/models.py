@@ -1,6 +1,6 @@
 """Whole training steps: time and peak memory. It needs what requirements/ecosystem.txt lists.
 
-Each contender has a process of its own, and those of a race take turns step by step. A contender's
+Each contender has a process of its own, and those of a race take turns. A contender's
 name is its traits, joined by "+": `default`, `tuned`, `enable` or `convert`, and any of
 `channels_last`, `autocast`, `compiled`, `hooks`, `meta_tensor`, `save_memory` and `released`.
 The last runs an earlier release, which `make build/released` installs.
@@ -35,8 +35,10 @@ FURTHER = {
 }
 # The others are also converted under autocast. These spend their time in linear layers or calls.
 ONLY_AS_GIVEN = ("vit_b_32", "tabular", "resnet18_autocast", "lenet", "tiny")
-WARM_UP = 2  # the optimiser has its state from the second step on
-LEAST_SECONDS = 1.0  # of a race, so that quick steps get more rounds
+LEAST_SECONDS = 12.0  # of a race, so that quick steps get more rounds
+# A process's threads spin for some milliseconds after its turn, and so slow the start of the next
+# one's. Quick steps therefore follow one another in a turn, as they do in training.
+TURN_SECONDS = 0.2
 
 RELEASED = Path(__file__).parents[1] / "build/released"
 WORKER = Path(__file__).with_name("model_worker.py")
@@ -82,7 +84,8 @@ def race(model: str, names: list[str], rounds: int) -> dict[str, Any]:
     reports: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
         steps = {name: start(stack, model, name, reports[name]) for name in names}
-        for step in list(steps.values()) * WARM_UP:
+        # `interleave` takes a second step, with the optimiser's state, before it times any.
+        for step in steps.values():
             step()
         for layout in (False, True):  # in which dropout draws other masks
             losses = {n: reports[n][0]["loss"] for n in names if ("channels_last" in n) == layout}
@@ -91,7 +94,7 @@ def race(model: str, names: list[str], rounds: int) -> dict[str, Any]:
                 limit = 2e-2 if FAMILIES[model].autocast or "autocast" in name else 1e-3
                 if not abs(loss / next(iter(losses.values())) - 1) < limit:
                     sys.exit(f"{model}: the first losses differ: {losses}")
-        timings = interleave(steps, LEAST_SECONDS, rounds, calls=1)
+        timings = interleave(steps, LEAST_SECONDS, rounds, sample_seconds=TURN_SECONDS)
     results = {
         name: {**timing._asdict(), "peak_mib": reports[name][-1]["peak_mib"]}
         for name, timing in timings.items()

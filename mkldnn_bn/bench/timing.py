@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 Item = TypeVar("Item")
-_MIN_SAMPLE_SECONDS = 1e-3
 
 
 class Timing(NamedTuple):
@@ -41,16 +40,17 @@ def interleave(
     *,
     prepare: Callable[[str], object] = lambda _: None,
     max_rounds: float = math.inf,
+    sample_seconds: float = 1e-3,
 ) -> dict[str, Timing]:
     """Runs at least `rounds` rounds of every step, and more until `seconds` have passed.
 
     The order rotates, and reverses with each full turn, since a step inherits the caches and the
-    heap of the one before it. A sample is `calls` calls; by default, enough to last a millisecond.
+    heap of the one before it. A sample is `calls` calls; by default, as many as last
+    `sample_seconds`, which one call ahead of the rounds shows.
     `before()` and `prepare(name)` run ahead of each sample, and are not timed.
     """
     repeats = {
-        name: calls or max(1, int(_MIN_SAMPLE_SECONDS / _time(step, 1)))
-        for name, step in steps.items()
+        name: calls or max(1, int(sample_seconds / _time(step, 1))) for name, step in steps.items()
     }
     samples: dict[str, list[float]] = {name: [] for name in steps}
     names, done, deadline = list(steps), 0, time.perf_counter() + seconds

@@ -39,7 +39,7 @@ def test_filter_bank_stays_torchs(isa, make, shape):
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_gate_of_a_modest_image_is_fused(layout):
-    """As in most of EfficientNet's blocks. The copy stands in for the norm's pass and the product."""
+    """As in most of EfficientNet's blocks. The copy replaces the norm's pass and the product."""
     model = nn.Sequential(nn.BatchNorm2d(96), nn.SiLU(), Gated(96))
     check(*pair(model, (4, 96, 7, 7), layout), "pooling", "copy")
 
