@@ -3,9 +3,16 @@
 namespace mkldnn_bn::fused {
 namespace {
 
-constexpr Index kItems = 768;  // six for each of 128 threads
+constexpr Index kMostThreads = 128, kItems = 6 * kMostThreads;
 // Of input. One band is read while the next is fetched, and both should fit a core's own cache.
 constexpr Index kBandBytes = Index{192} << 10;
+
+// Whether the slowest thread gets at most a quarter more than its share, and a row. It may get only
+// the thickest bands, and one more of them than other threads.
+bool shares_evenly(Index lines, Index rows, Index cuts) {
+  const Index slowest = (lines * cuts + kMostThreads) * ceil_div(rows, cuts);
+  return 4 * (slowest - kMostThreads) <= 5 * lines * rows;
+}
 
 }  // namespace
 
@@ -19,10 +26,9 @@ Bands::Bands(const Image& input, const Image& target, Index size, Index lanes, b
   const Index row_bytes = input.width * (planar_ ? lanes : input.channels) * size_of(input.dtype);
   // Neighbouring bands both read the rows that the filter spans, so bands are no thinner than that.
   const Index input_rows = std::max(kBandBytes / row_bytes, 2 * size);
-  const Index for_the_cache = ceil_div(input.height, input_rows);
-  // From a whole height, so that thin bands are all alike.
-  const Index height = std::max(rows * input.batch * lines / kItems, Index{1});
-  cuts_ = std::min(std::max(for_the_cache, ceil_div(rows, height)), rows);
+  cuts_ = std::min(ceil_div(input.height, input_rows), rows);
+  // Thin bands cost more for each row, so they are cut only as far as a large team needs.
+  while (!shares_evenly(input.batch * lines, rows, cuts_)) ++cuts_;
   bands_ = input.batch * cuts_;
   // Chunks differ by a band at most, which matters only when they have few.
   const Index bands_per_chunk = std::max(bands_ * lines / kItems, Index{1});
