@@ -1,5 +1,6 @@
 """Times convolutions on our kernels and on torch's, and writes the table by which this CPU's
-instruction set chooses between the two. It needs what requirements/ecosystem.txt lists.
+instruction set chooses between the two. It needs what requirements/ecosystem.txt lists. Preload
+tcmalloc, as tuned stock does, without which torch's small convolutions look slower than they are.
 
 The shapes are those of real models, and random ones. It ends by routing each from the others alone,
 which shows how well the table will do on shapes that it has not seen.
