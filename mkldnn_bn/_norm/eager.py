@@ -171,6 +171,8 @@ def joined(
     if run is None:
         return _join((call, output, saved), *leaves)  # type: ignore[no-any-return]
     run.add(call, leaves, (output,), saved, _PARAMETERS if is_fixed else ())
+    if unread:
+        run.flush()  # so that its input is not kept
     return output
 
 

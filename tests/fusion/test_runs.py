@@ -4,6 +4,7 @@ import copy
 import sys
 import weakref
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from models import Block
 from torch import nn
 
 import mkldnn_bn
-from mkldnn_bn import _runs
+from mkldnn_bn import _compat, _runs
 from mkldnn_bn._fusion.grouping import Flow, run_ends
 
 pytestmark = pytest.mark.usefixtures("any_size")
@@ -135,6 +136,29 @@ def test_backward_frees_each_calls_tensors_unless_they_are_small(least_room, exp
     assert alive == expected
     with pytest.raises(RuntimeError, match="second time"):
         output.sum().backward()
+
+
+class FrozenResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 3, padding=1, groups=8)
+        self.norm = nn.BatchNorm2d(8).eval().requires_grad_(False)
+
+    def forward(self, x):
+        return torch.relu(self.norm(self.conv(x)) + x)
+
+
+def test_queue_does_not_keep_what_a_frozen_layer_leaves_unsaved(monkeypatch):
+    ours, _, x = warmed(nn.Sequential(*(FrozenResidual() for _ in range(16))))
+
+    def peak():
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            ours(x)
+        return max(accumulate(_compat.memory_changes(profile)))
+
+    as_shipped, end = peak(), _runs.Run.end
+    monkeypatch.setattr(_runs.Run, "end", lambda run: (run.flush(), end(run)))
+    assert as_shipped == peak()
 
 
 def queued_together(backward):
