@@ -170,8 +170,10 @@ class Run:
 
     def close(self) -> None:
         """Its results may then be read."""
-        self.end()
-        self.flush()
+        try:
+            self.end()
+        finally:  # layers that were called before an error still update their statistics
+            self.flush()
 
     def end(self) -> None:
         """Gives its calls their node. Their kernels may still wait, with those of the next run."""
