@@ -300,7 +300,7 @@ def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked, monkey
     monkeypatch.setattr(plans.NormState, "backward", spy)
     for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
         assert_close(actual, expected, "float64")
-    _, _, needs, _ = seen[-1]
+    _, _, needs, *_ = seen[-1]
     assert tuple(needs[1:3]) == asked
 
 
