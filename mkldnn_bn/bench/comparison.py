@@ -72,8 +72,11 @@ class Comparison:
         )
         if best is stock:
             return " ".join([*notes, "No variant is faster than stock by more than the noise."])
+        fastest = max(self._usable(), key=lambda row: self.speedup(row) or 0)
+        if fastest is not best:
+            notes.append(f"{fastest.name!r} was faster, but by no more than the noise.")
         is_stock = all(line.startswith("model.") for line in best.lines)
-        notes += ["It needs nothing of this package."] * is_stock
+        notes += ["The best choice needs nothing of this package."] * is_stock
         notes.append(f"A step is {self.speedup(best):.2f}x as fast as stock's with:")
         lines = ["import mkldnn_bn"] * (not is_stock) + best.lines
         text = "\n".join([" ".join(notes), "", *(f"    {line}" for line in lines)])
@@ -107,7 +110,8 @@ class Comparison:
         facts = self.environment
         legend = (
             "A step is forward + backward. 'outputs' and 'gradients' are relative differences from "
-            "stock.\n"
+            "stock.\nA row with '+' adds to the one above. 'spread' is the noise: the times' "
+            "interquartile range.\n"
             + "All variants agree with stock. "
             * (not any(row.problem or row.note == NOT_FINITE for row in self.rows))
             + "The first row has the layout that you gave.\n"

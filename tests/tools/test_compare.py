@@ -121,7 +121,9 @@ def test_verdict_takes_the_simplest_of_the_fastest(times, spread, words):
     rows = [
         Row(name, [name], Timing(time, spread, 5)) for name, time in zip(names, times, strict=True)
     ]
-    assert words in Comparison({}, rows, 1).verdict
+    verdict = Comparison({}, rows, 1).verdict
+    assert words in verdict
+    assert ("'third' was faster, but by no more than the noise" in verdict) == (times[2] == 0.49)
 
 
 def test_command_stores_loads_and_draws(command, tmp_path):
