@@ -21,6 +21,7 @@ from . import convolution_rows, frozen, fusion, hazards, layers, time_shares, tr
 from .convolution_rows import Call
 from .report import Report, Row
 
+_NOT_CONVERTED = "the module that calls it is not converted; call convert(model)"
 _Obstacles = dict[nn.Module, str]
 _NOT_CALLED = "it was not called"
 _LARGE = 1 << 18  # the values of a tensor whose page faults the arena would save
@@ -64,6 +65,8 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
     readers: list[Any] = [r for r in records if r.is_stage]
     calls = {r.layer: r for r in reversed(records) if not r.is_stage}
     callers = _caller_obstacles(model)
+    is_stock = norms and not any(map(_is_converted, norms))
+    otherwise = _NOT_CONVERTED if is_stock else "no norm layer is near it to fuse with"
     rows, convolutions = [], []
     for name, module in model.named_modules():
         call = seen_by_hooks.get(module)
@@ -71,11 +74,7 @@ def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
         if isinstance(module, convolution_rows.CLASSES):
             stage = next((each[0] for each in stages if each[2] is module), None)
             why = met or convolution_rows.unfused_reason(module) or callers.get(module)
-            convolutions.append(
-                convolution_rows.row(
-                    name, stage, call, why or "no converted module with a norm layer calls it"
-                )
-            )
+            convolutions.append(convolution_rows.row(name, stage, call, why or otherwise))
         elif normalises(module):
             row = _row(name, module, calls.get(module), met, callers)
             row.stage_after = next((each[0] for each in stages if each[1] is module), None)
@@ -154,7 +153,7 @@ def _caller_obstacles(model: nn.Module) -> _Obstacles:
         if why is not None:
             reason = reasons.not_rewritten(type(module).__name__, why)
         elif not derived.is_derived(module):
-            reason = "the module that calls it is not converted; call convert(model)"
+            reason = _NOT_CONVERTED
         elif _compat.has_hooks(module) and module is not model:
             reason = reasons.HOOKED
         else:

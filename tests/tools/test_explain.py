@@ -284,3 +284,12 @@ def test_convolution_whose_passes_are_routed_apart_keeps_its_name_and_its_time(
     assert f"({words} in backward)" in text
     assert "outside a convolution module" not in text
     assert [row.name for row in found] == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("after", "words"), [(nn.BatchNorm2d(8), "call convert(model)"), (nn.ReLU(), "no norm layer")]
+)
+@pytest.mark.usefixtures("torch_is_as_fast")
+def test_convolution_of_a_stock_model_is_told_what_it_lacks(after, words):
+    report = mkldnn_bn.explain(nn.Sequential(nn.Conv2d(3, 8, 3), after), torch.randn(2, 3, 8, 8))
+    assert words in report.convolutions[0].reason
