@@ -23,6 +23,8 @@ from .layout import is_plain_cpu
 
 _NOWHERE = 0  # the slot of every tensor that is absent, or that needs no gradient
 LEAST_ROOM = 1 << 20  # in bytes. Tests change it.
+# Larger gradients would scatter the arena's free memory, and their kernels outlast any set-up.
+_MOST_ROOM = 32 << 20
 
 
 class Call(Protocol):
@@ -81,7 +83,7 @@ class _Room(threading.local):
         self._backward_pass, self._taken = current, 0
 
     def take(self, nbytes: int, queue: Queue) -> None:
-        if self._taken and self._taken + nbytes > self._nbytes:
+        if self._taken and self._taken + nbytes > min(self._nbytes, _MOST_ROOM):
             queue.flush()
             self.renew()
         self._taken += nbytes
