@@ -187,6 +187,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_tensors(module);
   python::bind_plans(module);
   python::bind_overrides(module);
+  python::bind_back_ends(module);
   python::bind_stages(module);
   python::bind_arena(module);
   module.def("available_isas", simd::available_isas);
