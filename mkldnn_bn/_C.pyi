@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ._core.call import Gradients, Operands, Options
-from ._native.stages import Ending, Leaves
+from ._native.stages import Leaves
 
 ACTIVATIONS: list[str]
 ARENA_MIN_BYTES: int
@@ -52,6 +52,27 @@ class Problem:
 class Queue:
     def flush(self) -> None: ...
 
+class Run(Queue):
+    def __init__(
+        self, join: Callable[..., object], differentiates: bool, is_single: bool, /
+    ) -> None: ...
+    def end(self) -> None: ...
+    def close(self) -> None: ...
+
+class Graph:
+    @property
+    def calls(self) -> list[Any]: ...
+    def backward(
+        self,
+        saved: list[Tensor],
+        given: Gradients,
+        is_plain: bool,
+        number: int | None,
+        is_wanted: Callable[[int], bool] | None,
+        least_room: int,
+        /,
+    ) -> Gradients: ...
+
 class Plan:
     def __init__(
         self,
@@ -72,7 +93,13 @@ class Plan:
         /,
     ) -> tuple[Tensor, Tensor | None, NormState] | None: ...
     def prepare(
-        self, operands: Operands, options: Options, state: NormState | None, queue: Queue | None, /
+        self,
+        operands: Operands,
+        options: Options,
+        moments: Tensor | None,
+        state: NormState | None,
+        queue: Queue | None,
+        /,
     ) -> NormState | None: ...
     def finish(
         self,
@@ -104,11 +131,20 @@ class NormState:
         grad_output: Tensor,
         needs: Sequence[bool],
         make: _Make,
-        queue: Queue | None,
         /,
     ) -> Gradients | None: ...
     backward_to_sums = backward
     backward_from_sums = backward
+
+def add_norm(
+    run: Run,
+    kind: type,
+    plan: object,
+    operands: Operands,
+    result: tuple[Tensor, Tensor | None, NormState],
+    ranks: object,
+    /,
+) -> None: ...
 
 class Stage:
     @property
@@ -184,8 +220,25 @@ class StagePlan:
     ) -> None: ...
     def route(self, backward: bool, /) -> Route: ...
     def forward(
-        self, leaves: Leaves, norm: object, ending: Ending, queue: Queue | None, /
+        self,
+        leaves: Leaves,
+        norm: object,
+        measure: int,
+        slope: float | None,
+        queue: Queue | None,
+        /,
     ) -> tuple[Tensor | None, ...]: ...
+    def forward_in(
+        self,
+        run: Run,
+        kind: type,
+        plan: object,
+        leaves: Sequence[object],
+        norm: object,
+        measure: int,
+        slope: float | None,
+        /,
+    ) -> tuple[Any, ...]: ...
     def backward(
         self,
         leaves: Sequence[object],
@@ -229,7 +282,12 @@ class Timing:
 
 def time_stages(from_now_on: bool, /) -> list[Timing]: ...
 def use_torch(
-    library: str, tensor_class: type, example: Tensor, increment_version: object, /
+    library: str,
+    tensor_class: type,
+    parameter_class: type,
+    example: Tensor,
+    increment_version: object,
+    /,
 ) -> None: ...
 def use_profiler(library: str, /) -> None: ...
 def reorder(

@@ -47,11 +47,8 @@ class Options(NamedTuple):
     group: Any = None  # the process group to share statistics with
     layer: object = None  # whose call it is, for `explain`
     mode: str | None = None  # `_compat.mode()`, if the caller knows it
-    # Only the kernels' routes take these three.
-    moments: Tensor | None = None  # the input's count, means and biased variances, if known
-    prepared: Any = None  # what `_norm.prepare` returned for this call
-    branch: Any = None  # the same for another call, whose output is the residual
-    # Every route takes these.
+    # The input's count, means and biased variances, if known. Only the kernels' routes take them.
+    moments: Tensor | None = None
     reduction: Reduction = BATCH
     renorm: tuple[float, float] | None = None  # r_max and d_max
 

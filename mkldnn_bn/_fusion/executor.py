@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat, _norm
+from .. import _compat, _norm, _runs
 from .._core.activations import Activation
 from .._core.call import Operands
-from .._native.stages import PLAIN, Ending
-from .._norm import recompute
+from .._native.plans import Run
+from .._norm import eager, recompute
 from .._norm.eager import PreparedNorm
-from .._runs import Run
 from .._stages import function, planning, snapshots
 from ..layout import PLAIN_TYPES
 from . import planner
@@ -27,30 +26,27 @@ from .planner import Chain, Schedule, Step
 _READ_NOTHING = ("none", "relu")
 
 
-def run(schedule: Schedule, places: list[Any]) -> None:
+class _NoRun:
+    """For Dynamo, which knows no native object, and whose schedules have no call of a run."""
+
+    def end(self) -> None:
+        pass
+
+    close = end
+
+
+def run(schedule: Schedule, places: list[Any], is_traced: bool) -> None:
     """`places` has the tape's nodes, and lets go of each as soon as it can."""
-    run = Run()
+    run: Any = _NoRun() if is_traced else _runs.start()
     try:
-        for index, step in enumerate(schedule.steps):
+        for step, ends_run, last_uses in zip(*schedule[:3], strict=True):
             _ACTIONS[step.action](step, places, run)
-            if schedule.ends_run[index]:
+            if ends_run:
                 run.end()
-            for place in schedule.last_uses[index]:
+            for place in last_uses:
                 places[place] = None
     finally:
         run.close()
-
-
-def _call_of(norm: Any, input: Tensor, activation: Activation | None = None) -> tuple[Any, Any]:
-    """Its operands and options, now that its input exists."""
-    _, operands, options, _ = norm.norm
-    if input is not operands.input:
-        operands = Operands(input, *operands[1:])
-    activation = options.activation if activation is None else activation
-    moments = norm.inputs[0].moments
-    return operands, options._replace(
-        activation=activation, moments=moments, prepared=norm.prepared
-    )
 
 
 def _activation_of(chain: Chain, places: list[Any]) -> Activation:
@@ -61,11 +57,13 @@ def _activation_of(chain: Chain, places: list[Any]) -> Activation:
 
 def _prepared(norm: Any, run: Run, input: Tensor | None = None) -> PreparedNorm:
     if norm.prepared is None:
-        call = _call_of(norm, norm.inputs[0].tensor if input is None else input)
-        norm.prepared = _norm.eager.prepare_again(*call, run.open())
+        (source,), (_, operands, options, _, mode) = norm.inputs, norm.norm
+        operands = Operands(source.tensor if input is None else input, *operands[1:])
+        norm.prepared = eager.prepare_again(operands, options, source.moments, run)
         if norm.prepared is None:
             run.close()
-            norm.prepared = _norm.prepare(*call)
+            options = options._replace(mode=mode, moments=source.moments)
+            norm.prepared = _norm.prepare(operands, options)
     return norm.prepared  # type: ignore[no-any-return]
 
 
@@ -75,45 +73,48 @@ def _prepare(step: Step, places: list[Any], run: Run) -> None:
     norm.facts = norm.facts._replace(prepared=True)
 
 
-def _can_join(norm: Any, run: Run) -> bool:
+def _can_join(norm: Any) -> bool:
     """Whether its own pass can be a call of the run. In halves it must not measure its input, which
     in one piece it finishes while that is in cache."""
-    layer, _, options, is_planar = norm.norm
+    layer, _, options, is_planar, _ = norm.norm
     is_usual = layer._run is _norm.run and not (is_planar or layer._fusion.save_memory)
     has_statistics = norm.prepared or norm.inputs[0].moments is not None or not options.training
-    return bool(run.is_open and norm.facts.splits and is_usual and has_statistics)
+    return bool(norm.facts.splits and is_usual and has_statistics)
 
 
 def _write(step: Step, places: list[Any], run: Run) -> None:
     """A norm layer's own pass, with its add and its activation."""
     chain: Any = step.chain
     norm, activation = places[chain.norm], _activation_of(chain, places)
-    call, input = norm.norm, norm.inputs[0].tensor
+    call, input, moments = norm.norm, norm.inputs[0].tensor, norm.inputs[0].moments
     slope = None if chain.activation is None else places[chain.activation].op.slope
     residual = None if chain.term is None else places[chain.term].tensor
+    branch = places[chain.term].prepared if chain.has_branch else None
     # Backward reads these, and stock lets later code change them.
     is_plain = activation.name in _READ_NOTHING
     copies_input = not (is_plain or step.owns_input or norm.facts.saves_input)
     copies_term = residual is not None and not (is_plain or step.owns_term)
-    joins = slope is None and not (copies_input or copies_term) and _can_join(norm, run)
-    _prepared(norm, run) if joins else run.close()
-    operands, options = _call_of(norm, input, activation)
-    if call.is_planar and options.prepared is None and not input.is_contiguous():
-        input, moments = planar_copy(input, call)
-        options = options._replace(moments=moments)
-    elif copies_input and type(input) in PLAIN_TYPES:
-        input = input.clone()
-    if chain.has_branch:
-        options = options._replace(branch=places[chain.term].prepared)
-    elif copies_term and torch.is_grad_enabled():
-        residual = residual.clone()  # type: ignore[union-attr]
+    joins = slope is None and not (copies_input or copies_term) and _can_join(norm)
+    prepared = _prepared(norm, run) if joins else norm.prepared
+    if not joins:
+        run.close()
+        if call.is_planar and prepared is None and not input.is_contiguous():
+            input, moments = planar_copy(input, call)
+        elif copies_input and type(input) in PLAIN_TYPES:
+            input = input.clone()
+        if copies_term and torch.is_grad_enabled():
+            residual = residual.clone()  # type: ignore[union-attr]
+    operands = (prepared or call).operands
     if input is not operands.input or residual is not None or slope is not None:
         operands = operands._replace(input=input, residual=residual, slope=slope)
     result = places[step.result]
     if joins:
-        result.store(_norm.eager.finish(operands, options, run))
-        return None if result.tensor.requires_grad else run.flush()
-    output = call.layer._run(operands, options)
+        return result.store(eager.finish(prepared, operands, activation, branch, run))  # type: ignore[no-any-return]
+    if prepared is None:
+        options = call.options._replace(activation=activation, mode=call.mode, moments=moments)
+        output = call.layer._run(operands, options)
+    else:
+        output = eager.finish(prepared, operands, activation, branch, _runs.of_one_call())
     result.store(output.contiguous() if call.is_planar else output)
     if call.layer._fusion.save_memory and chain.add is None:
         result.rebuild = recompute.rebuilder(result.tensor, operands)
@@ -121,7 +122,7 @@ def _write(step: Step, places: list[Any], run: Run) -> None:
 
 def planar_copy(input: Tensor, call: NormCall) -> tuple[Tensor, Tensor | None]:
     """The input in NCHW, and its moments if the same pass could take them."""
-    if call.options.mode == "eager" and (plan := planning.plan_copy(input, True)):
+    if call.mode == "eager" and (plan := planning.plan_copy(input, True)):
         return snapshots.transposed(plan, input, call.layer._wanted_moments())
     return input.contiguous(), None
 
@@ -143,32 +144,35 @@ def _prologue(step: Step, chain: Chain, places: list[Any], run: Run) -> function
 
 
 def _run_stage(step: Step, places: list[Any], run: Run) -> None:
-    result, chain, ending = places[step.result], step.chain, PLAIN
+    result, chain = places[step.result], step.chain
+    ending: tuple[Any, ...] = ()
     if step.reader is not None:
-        layer = places[step.reader].norm.layer
+        reader = places[step.reader]
         slope = None if step.result == step.stage else result.op.activation.parameter
-        ending = Ending(layer._wanted_moments(), slope, layer)
+        ending = (reader.facts.measures, slope, reader.norm.layer)
     stage: Any = None if step.stage is None else places[step.stage]
     if chain is None:
         (source,) = stage.inputs
         # A node can forget only the first tensor that it has saved.
         if forgets := step.owns_input and source.rebuild is not None:
             run.close()
-        results = function.run(run, stage.op.alone, stage.op.module, source.tensor, ending)
+        output, moments, _ = function.run(
+            run, stage.op.alone, stage.op.module, source.tensor, *ending
+        )
         if forgets:
             run.close()
-            was_read(source, results.output)
+            was_read(source, output)
     elif stage is None:
         prologue, call = _prologue(step, chain, places, run), places[chain.norm].norm
         plan: Any = planning.plan_copy(prologue.prepared.operands.input, call.is_planar)
-        results = function.run(run, plan, None, prologue)
+        output, moments, _ = function.run(run, plan, None, prologue)
     else:
-        prologue = _prologue(step, chain, places, run)
-        results = function.run(run, stage.op.after_norm, stage.op.module, prologue, ending)
+        prologue, (module, _, plan) = _prologue(step, chain, places, run), stage.op
+        output, moments, activated = function.run(run, plan, module, prologue, *ending)
         if chain.add is not None:
-            places[chain.end].store(results.activated)
-    result.store(results.output)
-    result.moments = results.moments
+            places[chain.end].store(activated)
+    result.store(output)
+    result.moments = moments
 
 
 def _as_written(step: Step, places: list[Any], run: Run) -> None:

@@ -20,6 +20,7 @@ class NormCall(NamedTuple):
     operands: Operands  # whose input may only stand in for the real one
     options: Options
     is_planar: bool  # its output is NCHW whatever its input is, as an instance norm's is in torch
+    mode: str  # that of `_compat.mode()`
 
 
 class StageCall(NamedTuple):

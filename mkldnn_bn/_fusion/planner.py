@@ -19,7 +19,7 @@ class Norm(NamedTuple):
     takes_residual: bool = False  # also as a prologue
     has_activation: bool = False  # one that the layer was built with
     saves_input: bool = False  # stock's backward needs it too, so later code may not change it
-    measures: bool = False  # it would use the moments of its input
+    measures: int = 0  # the moments of its input that it would use, if any
     reads_parts: bool = False  # it can take a concatenation that is never built
     transposes: bool = False  # it makes NCHW of channels-last, which the copying stage can do
     communicates: bool = False  # with other ranks
@@ -112,8 +112,8 @@ class Step(NamedTuple):
 
 class Schedule(NamedTuple):
     steps: tuple[Step, ...]
-    last_uses: tuple[tuple[int, ...], ...]  # for each step, the places that no later one names
     ends_run: tuple[bool, ...]  # for each step, whether it is the last of a run
+    last_uses: tuple[tuple[int, ...], ...]  # for each step, the places that no later one names
     waiting: tuple[int, ...]  # the ops that stay on the tape
     obstacles: tuple[tuple[int, str], ...]  # why ops fused no further. "" leaves it to the caller.
 
@@ -154,7 +154,7 @@ class _Planner:
         ends = self.run_ends(steps)
         ends_run = tuple(index in ends for index in range(len(steps)))
         waiting, obstacles = tuple(sorted(self.waiting)), tuple(self.obstacles)
-        return Schedule(steps, last_uses, ends_run, waiting, obstacles)
+        return Schedule(steps, ends_run, last_uses, waiting, obstacles)
 
     def run_ends(self, steps: tuple[Step, ...]) -> set[int]:
         if self.keeps_order:

@@ -34,16 +34,14 @@ _CAT, _GATE = planner.Cat(), planner.Gate()
 
 
 def norm_call(layer: Norm, input: Any, surroundings: Surroundings) -> NormCall:
-    operands, options = layer._call(input)
-    options = options._replace(mode=surroundings.mode)
-    return NormCall(layer, operands, options, type(layer) is InstanceNorm)
+    return NormCall(layer, *layer._call(input), type(layer) is InstanceNorm, surroundings.mode)
 
 
 def norm(call: NormCall, source: Node) -> Node:
-    layer, operands, options, is_planar = call
-    input, mode, is_differentiated = operands.input, str(options.mode), torch.is_grad_enabled()
+    layer, operands, options, is_planar, mode = call
+    input, is_differentiated = operands.input, torch.is_grad_enabled()
     splits, communicates = _norm.can_prepare(operands, options, mode), layer._communicates()
-    measures = layer._wanted_moments() != NO_MOMENTS
+    measures = layer._wanted_moments()
     # A stage has constants for each sample, or for all of them.
     can_be_prologue = splits and options.reduction.samples <= 1
     transposes = can_be_prologue and is_planar and not input.is_contiguous()
@@ -57,7 +55,8 @@ def norm(call: NormCall, source: Node) -> Node:
         or torch.compiler.is_compiling()  # whose graph keeps what it needs
         or layer._keeps_input(operands),
         measures=measures,
-        reads_parts=(measures or not options.training) and not (is_planar or communicates),
+        reads_parts=(measures != NO_MOMENTS or not options.training)
+        and not (is_planar or communicates),
         transposes=transposes and mode == "eager" and planning.plan_copy(input, True) is not None,
         communicates=communicates,
         is_slow_alone=splits and type(layer) is GroupNorm and _has_short_channels(input),

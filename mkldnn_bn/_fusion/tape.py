@@ -177,7 +177,7 @@ class Tape:
             _note_obstacles(schedule, places, reason)
         waiting = [places[place] for place in schedule.waiting]
         self.nodes = []  # after an error, none of them is tried again
-        executor.run(schedule, places)
+        executor.run(schedule, places, compiling)
         self.nodes, self._ready_for = waiting, next_code
         self._statistics = self._statistics if waiting else []
         calls = [node.norm.operands for node in waiting if node.prepared is not None]

@@ -18,7 +18,9 @@ from .library import _C
 from .memory import OpaqueResults, conform, conform_vector
 
 NormState = _C.NormState
-Queue = _C.Queue
+Graph = _C.Graph
+Run = _C.Run
+add_norm = _C.add_norm
 # Gives a new state the batch's statistics, from the input as the plan reads it.
 Measure = Callable[[NormState, Tensor], None] | None
 
@@ -47,12 +49,15 @@ class Plan:
         output: Tensor,
         layer: object,
         branch: Any = None,
+        run: Run | None = None,
     ) -> None:
         """Tells whoever is watching. With `branch`, the residual is that prepared call's input."""
         if settings.current.records is not None:
             own = None if layer is settings.STOCK else layer
             self.record("forward", state, operands.residual is not None, own)
         if (verifier := settings.current.verifier) is not None:
+            if run is not None:
+                run.flush()
             verifier.norm_forward(self, state, operands, output, layer, branch)
 
     def record(
@@ -202,7 +207,9 @@ def forward(
 def prepare(plan: Plan, operands: Operands, options: Options, measure: Measure) -> NormState:
     """All of a checked call but its output."""
     fitting = conformed(plan, operands)
-    state = plan.native.prepare(fitting, options, _start(plan, fitting, measure), None)
+    state = plan.native.prepare(
+        fitting, options, options.moments, _start(plan, fitting, measure), None
+    )
     assert state is not None
     _write_back(operands, fitting, options)
     return state
@@ -214,13 +221,13 @@ def finish(
     prepared: NormState,
     differentiated: bool,
     branch: NormState | None = None,
-    queue: Queue | None = None,
+    run: Run | None = None,
 ) -> tuple[Tensor, Tensor | None, NormState]:
     """The rest of `forward`, for dense tensors."""
-    result = plan.native.finish(operands, prepared, differentiated, branch, queue)
+    result = plan.native.finish(operands, prepared, differentiated, branch, run)
     if result is None:
-        if queue is not None:
-            queue.flush()
+        if run is not None:
+            run.flush()
         fitting = conformed(plan, operands)
         result = plan.native.finish(fitting, prepared, differentiated, branch, None)
     assert result is not None
@@ -244,7 +251,7 @@ def backward(
         conform_vector(saved.relu_bits, plan.relu_bits_bytes, torch.uint8),
     )
     dy = conform(grad_output, geometry)
-    gradients = run(fitting, dy, needs, opaque, None)
+    gradients = run(fitting, dy, needs, opaque)
     assert gradients is not None
     gradients = tuple(grad_output if gradient is dy else gradient for gradient in gradients)
     return tuple(map(opaque.owner, gradients)) if opaque else gradients

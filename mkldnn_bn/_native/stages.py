@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.call import NO_MOMENTS
 from .geometry import Geometry, spec, vector_spec
 from .library import _C
 from .memory import copy_into
@@ -46,17 +45,6 @@ class Results(NamedTuple):
     output: Any
     moments: Any = None  # the output's
     activated: Any = None  # what a prologue with a residual made of the input
-
-
-class Ending(NamedTuple):
-    """What a stage does to its output as it writes it, for the layer that reads it."""
-
-    measure: int = NO_MOMENTS
-    slope: float | None = None  # of a ReLU or a leaky one before that layer, which must measure
-    reader: object = None
-
-
-PLAIN = Ending()
 
 
 @contextmanager

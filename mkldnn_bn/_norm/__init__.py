@@ -75,17 +75,15 @@ def can_prepare(operands: Operands, options: Options, mode: str) -> bool:
 def prepare(operands: Operands, options: Options) -> eager.PreparedNorm:
     """Does all that a call without a residual does, except write the output.
 
-    `run` finishes it, given the result as `options.prepared`.
+    `eager.finish` does that.
     """
-    route = eager if options.group is None else shared
-    prepared = eager.prepare_again(operands, options)
-    return prepared or route.prepare(*_checked(route, operands, options))
+    if options.group is None:
+        return eager.prepare(*_checked(eager, operands, options))
+    return shared.prepare(*_checked(shared, operands, options))
 
 
 def run(operands: Operands, options: Options) -> Any:
     """The output, of the same kind as the input."""
-    if options.prepared is not None:
-        return eager.finish(operands, options)
     if options.renorm is not None:
         return renorm.run(operands, options, run)
     route = choose(operands, options, options.mode or checkpointing.mode())

@@ -1,4 +1,4 @@
-"""The usual route: the kernels run at once, and an `autograd.Function` then joins the graph."""
+"""The usual route: the kernels run at once, and the call then joins the graph."""
 
 from __future__ import annotations
 
@@ -9,20 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _compat, _runs
+from .. import _runs
 from .._core import settings
+from .._core.activations import Activation
 from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
 from .._native.geometry import geometry_of
-from .._native.plans import Plan
-from .._runs import Run
+from .._native.plans import Plan, Run
 from ..layout import BlockedTensor, blocked_geometry, is_eager_cpu
 from . import higher_order
 
 _MAX_SIGNATURES = 1024
-# Their places among the leaves. With fixed statistics only they need sums, and saliency maps want
-# neither.
-_PARAMETERS = (1, 2)
 # The plans of dense calls that passed the checks, by what those look at and a plan does not.
 _checked: dict[tuple[Any, ...], Plan] = {}
 
@@ -71,8 +68,9 @@ def run_again(operands: Operands, options: Options) -> Tensor | None:
     if result is None:
         return None
     plan.ran_forward(result[2], operands, result[0], options.layer)
-    output: Tensor = joined(operands, plan, result) if differentiated else result[0]
-    return output
+    if differentiated:
+        plans.add_norm(_runs.of_one_call(), NormCall, plan, operands, result, None)
+    return result[0]
 
 
 def _remember(input: Tensor, options: Options, plan: Plan) -> None:
@@ -88,7 +86,7 @@ def _measure(options: Options, ranks: Any) -> plans.Measure:
 
 
 def prepare_again(
-    operands: Operands, options: Options, queue: plans.Queue | None = None
+    operands: Operands, options: Options, moments: Tensor | None, run: Run
 ) -> PreparedNorm | None:
     """Prepares an unchecked call like an earlier one. None, having changed nothing, if not."""
     input, weight = operands.input, operands.weight
@@ -98,7 +96,7 @@ def prepare_again(
     unsavable = input.is_inference() or (weight is not None and weight.is_inference())
     if unsavable and is_differentiated(operands):
         return None
-    state = plan.native.prepare(operands, options, None, queue)
+    state = plan.native.prepare(operands, options, moments, None, run)
     return None if state is None else PreparedNorm(operands, options, plan, state, None)
 
 
@@ -116,64 +114,37 @@ def prepare(operands: Operands, options: Options, share: Share = None) -> Prepar
     return PreparedNorm(operands, options, plan, state, ranks)
 
 
-def finish(operands: Operands, options: Options, run: Run | None = None) -> Tensor:
-    """The second half of the call `options.prepared`, now with what follows it."""
-    prepared, branch = options.prepared, options.branch
-    queue = None if run is None else run.open()
+def finish(
+    prepared: PreparedNorm,
+    operands: Operands,
+    activation: Activation,
+    branch: PreparedNorm | None,
+    run: Run,
+) -> Tensor:
+    """The second half of a call, now with what follows it. `branch` makes its residual."""
+    _, options, plan, state, ranks = prepared
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch, run))
-    plan = plans.with_activation(prepared.plan, options.activation)
+    plan = plans.with_activation(plan, activation)
     if differentiated := is_differentiated(operands):
         operands = _savable(operands)
-    arguments = (plan, operands, prepared.state, differentiated, branch and branch.state)
-    result = plans.finish(*arguments, queue)
-    plan.ran_forward(result[2], operands, result[0], options.layer, branch)
-    return joined(operands, plan, result, prepared.ranks, run) if differentiated else result[0]
-
-
-def _stand_in(branch: PreparedNorm, run: Run | None) -> Tensor:
-    """The branch's input, in the place that its output would have in the graph."""
-    branch.plan.record("forward", branch.state, True, branch.options.layer)
-    values: Tensor = branch.operands.input.detach()
-    if not is_differentiated(branch.operands):
-        return values
-    return joined(branch.operands, branch.plan, (values, None, branch.state), branch.ranks, run)
-
-
-def joined(
-    operands: Operands,
-    plan: Plan,
-    result: tuple[Tensor, Tensor | None, plans.NormState],
-    ranks: Any = None,
-    run: Run | None = None,
-) -> Tensor:
-    """Gives the output its place in the graph: in `run`, or else with a node of its own."""
-    (input, weight, bias, residual), (output, relu_bits, state) = operands[:4], result
-    # The output is never saved, because models modify it in place. Backward works out the
-    # activation's input again, or reads a bit per value where that would need the residual.
-    recomputed = relu_bits is None and plan.signature.activation.name != "none"
-    is_fixed = plan.signature.source == "running"
-    frozen = is_fixed and not any(
-        each is not None and each.requires_grad for each in (weight, bias)
-    )
-    unread = frozen and not recomputed and state.engine == "simd" and not input.is_mkldnn
-    # The state has the parameters' values. Their tensors serve higher derivatives, and as in
-    # stock, autograd watches the weight for changes and not the bias.
-    saved = (
-        None if unread else input,
-        residual if recomputed else None,
-        relu_bits,
-        None if frozen else weight,
-        operands.mask,
-    )
-    call = NormCall(plan, state, ranks, bias, operands.slope, residual is not None)
-    leaves = (input, weight, bias, residual, operands.slope)
-    if run is None:
-        return _join((call, output, saved), *leaves)  # type: ignore[no-any-return]
-    run.add(call, leaves, (output,), saved, _PARAMETERS if is_fixed else ())
-    if unread:
+    result = plans.finish(plan, operands, state, differentiated, branch and branch.state, run)
+    plan.ran_forward(result[2], operands, result[0], options.layer, branch, run)
+    if differentiated:
+        plans.add_norm(run, NormCall, plan, operands, result, ranks)
+    else:
         run.flush()  # so that its input is not kept
-    return output
+    return result[0]
+
+
+def _stand_in(branch: PreparedNorm, run: Run) -> Tensor:
+    """The branch's input, in the place that its output would have in the graph."""
+    operands, options, plan, state, ranks = branch
+    plan.record("forward", state, True, options.layer)
+    values: Tensor = operands.input.detach()
+    if is_differentiated(operands):
+        plans.add_norm(run, NormCall, plan, operands, (values, None, state), ranks)
+    return values
 
 
 def run(operands: Operands, options: Options, share: Share = None) -> Any:
@@ -197,7 +168,7 @@ def run(operands: Operands, options: Options, share: Share = None) -> Any:
     output, _, state = result
     plan.ran_forward(state, operands, output, options.layer)
     if differentiated:
-        output = joined(operands, plan, result, ranks)
+        plans.add_norm(_runs.of_one_call(), NormCall, plan, operands, result, ranks)
     return (
         BlockedTensor(output, given.shape, given.block)
         if geometry.block and operands.input is not given
@@ -219,8 +190,8 @@ def _savable(operands: Operands) -> Operands:
 
 
 class NormCall(NamedTuple):
-    """What is left of a call for its backward. Its leaves are the input, the weight, the bias, the
-    residual and the slope."""
+    """A call of a run, for a backward that is unusual or watched. Its leaves are the input, the
+    weight, the bias, the residual and the slope."""
 
     plan: Plan
     state: plans.NormState
@@ -228,17 +199,6 @@ class NormCall(NamedTuple):
     bias: Tensor | None
     slope: Tensor | None
     added: bool
-
-    @property
-    def nbytes(self) -> int:
-        return self.plan.signature.geometry.nbytes
-
-    def enqueue_backward(
-        self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any, queue: plans.Queue | None
-    ) -> Gradients | None:
-        if self.ranks is not None or self.slope is not None or incoming[0] is None:
-            return None
-        return self.state.backward(tensors, incoming[0], needs, None, queue)
 
     def backward(self, tensors: Sequence[Any], incoming: Sequence[Any], needs: Any) -> Gradients:
         (plan, state, ranks, bias, slope, added), (grad_output,) = self, incoming
@@ -261,29 +221,3 @@ class NormCall(NamedTuple):
             grad_slope = plans.table(state, "slopes")[1].sum_to_size(slope.shape)
             return *gradients, grad_slope.to(slope.dtype, copy=True)
         return gradients  # type: ignore[no-any-return]
-
-
-class MkldnnBnBatchNorm(torch.autograd.Function):
-    """A layer on its own, for which a run would be the slower."""
-
-    @staticmethod
-    def forward(ctx: Any, ran: tuple[NormCall, Tensor, tuple[Any, ...]], *leaves: Any) -> Tensor:
-        ctx.call, output, saved = ran
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        return output
-
-    @staticmethod
-    @_compat.never_compiled
-    def backward(ctx: Any, gradient: Tensor | None) -> Gradients:
-        call, saved, needs = ctx.call, ctx.saved_tensors, list(ctx.needs_input_grad[1:])
-        if call.plan.signature.source == "running" and needs[1]:
-            for place in _PARAMETERS:
-                needs[place] = needs[place] and _compat.will_run(ctx.next_functions[place][0])
-        arguments = (saved, (gradient,), needs)
-        is_plain = _runs.is_plain([gradient]) and not plans.is_opaque(saved[0])
-        found = call.enqueue_backward(*arguments, None) if is_plain else None
-        return None, *(*(found or call.backward(*arguments)), *[None] * 5)[:5]
-
-
-_join = _compat.direct_apply(MkldnnBnBatchNorm)

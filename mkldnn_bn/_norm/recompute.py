@@ -14,8 +14,8 @@ from .._compat import checkpointing
 from .._core import settings
 from .._core.call import Operands
 from .._native import plans
+from .._runs import MkldnnBnRun
 from ..layout import is_eager_cpu
-from . import eager
 
 Rebuild = Callable[[], Tensor]
 # What a convolution, a pool and a linear layer call the input that they save.
@@ -28,10 +28,11 @@ def rebuilder(output: Any, operands: Operands) -> Rebuild | None:
     if not is_eager_cpu(output) or output.is_mkldnn or checkpointing.may_have_hooks():
         return None
     node: Any = output.grad_fn
-    if getattr(node, "_forward_cls", None) is not eager.MkldnnBnBatchNorm:
+    if getattr(node, "_forward_cls", None) is not MkldnnBnRun:
         return None
-    plan, state, *_ = node.call
-    if state.engine != "simd" or node.saved_tensors[0] is None or not output.numel():
+    plan, state, *_ = node.graph.calls[-1]
+    keeps_input = any(each is operands.input for each in node.saved_tensors)
+    if state.engine != "simd" or not keeps_input or not output.numel():
         return None
     input = operands.input.detach()
     version = input._version

@@ -16,19 +16,19 @@ from torch import Tensor
 from .. import _compat
 from .._core import settings
 from .._core.activations import NONE, Activation
-from .._core.call import Gradients
+from .._core.call import NO_MOMENTS
 from .._native import plans
 from .._native.geometry import Geometry
-from .._native.stages import PLAIN, Closer, Ending, Leaves, Results
+from .._native.plans import Run
+from .._native.stages import Closer, Leaves, Results
 from .._norm import shared
 from .._norm.eager import PreparedNorm
-from .._runs import Run, needs_graph
 from ..layout import is_eager_cpu
 from . import higher_order
 from .interface import AppliedNorm, StagePlan
 
 _LEAVES = len(Leaves._fields)
-_PARAMETERS = (Leaves._fields.index("weight"), Leaves._fields.index("bias"))
+_PRODUCER, _STAGE = Closer.producer, Closer.stage
 
 
 class Prologue(NamedTuple):
@@ -45,77 +45,64 @@ class Prologue(NamedTuple):
 
 
 def run(
-    run: Run, plan: StagePlan, module: Any, source: Tensor | Prologue, ending: Ending = PLAIN
-) -> Results:
-    """If there are moments, only the layer that they are for may see the output."""
-    weight, bias = _parameters(plan, module)
-    parts: tuple[Tensor, ...] = ()
-    norm = before = None
-    if isinstance(source, Prologue):
+    run: Run,
+    plan: StagePlan,
+    module: Any,
+    source: Any,
+    measure: int = NO_MOMENTS,
+    slope: float | None = None,
+    reader: object = None,
+) -> Sequence[Any]:
+    """`source` is a tensor or a `Prologue`. Returns the fields of `Results`.
+
+    Only the layer `reader` may see an output that is measured for it. `slope` is that of a ReLU or
+    a leaky one between the two.
+    """
+    op, weight, bias, norm = plan.op, None, None, None
+    if op.weight is not None:
+        weight, bias = _compat.weight_and_bias(module)
+        if weight.dtype is not (dtype := op.input.dtype):  # as autocast does
+            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if type(source) is Prologue:
         leaves, norm = _apply(source, weight, bias)
-        parts, before = source.parts, source.prepared.options.layer
     else:
-        if plan.op.saves_a_copy and torch.is_grad_enabled():
+        if op.saves_a_copy and torch.is_grad_enabled():
             run.close()
             source = source.clone()
-        leaves = Leaves(source, None, None, None, weight, bias)
-    given = _in_parts(leaves, parts, norm) if parts else leaves
-    results = plan.forward(given, norm, ending, module or before, run.open())
-    if settings.current.records is not None:
-        after = getattr(ending.reader, "stock_layer", ending.reader)
-        plan.record("forward", leaves, norm, (before, module, after))
-    if not needs_graph((*leaves, *parts)):
-        run.flush()  # so that its input is not kept
-        return results
-    _add(run, StageCall(plan, norm, ending.slope, None), leaves, parts, results)
-    if norm is None and leaves.input.is_inference():
-        run.close()  # autograd then refuses it before any later layer updates its statistics
+        leaves = (source, None, None, None, weight, bias, None, None)
+    results = plan.native.forward_in(run, StageCall, plan, leaves, norm, measure, slope)
+    watchers = settings.current
+    if watchers.records is not None or watchers.verifier is not None:
+        named, before = Leaves._make(leaves), norm and source.prepared.options.layer
+        if watchers.verifier is not None:
+            run.flush()
+            found = Results._make(results)
+            watchers.verifier.stage_forward(plan, named, norm, slope, found, module or before)
+        if watchers.records is not None:
+            after = getattr(reader, "stock_layer", reader)
+            plan.record("forward", named, norm, (before, module, after))
     return results
 
 
-def _add(
-    run: Run, call: StageCall, leaves: Leaves, parts: tuple[Tensor, ...], results: Results
-) -> None:
-    (input, _, norm_weight, _, weight, _, gate, residual), (output, moments, kept) = leaves, results
-    norm_weight = norm_weight if norm_weight is not None and norm_weight.requires_grad else None
-    # An output that was not measured may be changed in place, and backward needs none.
-    saved = (input, norm_weight, weight, gate, None if moments is None else output, kept, *parts)
-    if moments is not None:  # which are not saved with those, since a hook may round them
-        call = StageCall(*call[:3], moments.detach())
-    if kept is not None and not needs_graph((*leaves[:4], residual)):
-        kept = None
-    run.add(call, (*leaves, *parts), (output, moments, kept), saved, _PARAMETERS)
-
-
-def _parameters(plan: StagePlan, module: Any) -> tuple[Tensor | None, Tensor | None]:
-    if plan.op.weight is None:
-        return None, None
-    weight, bias = _compat.weight_and_bias(module)
-    if weight.dtype is (dtype := plan.op.input.dtype):
-        return weight, bias
-    return weight.to(dtype), None if bias is None else bias.to(dtype)  # as autocast does
-
-
-def _apply(prologue: Prologue, weight: Any, bias: Any) -> tuple[Leaves, AppliedNorm]:
+def _apply(prologue: Prologue, weight: Any, bias: Any) -> tuple[tuple[Any, ...], AppliedNorm]:
+    """The fields of `Leaves`, and the norm."""
     (operands, _, plan, state, ranks), activation, moments, gate, residual, parts, geometries = (
         prologue
     )
-    if plan.signature.activation != activation:
-        plan = plans.with_activation(plan, activation)
+    plan = plans.with_activation(plan, activation)
     if ranks is not None:
         stand_ins = shared.stand_in(operands, plan, plans.NormState(plan.native, state), ranks)
         leaves = Leaves(*stand_ins, weight=weight, bias=bias, gate=gate)
         return leaves, AppliedNorm(plan, state, Closer.ranks)
-    input = None if parts else operands.input
-    leaves = Leaves(input, moments, operands.weight, operands.bias, weight, bias, gate, residual)
-    closer = Closer.producer if moments is not None and moments.requires_grad else Closer.stage
-    return leaves, AppliedNorm(plan, state, closer, operands.bias, geometries)
+    input = _in_parts(parts, geometries) if parts else operands.input
+    closer = _PRODUCER if moments is not None and moments.requires_grad else _STAGE
+    norm = AppliedNorm(plan, state, closer, operands.bias, geometries)
+    return (input, moments, operands.weight, operands.bias, weight, bias, gate, residual), norm
 
 
-def _in_parts(leaves: Leaves, parts: Sequence[Tensor], norm: Any) -> Leaves:
+def _in_parts(parts: Sequence[Tensor], geometries: Sequence[Geometry]) -> list[Any]:
     """The kernels take a concatenation as a list of its parts, each with how it must lie."""
-    specs = [each.spec for each in norm.geometries]
-    return leaves._replace(input=list(zip(specs, parts, strict=True)))
+    return list(zip([each.spec for each in geometries], parts, strict=True))
 
 
 def _laid_out_as_in_stock(found: Leaves, incoming: Results, norm: Any) -> Leaves:
@@ -129,41 +116,21 @@ def _laid_out_as_in_stock(found: Leaves, incoming: Results, norm: Any) -> Leaves
 
 
 class StageCall(NamedTuple):
-    """What is left of a call for its backward. After its leaves come a concatenation's parts."""
+    """A call of a run, for a backward that is unusual or watched. After its leaves come the parts
+    of a concatenation."""
 
     plan: StagePlan
     norm: AppliedNorm | None
     slope: float | None
     moments: Tensor | None
 
-    @property
-    def nbytes(self) -> int:
-        return self.plan.op.input.nbytes
-
-    def _unpacked(self, saved: list[Any]) -> tuple[Any, Any, list[Any]]:
+    def backward(self, saved: Sequence[Any], incoming: Any, needs: Any) -> Sequence[Any]:
+        (plan, norm, slope, moments), (dy, _, shortcut) = self, incoming
         input, norm_weight, weight, gate, output, activated, *parts = saved
-        leaves = (input, None, norm_weight, None, weight, None, gate, None)
-        return leaves, (output, self.moments, activated), parts
-
-    def enqueue_backward(
-        self, saved: list[Any], incoming: Any, needs: Any, queue: plans.Queue
-    ) -> Gradients | None:
-        (plan, norm, slope, _), (dy, _, shortcut) = self, incoming
-        leaves, results, parts = self._unpacked(saved)
-        if (
-            dy is None
-            or parts
-            or not (shortcut is None or shortcut.stride() == plan.op.input.strides)
-        ):
-            return None
-        return plan.native.backward(leaves, results, incoming, needs, norm, slope, queue)
-
-    def backward(self, saved: list[Any], incoming: Any, needs: Any) -> Sequence[Any]:
-        (plan, norm, slope, _), (dy, _, shortcut) = self, incoming
-        leaves, results, parts = self._unpacked(saved)
         if dy is None and shortcut is None:
             return ()
-        leaves, results, incoming = Leaves(*leaves), Results(*results), Results(*incoming)
+        leaves = Leaves(input, norm_weight=norm_weight, weight=weight, gate=gate)
+        results, incoming = Results(output, moments, activated), Results(*incoming)
         needs = Leaves(any(needs[_LEAVES:]) if parts else needs[0], *needs[1:_LEAVES])
         if dy is None:  # only the shortcut leads to the loss
             incoming = incoming._replace(output=plan.op.output.spec.make().zero_())
@@ -175,7 +142,11 @@ class StageCall(NamedTuple):
             for part in parts if needs.moments else ():
                 if part.grad_fn is not None:  # an MkldnnBnSnapshot, which runs after this
                     part.grad_fn.values = part.detach()
-            given = _in_parts(leaves, parts, norm) if parts else leaves
+            given = (
+                leaves._replace(input=_in_parts(parts, norm.geometries))
+                if norm and parts
+                else leaves
+            )
             found = plan.backward(given, results, incoming, needs, norm, slope)
             if settings.current.records is not None:
                 plan.record("backward", leaves._replace(residual=results.activated), norm)

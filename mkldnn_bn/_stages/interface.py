@@ -13,7 +13,7 @@ from .._core import settings
 from .._core.call import Gradients, Needs
 from .._native import plans
 from .._native.geometry import Geometry
-from .._native.stages import Closer, Ending, Kernels, Leaves, NativePlan, Results
+from .._native.stages import Closer, Kernels, Leaves, NativePlan, Results
 
 Sizes = tuple[int, ...]
 LEFT = "torch"  # in a record, the engine of a convolution that we passed on
@@ -115,19 +115,6 @@ class StagePlan:
     kernels: Kernels
     native: NativePlan
     like_output: Tensor  # has the output's shape, strides and dtype
-
-    def forward(
-        self,
-        leaves: Leaves,
-        norm: AppliedNorm | None,
-        ending: Ending,
-        module: object = None,
-        queue: plans.Queue | None = None,
-    ) -> Results:
-        results = Results._make(self.native.forward(leaves, norm, ending, queue))
-        if (verifier := settings.current.verifier) is not None:
-            verifier.stage_forward(self, leaves, norm, ending.slope, results, module)
-        return results
 
     def backward(
         self,

@@ -10,19 +10,26 @@ from torch import Tensor
 from .. import _compat
 from .._core import settings
 from .._core.call import Gradients
-from .._native.stages import Ending, Leaves, Results
+from .._native.stages import Leaves, Results
 from .interface import StagePlan
+
+
+def _copy(plan: StagePlan, input: Tensor, measure: int) -> Results:
+    results = Results._make(plan.native.forward(Leaves(input), None, measure, None, None))
+    if (verifier := settings.current.verifier) is not None:
+        verifier.stage_forward(plan, Leaves(input), None, None, results, None)
+    return results
 
 
 def transposed(plan: StagePlan, input: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
     """A copy in another layout. Its moments are constants."""
-    results = plan.forward(Leaves(input), None, Ending(measure))
+    results = _copy(plan, input, measure)
     return _join(input, (plan, results._replace(moments=None)))[0], results.moments
 
 
 def take(plan: StagePlan, input: Tensor, measure: int) -> tuple[Tensor, Tensor]:
     """A copy and its moments, for any number of stages to read as a part of a concatenation."""
-    results = plan.forward(Leaves(input), None, Ending(measure))
+    results = _copy(plan, input, measure)
     if settings.current.records is not None:
         plan.record("forward", Leaves())
     return _join(input, (plan, results))  # type: ignore[no-any-return]

@@ -168,10 +168,14 @@ Owned Spec::make(Index spare) const {
   const auto rank = static_cast<Index>(shape_.size());
   if (spare == 0) return empty(rank, shape_.data(), strides_.data());
   const Index length = elements_ + ceil_div(spare, itemsize_), step = 1;
-  const Owned whole = empty(1, &length, &step);
-  Tensor* part = nullptr;
-  check(shim.reinterpret(whole.get(), rank, shape_.data(), strides_.data(), 0, &part));
-  return Owned(part);
+  return alias_of(*empty(1, &length, &step));
+}
+
+Owned Spec::alias_of(const Tensor& tensor) const {
+  const auto rank = static_cast<Index>(shape_.size());
+  Tensor* alias = nullptr;
+  check(shim.reinterpret(&tensor, rank, shape_.data(), strides_.data(), 0, &alias));
+  return Owned(alias);
 }
 
 Owned Spec::copy_of(const Tensor& tensor, bool as_stored) const {

@@ -64,6 +64,8 @@ class Spec {
 
   // A new tensor like that, from the arena if it is large. Its storage has `spare` more bytes.
   [[nodiscard]] Owned make(Index spare = 0) const;
+  // One like that on the memory of `tensor`, which must have room. Autograd does not record it.
+  [[nodiscard]] Owned alias_of(const Tensor& tensor) const;
   // For a dense CPU tensor.
   [[nodiscard]] bool fits(const Tensor& tensor) const;
 
@@ -72,6 +74,7 @@ class Spec {
   [[nodiscard]] Owned copy_of(const Tensor& tensor, bool as_stored) const;
 
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
+  [[nodiscard]] const std::vector<Index>& strides() const { return strides_; }
   [[nodiscard]] Index nbytes() const { return elements_ * itemsize_; }
   [[nodiscard]] Index elements() const { return elements_; }
   [[nodiscard]] Index itemsize() const { return itemsize_; }

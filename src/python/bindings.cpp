@@ -70,8 +70,8 @@ void bind_tensors(py::module_& module) {
 
 template <SumsUse Kind>
 py::object backward(NormState& state, py::handle saved, py::handle grad_output, py::handle needs,
-                    py::handle make, Queue* queue) {
-  return state.backward(saved, grad_output, needs, Kind, make, queue);
+                    py::handle make) {
+  return state.backward(saved, grad_output, needs, Kind, make, nullptr);
 }
 
 void bind_plans(py::module_& module) {
@@ -99,7 +99,6 @@ void bind_plans(py::module_& module) {
            "shape"_a, py::kw_only(), "vector_dtype"_a, "activation"_a, "parameter"_a, "source"_a,
            "eps"_a, "reduction"_a)
       .def("relu_bits_bytes", segmented::relu_bits_bytes);
-  py::class_<Queue>(module, "Queue").def(py::init<>()).def("flush", &Queue::flush);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](const Problem& problem, Text engine, const TensorSpec& data,
                        const TensorSpec& vector, const TensorSpec& relu_bits) {
@@ -126,6 +125,7 @@ void bind_plans(py::module_& module) {
       .def("backward", backward<SumsUse::own>)
       .def("backward_to_sums", backward<SumsUse::to_share>)
       .def("backward_from_sums", backward<SumsUse::shared>);
+  module.def("add_norm", add_norm);
   module.attr("ACTIVATIONS") = names(Activation{});
   module.attr("TABLE_ROWS") =
       py::dict("statistics"_a = +NormState::kStatistics, "parameters"_a = +NormState::kParameters,
@@ -185,6 +185,7 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   python::bind_tensors(module);
+  python::bind_runs(module);
   python::bind_plans(module);
   python::bind_overrides(module);
   python::bind_back_ends(module);

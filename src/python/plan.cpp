@@ -10,14 +10,6 @@
 namespace mkldnn_bn::python {
 namespace {
 
-bool requires_grad(const py::object& tensor) {
-  return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
-}
-
-bool is_inference(const py::object& tensor) {
-  return !tensor.is_none() && is_true(call_method(tensor, MKLDNN_BN_STRING(is_inference)));
-}
-
 // The batch counter. An ordinary one is changed where it lies, which spares torch's dispatcher.
 class Counter {
  public:
@@ -34,7 +26,7 @@ class Counter {
     if (batches == 0) return;
     if (data_) {
       write_as(data_, 0, static_cast<std::uint64_t>(value()) + batches);
-      torch().increment_version(py::make_tuple(tensor_));
+      call_with(torch().increment_version, py::make_tuple(py::make_tuple(tensor_)));
     } else if (!tensor_.is_none()) {
       tensor_.attr("add_")(batches);
     }
@@ -98,12 +90,13 @@ Plan::Plan(const Problem& problem, Engine engine, TensorSpec data, TensorSpec ve
 py::object Plan::forward(py::handle operands, py::handle options, bool differentiated,
                          py::object state, py::handle make) const {
   const Goal goal = differentiated ? Goal::output_and_backward : Goal::output;
-  return run(operands, options, goal, std::move(state), make, nullptr);
+  return run(operands, options, MKLDNN_BN_FIELD(options, moments), goal, std::move(state), make,
+             nullptr);
 }
 
-py::object Plan::prepare(py::handle operands, py::handle options, py::object state,
+py::object Plan::prepare(py::handle operands, py::handle options, py::handle row, py::object state,
                          Queue* queue) const {
-  return run(operands, options, Goal::statistics, std::move(state), py::none(), queue);
+  return run(operands, options, row, Goal::statistics, std::move(state), py::none(), queue);
 }
 
 // With a bit per value, ReLU's backward needs no residual, and in a frozen layer no input either.
@@ -119,8 +112,8 @@ NewTensor Plan::relu_bits_for(py::handle operands) const {
                                                                   : NewTensor{};
 }
 
-py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::object state_object,
-                     py::handle make, Queue* queue) const {
+py::object Plan::run(py::handle operands, py::handle options, py::handle row, Goal goal,
+                     py::object state_object, py::handle make, Queue* queue) const {
   const bool differentiated = goal == Goal::output_and_backward;
   const py::object input = MKLDNN_BN_FIELD(operands, input);
   const py::object residual = MKLDNN_BN_FIELD(operands, residual);
@@ -131,7 +124,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   Forward call;
   Finder find;
   call.input = find(data, input);
-  const void* moments = find(this->moments, MKLDNN_BN_FIELD(options, moments));
+  const void* moments = find(this->moments, row);
   call.residual = find(data, residual);
   call.running_mean = find(vector, mean);
   call.running_var = find(vector, variance);
@@ -180,7 +173,7 @@ py::object Plan::run(py::handle operands, py::handle options, Goal goal, py::obj
   };
   Queue::submit(queue, {kernels,
                         [batches = std::move(batches)](Index accepted) { batches.add(accepted); },
-                        {borrowed(operands), borrowed(options), state_object}});
+                        {borrowed(operands), borrowed(row), state_object}});
   if (goal == Goal::statistics) return state_object;
   return py::make_tuple(output.tensor, bits.tensor, state_object);
 }
@@ -221,6 +214,43 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
   Queue::submit(queue,
                 {kernels, {}, {result, borrowed(operands), py::cast(&prepared), py::cast(branch)}});
   return result;
+}
+
+void add_norm(Run& run, py::object kind, py::handle plan, py::handle operands, py::handle result,
+              py::handle ranks) {
+  const py::object input = MKLDNN_BN_FIELD(operands, input);
+  const py::object weight = MKLDNN_BN_FIELD(operands, weight);
+  const py::object bias = MKLDNN_BN_FIELD(operands, bias);
+  const py::object residual = MKLDNN_BN_FIELD(operands, residual);
+  const py::object slope = MKLDNN_BN_FIELD(operands, slope);
+  const py::object mask = MKLDNN_BN_FIELD(operands, mask);
+  const py::handle output = item_of(result, 0), bits = item_of(result, 1), none = Py_None;
+  auto& state = item_of(result, 2).cast<NormState&>();
+  const Problem& problem = state.plan().problem;
+  // The output is never saved, because models modify it in place. Backward works out the
+  // activation's input again, or reads a bit per value where that would need the residual.
+  const bool recomputed = bits.is_none() && problem.activation != Activation::none;
+  const bool is_fixed = problem.source == Source::running;
+  const bool frozen = is_fixed && !requires_grad(weight) && !requires_grad(bias);
+  const bool unread = frozen && !recomputed && state.engine == Engine::simd &&
+                      !is_true(MKLDNN_BN_FIELD(input, is_mkldnn));
+  // The state has the parameters' values. Their tensors serve higher derivatives, and as in stock,
+  // autograd watches the weight for changes and not the bias.
+  const Tensors saved{unread ? none : input, recomputed ? residual : none, bits,
+                      frozen ? none : weight, mask};
+  const auto enqueue = [&state, is_usual = ranks.is_none() && slope.is_none()](
+                           py::handle /*fields*/, const Call::Arguments& given, Queue& queue) {
+    const py::handle gradient = item_of(given.incoming, 0);
+    if (!is_usual || gradient.is_none()) return py::object(py::none());
+    return state.backward(given.saved, gradient, given.needs, SumsUse::own, Py_None, &queue);
+  };
+  const py::tuple fields =
+      py::make_tuple(plan, item_of(result, 2), ranks, bias, slope, !residual.is_none());
+  // With fixed statistics only the parameters need sums, and saliency maps want neither.
+  run.add({std::move(kind), fields, state.plan().data.nbytes(), enqueue},
+          {input, weight, bias, residual, slope}, {output}, saved,
+          is_fixed ? Range{1, 3} : Range{});
+  if (unread) run.flush();  // so that its input is not kept
 }
 
 NormState::NormState(std::shared_ptr<const Plan> plan)

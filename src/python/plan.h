@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "queue.h"
+#include "runs.h"
 
 namespace mkldnn_bn::python {
 
@@ -31,8 +31,9 @@ struct Plan : std::enable_shared_from_this<Plan> {
   // `forward` in two halves. `prepare` does all that concerns statistics and parameters, and
   // returns the state or None. `finish` writes the output, for a state of any plan with this shape,
   // and may do so again. With `branch`, the residual is the input of that state's layer.
-  // The kernels of either wait in `queue`, unless that is null.
-  py::object prepare(py::handle operands, py::handle options, py::object state, Queue* queue) const;
+  // The kernels of either wait in `queue`, unless that is null. `row` stands for `options.moments`.
+  py::object prepare(py::handle operands, py::handle options, py::handle row, py::object state,
+                     Queue* queue) const;
   py::object finish(py::handle operands, NormState& prepared, bool differentiated,
                     NormState* branch, Queue* queue) const;
 
@@ -46,8 +47,8 @@ struct Plan : std::enable_shared_from_this<Plan> {
 
  private:
   enum class Goal : std::uint8_t { statistics, output, output_and_backward };
-  py::object run(py::handle operands, py::handle options, Goal goal, py::object state,
-                 py::handle make, Queue* queue) const;
+  py::object run(py::handle operands, py::handle options, py::handle row, Goal goal,
+                 py::object state, py::handle make, Queue* queue) const;
   [[nodiscard]] NewTensor relu_bits_for(py::handle operands) const;
 };
 
@@ -97,5 +98,10 @@ class NormState {
   std::shared_ptr<void> mask_words_;
   Mask mask_;
 };
+
+// Makes a call of `run` from the result of a plan's `forward` or `finish`. `kind` is the `NormCall`
+// of _norm/eager.py, and `plan` and `ranks` are its fields.
+void add_norm(Run& run, py::object kind, py::handle plan, py::handle operands, py::handle result,
+              py::handle ranks);
 
 }  // namespace mkldnn_bn::python

@@ -5,12 +5,10 @@
 namespace mkldnn_bn::python {
 
 void Queue::submit(Queue* queue, Launch launch) {
-  // Enough for eight stages and their norms. Each keeps its tensors, which may else be freed.
-  constexpr std::size_t kLongest = 16;
-  Queue own;
+  Queue own(1);
   Queue& waiting = queue ? *queue : own;
   waiting.launches_.push_back(std::move(launch));
-  if (!queue || waiting.launches_.size() >= kLongest) waiting.flush();
+  if (waiting.launches_.size() >= waiting.longest_) waiting.flush();
 }
 
 void Queue::flush() {

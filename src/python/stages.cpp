@@ -66,7 +66,8 @@ enum Leaf : std::uint8_t {
   kWeight,
   kBias,
   kGate,
-  kResidual
+  kResidual,
+  kLeaves
 };
 enum Result : std::uint8_t { kOutput, kMoments, kActivated };
 
@@ -172,15 +173,14 @@ struct StagePlan {
   }
 
   // Returns the fields of `Results`.
-  [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, py::handle ending,
-                                  Queue* queue) const {
+  [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, Measure measure,
+                                  py::handle slope, Queue* queue) const {
     fused::Forward call;
     Fitter find{copy, queue, {}};
-    find_operands(find, leaves, norm, MKLDNN_BN_FIELD(ending, slope), call);
+    find_operands(find, leaves, norm, slope, call);
     call.bias = find(bias, item_of(leaves, kBias));
     call.residual = find(input, item_of(leaves, kResidual));
     if (call.residual) check_residual(call);
-    const auto measure = MKLDNN_BN_FIELD(ending, measure).cast<Measure>();
     const bool per_sample = measure == kOfSamples;
     const NewTensor result = output.create();
     const NewTensor row = measure == kNoMoments ? NewTensor{} : moments[per_sample].create();
@@ -197,6 +197,62 @@ struct StagePlan {
     };
     Queue::submit(queue, {kernels, {}, std::move(find.found)});
     return results;
+  }
+
+  // `forward`, as a call of `run`. `kind` is the `StageCall` of _stages/function.py, and `plan` its
+  // first field. After the call's leaves come the parts of a concatenation.
+  [[nodiscard]] py::tuple forward_in(Run& run, py::object kind, py::handle plan, py::handle given,
+                                     py::handle norm, Measure measure, py::handle slope) const {
+    const py::tuple results = forward(given, norm, measure, slope, &run);
+    const py::handle none = Py_None;
+    Tensors leaves(kLeaves);
+    for (std::size_t i = 0; i < kLeaves; ++i) leaves[i] = item_of(given, i);
+    if (py::isinstance<py::list>(leaves[kInput])) {
+      for (const py::handle part : std::exchange(leaves[kInput], none))
+        leaves.push_back(item_of(part, 1));
+    }
+    if (!run.needs_graph(leaves)) {
+      run.flush();  // so that its input is not kept
+      return results;
+    }
+    const py::handle result = item_of(results, kOutput), row = item_of(results, kMoments);
+    const py::handle sum = item_of(results, kActivated);
+    // An output that was not measured may be changed in place, and backward needs none.
+    Tensors saved{leaves[kInput],
+                  requires_grad(leaves[kNormWeight]) ? leaves[kNormWeight] : none,
+                  leaves[kWeight],
+                  leaves[kGate],
+                  row.is_none() ? none : result,
+                  sum};
+    saved.insert(saved.end(), leaves.begin() + kLeaves, leaves.end());
+    const bool differentiates_sum =
+        !sum.is_none() &&
+        run.needs_graph({leaves[kInput], leaves[kInputMoments], leaves[kNormWeight],
+                         leaves[kNormBias], leaves[kResidual]});
+    // The moments are not saved with those, since a hook may round them.
+    const py::tuple fields =
+        py::make_tuple(plan, norm, slope,
+                       row.is_none() ? borrowed(row) : moments[measure == kOfSamples].alias(row));
+    const auto enqueue = [this](py::handle own, const Call::Arguments& arguments, Queue& queue) {
+      return enqueue_backward(own, arguments, queue);
+    };
+    run.add({std::move(kind), fields, input.nbytes(), enqueue}, leaves,
+            {result, row, differentiates_sum ? sum : none}, saved, {kWeight, kBias + 1});
+    // autograd then refuses it before any later layer updates its statistics.
+    if (norm.is_none() && is_inference(leaves[kInput])) run.close();
+    return results;
+  }
+
+  [[nodiscard]] py::object enqueue_backward(py::handle fields, const Call::Arguments& given,
+                                            Queue& queue) const {
+    const auto saved = [&](std::size_t i) { return item_of(given.saved, i); };
+    const py::handle shortcut = item_of(given.incoming, kActivated), none = Py_None;
+    const bool has_parts = given.needs.size() > kLeaves;
+    if (has_parts || item_of(given.incoming, kOutput).is_none() || !input.has_strides_of(shortcut))
+      return py::none();
+    return backward(py::make_tuple(saved(0), none, saved(1), none, saved(2), none, saved(3), none),
+                    py::make_tuple(saved(4), item_of(fields, 3), saved(5)), given.incoming,
+                    given.needs, item_of(fields, 1), item_of(fields, 2), &queue);
   }
 
   void find_results(Fitter& find, py::handle results, py::handle incoming,
@@ -354,6 +410,7 @@ void bind_stages(py::module_& module) {
                  plan.stage, {plan.input, plan.output, plan.weight, plan.bias}, backward);
            })
       .def("forward", &StagePlan::forward)
+      .def("forward_in", &StagePlan::forward_in)
       .def("backward", &StagePlan::backward);
 }
 

@@ -16,6 +16,18 @@ bool is_negated(py::handle tensor) {
   return call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False;
 }
 
+// False for any tensor without strides into CPU memory.
+bool view_of(py::handle tensor, dlpack::Tensor& view) {
+  if (torch().exchange->describe(tensor.ptr(), &view) == 0) return view.device_type == dlpack::kCpu;
+  PyErr_Clear();
+  return false;
+}
+
+bool has_plain_type(py::handle tensor) {
+  const py::handle type = py::type::handle_of(tensor);
+  return type.is(torch().tensor_class) || type.is(torch().parameter_class);
+}
+
 std::uint8_t code_of(const std::string& dtype) {
   if (dtype == "int64") return dlpack::kSigned;
   if (dtype == "uint8") return dlpack::kUnsigned;
@@ -24,11 +36,12 @@ std::uint8_t code_of(const std::string& dtype) {
 
 }  // namespace
 
-void use_torch(const std::string& library, const py::type& tensor_class, py::handle example,
+void use_torch(const std::string& library, const py::type& tensor_class,
+               const py::type& parameter_class, py::handle example,
                const py::object& increment_version) {
   const Symbols symbols(library);
   libtorch::load_tensors(symbols);
-  Torch found{tensor_class, increment_version, nullptr, nullptr};
+  Torch found{tensor_class, parameter_class, increment_version, nullptr, nullptr};
   found.exchange = py::capsule(tensor_class.attr("__dlpack_c_exchange_api__"))
                        .get_pointer<const dlpack::Exchange>();
   expect(found.exchange->major_version == dlpack::kMajorVersion && found.exchange->describe,
@@ -57,6 +70,25 @@ py::object call_method(py::handle object, py::handle name) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+py::object call_with(py::handle function, const py::tuple& arguments) {
+  PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+bool requires_grad(py::handle tensor) {
+  return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
+}
+
+bool is_inference(py::handle tensor) {
+  return !tensor.is_none() && is_true(call_method(tensor, MKLDNN_BN_STRING(is_inference)));
+}
+
+bool is_plain_cpu(py::handle tensor) {
+  dlpack::Tensor view{};
+  return has_plain_type(tensor) && view_of(tensor, view);
+}
+
 py::handle item_of(py::handle sequence, std::size_t index) {
   PyObject* items = sequence.ptr();
   const auto place = static_cast<Py_ssize_t>(index);
@@ -74,12 +106,7 @@ std::optional<void*> TensorSpec::describe(py::handle tensor, bool any_strides) c
   auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_class)) return std::nullopt;
   dlpack::Tensor view{};
-  if (torch().exchange->describe(tensor.ptr(), &view) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
-  if (view.device_type != dlpack::kCpu || view.type_code != code_ ||
-      view.type_bits != 8 * itemsize() ||
+  if (!view_of(tensor, view) || view.type_code != code_ || view.type_bits != 8 * itemsize() ||
       !lies_as(view.rank, view.shape, any_strides ? nullptr : view.strides)) {
     return std::nullopt;
   }
@@ -107,6 +134,15 @@ std::optional<NewTensor> TensorSpec::rearranged(py::handle tensor) const {
     made = copy_of(held_by(tensor), as_stored);
   }
   return NewTensor{to_python(*made), nbytes() > 0 ? made->mutable_data() : nullptr};
+}
+
+bool TensorSpec::has_strides_of(py::handle tensor) const {
+  return tensor.is_none() || (describe(tensor) && std::equal(strides().begin(), strides().end(),
+                                                             held_by(tensor).strides()));
+}
+
+py::object TensorSpec::alias(py::handle tensor) const {
+  return to_python(*alias_of(held_by(tensor)));
 }
 
 void* TensorSpec::require(py::handle tensor) const {

@@ -26,6 +26,7 @@ namespace py = pybind11;
 // What we use of torch. The package hands these over when it is imported.
 struct Torch {
   py::type tensor_class;
+  py::type parameter_class;
   py::object increment_version;
   const dlpack::Exchange* exchange;
   PyObject* (*wrap)(const libtorch::Tensor&);
@@ -33,7 +34,8 @@ struct Torch {
 
 // `library` names the loaded libtorch_python, and `example` is any tensor. Throws
 // std::runtime_error if this torch is not as we know it.
-void use_torch(const std::string& library, const py::type& tensor_class, py::handle example,
+void use_torch(const std::string& library, const py::type& tensor_class,
+               const py::type& parameter_class, py::handle example,
                const py::object& increment_version);
 const Torch& torch();
 
@@ -41,6 +43,13 @@ const Torch& torch();
 py::object to_python(const libtorch::Tensor& tensor);
 
 py::object call_method(py::handle object, py::handle name);
+py::object call_with(py::handle function, const py::tuple& arguments);
+
+// Both are false for None.
+bool requires_grad(py::handle tensor);
+bool is_inference(py::handle tensor);
+// Whether it is a tensor or a parameter, and no subclass, with strides into CPU memory.
+bool is_plain_cpu(py::handle tensor);
 
 // An item of a tuple or a list. Throws if there is none.
 py::handle item_of(py::handle sequence, std::size_t index);
@@ -62,6 +71,10 @@ class TensorSpec : public libtorch::Spec {
   [[nodiscard]] std::optional<void*> find(py::handle tensor) const;
   // The same, but for None too this throws.
   [[nodiscard]] void* require(py::handle tensor) const;
+  // Whether it is None, or has just these strides, also on axes of length 1.
+  [[nodiscard]] bool has_strides_of(py::handle tensor) const;
+  // Another tensor on the memory of one that fits, of which autograd knows nothing.
+  [[nodiscard]] py::object alias(py::handle tensor) const;
   // A copy that fits, if the tensor is an ordinary one that differs only in its strides.
   [[nodiscard]] std::optional<NewTensor> rearranged(py::handle tensor) const;
   // A new tensor like that. Unless `maker` is None, it is the function that makes it.

@@ -1,8 +1,8 @@
 """Consecutive calls of the kernels share one node, and nothing can tell but the clock."""
 
 import copy
-import sys
-import weakref
+import math
+import re
 from functools import partial
 from itertools import accumulate
 
@@ -58,7 +58,7 @@ def warmed(model):
 def test_a_run_has_up_to_eight_calls_and_the_bits_of_separate_ones(make, lengths):
     ours, stock, x = warmed(make())
     apart = copy.deepcopy(ours)
-    assert [len(node.graph.steps) for node in nodes_of(copy.deepcopy(ours)(x))][::-1] == lengths
+    assert [len(node.graph.calls) for node in nodes_of(copy.deepcopy(ours)(x))][::-1] == lengths
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         assert len(nodes_of(copy.deepcopy(ours)(x))) == sum(lengths)
         separate = step(apart, x)
@@ -115,25 +115,28 @@ def test_layer_that_comes_twice_in_a_run_counts_both_batches(momentum):
         assert_close(actual[name], expected, "float32_block", name)
 
 
+def backward_events(backward):
+    """A letter for each kernel, and for each allocation and release of a tensor of `SHAPE`."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        backward()
+    letters = {4 * math.prod(SHAPE): "a", -4 * math.prod(SHAPE): "r"}
+    return "".join(
+        "k" if event.name().startswith("mkldnn_bn::") else letters.get(event.nbytes(), "")
+        for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    )
+
+
 @pytest.mark.parametrize(
-    ("least_room", "expected"), [(0, [5, 5, 4, 3, 2]), (_runs.LEAST_ROOM, [5] * 5)]
+    ("least_room", "expected"),
+    [(0, "aakr akrr akrr akrr krr"), (_runs.LEAST_ROOM, "aaaaa kkkkk rrrrrrrrr")],
 )
 def test_backward_frees_each_calls_tensors_unless_they_are_small(least_room, expected, monkeypatch):
     monkeypatch.setattr(_runs, "LEAST_ROOM", least_room)
     ours, _, x = warmed(units(4))
-    output, alive = ours(x), []
-    saved = [each for each in output.grad_fn.saved_tensors if each is not None and each.dim() == 4]
-    storages = {weakref.ref(each.untyped_storage()) for each in saved if each.shape == SHAPE}
-    del saved
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "enqueue_backward":
-            alive.append(sum(each() is not None for each in storages))
-
-    sys.setprofile(note)
-    output.sum().backward()
-    sys.setprofile(None)
-    assert alive == expected
+    # The profiler reports a release only if it saw the allocation.
+    with torch.autograd.profiler.profile(profile_memory=True):
+        output = ours(x)
+    assert backward_events(partial(output.backward, torch.ones(SHAPE))) == expected.replace(" ", "")
     with pytest.raises(RuntimeError, match="second time"):
         output.sum().backward()
 
@@ -156,25 +159,14 @@ def test_queue_does_not_keep_what_a_frozen_layer_leaves_unsaved(monkeypatch):
             ours(x)
         return max(accumulate(_compat.memory_changes(profile)))
 
-    as_shipped, end = peak(), _runs.Run.end
-    monkeypatch.setattr(_runs.Run, "end", lambda run: (run.flush(), end(run)))
+    class Flushing(_runs.Run):
+        def end(self):
+            self.flush()
+            super().end()
+
+    as_shipped = peak()
+    monkeypatch.setattr(_runs, "Run", Flushing)
     assert as_shipped == peak()
-
-
-def queued_together(backward):
-    """How many calls each flush of a queue ran."""
-    counts = [0]
-
-    def note(frame, event, function):
-        if event == "call" and frame.f_code.co_name == "enqueue_backward":
-            counts[-1] += 1
-        elif event == "c_call" and function.__name__ == "flush" and counts[-1]:
-            counts.append(0)
-
-    sys.setprofile(note)
-    backward()
-    sys.setprofile(None)
-    return counts[:-1]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +179,8 @@ def test_backward_queues_calls_within_half_of_what_it_has_freed(
     ours, _, x = warmed(units(19))
     for _ in range(2):  # one pass leaves no room to the next
         loss = ours(x).square().sum()
-        assert queued_together(partial(loss.backward, retain_graph=retain_graph)) == expected
+        events = backward_events(partial(loss.backward, retain_graph=retain_graph))
+        assert [len(kernels) for kernels in re.findall("k+", events)] == expected
 
 
 @pytest.mark.parametrize(
