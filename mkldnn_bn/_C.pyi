@@ -289,6 +289,9 @@ def use_torch(
     increment_version: object,
     /,
 ) -> None: ...
+def outline_of(
+    known: dict[bytes, Any], make: Callable[[Tensor], Any], tensor: object, /
+) -> Any: ...
 def use_profiler(library: str, /) -> None: ...
 def reorder(
     tensor: Tensor, old: Shape, source: TensorSpec, new: Shape, target: TensorSpec, /

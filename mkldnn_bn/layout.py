@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from . import _compat, _native
 from ._core import blocking, checks
-from ._native.geometry import Geometry, dense_geometry
+from ._native.geometry import Geometry, dense_geometry, outline_of
 from ._native.memory import relayout
 
 BLOCKS = (8, 16)
@@ -97,24 +97,15 @@ def check_blocked(blocked: BlockedTensor) -> None:
     checks.dtype(blocked.data.dtype)
 
 
-def is_plain_cpu(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and not _compat.is_legacy_batched(tensor)
-
-
 def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether the kernels can use `tensor`'s memory with no tracer or transform missing it."""
-    return _compat.mode() == "eager" and is_plain_cpu(tensor)
+    is_plain = _compat.mode() == "eager" and type(tensor) in PLAIN_TYPES
+    return is_plain and tensor.is_cpu and not _compat.is_legacy_batched(tensor)
 
 
 def is_dense_cpu(value: Any) -> bool:
     """Whether it is a tensor, and no parameter or subclass, with strides into CPU memory."""
-    return (
-        type(value) is Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and not value.is_nested
-        and not _compat.is_legacy_batched(value)
-    )
+    return type(value) is Tensor and outline_of(value) is not None
 
 
 def blocked_geometry(shape: Sequence[int], dtype: torch.dtype, block: int) -> Geometry:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,10 +18,17 @@ from torch import Tensor, nn
 from .. import _norm
 from .._core.activations import NONE
 from .._core.call import NO_MOMENTS
-from .._native.geometry import dense_geometry, hollow, lies_in, memory_format_of
+from .._native.geometry import (
+    Outline,
+    dense_geometry,
+    hollow,
+    lies_in,
+    memory_format_of,
+    outline_of,
+)
 from .._norm import small_samples
 from .._stages import planning
-from .._stages.interface import StagePlan
+from .._stages.interface import UNUSUAL, StagePlan
 from ..layout import is_dense_cpu
 from ..modules import Norm
 from . import planner, reasons
@@ -149,15 +158,34 @@ def gate(left: Node, right: Node, function: Function) -> Node | None:
 
 
 def stage(source: Node, module: nn.Module, function: Function, autocast: Any) -> Node | str:
-    if not is_dense_cpu(input := source.like):
+    if type(source.like) is not Tensor or (input := outline_of(source.like)) is None:
         return reasons.NOT_DENSE
-    strides, is_planar = input.stride(), source.norm is not None and source.norm.is_planar
-    if source.norm is not None:
-        geometry = dense_geometry(input.shape, strides, input.dtype)
+    reader, norm = planning.READERS[type(module)], source.norm
+    if type(settings := reader.settings_of(module)) is str:
+        return settings
+    try:
+        found = plan_stage(reader, input, norm and norm.is_planar, autocast, *settings)
+    except TypeError:  # a setting was replaced with a list, or a number
+        return UNUSUAL
+    if isinstance(found, str):
+        return found
+    facts, like, alone, after_norm = found
+    return Node(facts, (source,), like, StageCall(module, alone, after_norm), function)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def plan_stage(
+    reader: ModuleType, input: Outline, is_planar: bool | None, *settings: object
+) -> tuple[planner.Stage, Tensor, StagePlan | None, StagePlan | None] | str:
+    """`is_planar` is that of the norm that makes the input, and None if none does."""
+    shape, strides, dtype = input.shape, input.strides, input.dtype
+    if is_planar is not None:
+        geometry = dense_geometry(shape, strides, dtype)
         strides = geometry.strides
-    alone = after_norm = planning.plan_for(module, input, strides, autocast, is_planar)
+    alone = after_norm = planning.decide(reader, shape, strides, bool(is_planar), dtype, *settings)
     if is_planar:
-        alone = planning.plan_for(module, input, geometry.contiguous().strides, autocast)
+        strides = geometry.contiguous().strides
+        alone = planning.decide(reader, shape, strides, False, dtype, *settings)
     plans = [each if type(each) is StagePlan else None for each in (alone, after_norm)]
     if (plan := plans[0] or plans[1]) is None:
         return str(after_norm)
@@ -170,7 +198,7 @@ def stage(source: Node, module: nn.Module, function: Function, autocast: Any) ->
         gains_alone=runs_alone and plan.gains_alone,
         squeezes=plan.op.weight is None and math.prod(plan.op.output.shape[2:]) == 1,
     )
-    return Node(facts, (source,), plan.like_output, StageCall(module, *plans), function)
+    return facts, plan.like_output, plans[0], plans[1]
 
 
 def cat(whole: Concatenation) -> Node:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,25 @@ def spec(size: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) ->
 
 def vector_spec(length: int, dtype: torch.dtype) -> _C.TensorSpec:
     return spec((length,), (1,), dtype)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Outline:
+    """A dense tensor without its values. Equal ones are one object, which a cache finds at once."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Outline:
+        return _outline(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+_outline = lru_cache(maxsize=4096)(Outline)
+# `Outline.of`, but quicker. It gives None for a subclass, and for anything else that has no strides
+# into CPU memory.
+outline_of: Callable[[object], Outline | None] = partial(_C.outline_of, {}, Outline.of)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -14,9 +14,11 @@ from .. import _compat
 from .._compat import checkpointing
 from .._core import activations, checks, settings
 from .._core.call import BATCH, Operands, Options
-from .._native.geometry import geometry_of
+from .._native.geometry import geometry_of, outline_of
 from ..layout import PLAIN_TYPES, BlockedTensor, as_dense, check_kind, like
 from . import eager, empty, ops, reference, renorm, shared, standard, subclass
+
+_PLAIN = frozenset((*PLAIN_TYPES, type(None)))
 
 
 def choose(operands: Operands, options: Options, mode: str) -> Any:
@@ -62,14 +64,10 @@ def _checked(route: Any, operands: Operands, options: Options) -> tuple[Operands
 
 def can_prepare(operands: Operands, options: Options, mode: str) -> bool:
     """Whether the call can run in two halves, which takes our own kernels and a dense tensor."""
-    input, route = operands.input, choose(operands, options, mode)
-    return (
-        (route is eager or (route is shared and mode == "eager" and input.numel() > 0))
-        and type(input) is Tensor
-        and input.layout == torch.strided
-        and settings.current.engine != "onednn"
-        and options.renorm is None
-    )
+    if mode != "eager" or options.renorm is not None or settings.current.engine == "onednn":
+        return False
+    outline = outline_of(operands.input) if type(operands.input) is Tensor else None
+    return outline is not None and 0 not in outline.shape and _PLAIN.issuperset(map(type, operands))
 
 
 def prepare(operands: Operands, options: Options) -> eager.PreparedNorm:

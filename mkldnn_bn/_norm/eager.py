@@ -14,7 +14,7 @@ from .._core import settings
 from .._core.activations import Activation
 from .._core.call import Gradients, Operands, Options, Saved
 from .._native import plans
-from .._native.geometry import geometry_of
+from .._native.geometry import geometry_of, outline_of
 from .._native.plans import Plan, Run
 from ..layout import BlockedTensor, blocked_geometry, is_eager_cpu
 from . import higher_order
@@ -39,9 +39,7 @@ Share = Callable[[Plan], Any] | None  # makes the object through which a layer m
 
 def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
     return (
-        input.shape,
-        input.stride(),
-        input.dtype,
+        outline_of(input),
         options.training,
         options.eps,
         options.activation,
@@ -58,7 +56,7 @@ def is_differentiated(operands: Operands) -> bool:
 def run_again(operands: Operands, options: Options) -> Tensor | None:
     """Runs an unchecked call that is like an earlier one. None, having changed nothing, if not."""
     input, current = operands.input, settings.current
-    if getattr(input, "layout", None) is not torch.strided or input.is_nested:
+    if getattr(input, "layout", None) is not torch.strided:
         return None
     plan = _checked.get(_key(input, options, current.engine))
     if plan is None or not current.update_statistics or operands.mask is not None:

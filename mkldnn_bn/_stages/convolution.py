@@ -13,8 +13,7 @@ from .. import _compat
 from .._compat import convolutions
 from .._core.call import Gradients, Needs
 from .._native import stages
-from .._native.geometry import CHANNELS_LAST, Geometry
-from ..layout import PLAIN_TYPES
+from .._native.geometry import CHANNELS_LAST, Geometry, Outline, outline_of
 from . import winograd
 from .interface import UNUSUAL, Sizes, StageOp
 
@@ -97,36 +96,34 @@ class _Call(NamedTuple):
 
 
 def settings_of(module: Any) -> tuple[object, ...] | str:
-    """The fields of `_Call` that follow the input's, or why the module is torch's."""
+    """The arguments of `describe` that follow the input's, or why the module is torch's."""
     if module.padding_mode != "zeros":
         return f"its padding_mode is {module.padding_mode!r}"
     weight, bias = _compat.weight_and_bias(module)
-    if type(weight) not in PLAIN_TYPES or weight.dim() != RANKS[type(module)] + 2:
+    of_weight, of_bias = outline_of(weight), None if bias is None else outline_of(bias)
+    if of_weight is None or (of_bias is None) != (bias is None):
+        return UNUSUAL
+    if len(of_weight.shape) != RANKS[type(module)] + 2:
         return UNUSUAL
     transposed = type(module) in _TRANSPOSED
-    geometry = (module.padding, module.dilation, transposed, module.output_padding)
-    return settings_for(weight, bias, False, module.stride, *geometry, module.groups)
+    geometry = (module.padding, module.dilation, transposed, module.output_padding, module.groups)
+    return settings_for(weight, (of_weight, of_bias), (False, module.stride, *geometry))
 
 
 def settings_for(
-    weight: Tensor, bias: Tensor | None, *geometry: object
+    weight: Tensor, outlines: tuple[Outline, Outline | None], last_fields: tuple[object, ...]
 ) -> tuple[object, ...] | str:
-    """The same from its tensors, and the last fields."""
-    if reason := convolutions.reason_to_leave():
-        return reason
-    if not weight.is_cpu or weight.layout != torch.strided:
-        return UNUSUAL
-    if bias is not None and not (
-        type(bias) in PLAIN_TYPES
-        and (bias.is_cpu, bias.dtype, bias.layout) == (True, weight.dtype, torch.strided)
-    ):
-        return UNUSUAL
-    tensors = (weight.shape, weight.stride(), weight.dtype, None if bias is None else bias.shape)
-    return *tensors, winograd.is_allowed(weight), torch.get_num_threads() == 1, *geometry
+    """The same from the outlines of its weight and bias, and the last fields of `_Call`."""
+    switches = (winograd.is_allowed(weight), torch.get_num_threads() == 1)
+    return convolutions.reason_to_leave() or outlines + switches + last_fields
 
 
 def describe(*fields: Any) -> Convolution | str:
-    call = _Call._make(fields)
+    weight, bias = fields[5:7]
+    if bias is not None and bias.dtype != weight.dtype:
+        return UNUSUAL
+    parameters = (weight.shape, weight.strides, weight.dtype, bias and bias.shape)
+    call = _Call._make((*fields[:5], *parameters, *fields[7:]))
     if call.autocast not in (None, call.dtype):
         return CAST
     if call.dtype not in stages.DTYPES:
@@ -161,11 +158,10 @@ def describe(*fields: Any) -> Convolution | str:
     strides = call.weight_strides
     if call.is_op:
         source, strides = target, Geometry.of(call.weight_shape, call.dtype, 0, target).strides
-    weight = _weight_geometry(call.weight_shape, strides, call.dtype)
     return Convolution(
         input=Geometry.of(call.shape, call.dtype, 0, source),
         output=Geometry.of(shape, call.dtype, 0, target),
-        weight=weight,
+        weight=_weight_geometry(call.weight_shape, strides, call.dtype),
         size=size,
         stride=call.stride,
         padding=padding,

@@ -7,13 +7,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _compat
 from .._native import stages
-from .._native.geometry import hollow
+from .._native.geometry import Outline, hollow
 from . import convolution, copying, dense, depthwise, pooling
-from .interface import AS_FAST, UNUSUAL, Gain, Offer, Passes, Sizes, StagePlan
+from .interface import AS_FAST, Gain, Offer, Passes, Sizes, StagePlan
 
 # For each class that a stage can stand in for, who has its `settings_of` and `describe`.
 READERS: dict[type, ModuleType] = {
@@ -26,34 +26,15 @@ _BACKENDS = {convolution: (depthwise, dense), pooling: (pooling,), copying: (cop
 least_gain = Gain.NONE
 
 
-def plan_for(
-    module: nn.Module,
-    input: Tensor,
-    strides: Sizes,
-    autocast: torch.dtype | None,
-    as_planar: bool = False,
-) -> StagePlan | str:
-    """The plan for a dense CPU tensor like `input` with these strides, or why there is none.
-
-    With `as_planar`, torch would have been given an NCHW tensor, however ours lies.
-    """
-    reader = READERS[type(module)]
-    if type(settings := reader.settings_of(module)) is str:
-        return settings
-    try:
-        return decide(reader, input.shape, strides, as_planar, input.dtype, autocast, *settings)
-    except TypeError:  # a setting was replaced with a list, or a number
-        return UNUSUAL
-
-
 def plan_convolution(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
 ) -> StagePlan | str:
-    """The same for the arguments of `aten::convolution`. As torch does, this plan takes the input
-    and the weight into the output's layout, and gives them gradients that lie so."""
+    """For the arguments of `aten::convolution`. As torch does, this plan takes the input and the
+    weight into the output's layout, and gives them gradients that lie so."""
     stride, padding, dilation, transposed, extra, groups = geometry
     axes = (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups)
-    if type(settings := convolution.settings_for(weight, bias, True, *axes)) is str:
+    outlines = (Outline.of(weight), None if bias is None else Outline.of(bias))
+    if type(settings := convolution.settings_for(weight, outlines, (True, *axes))) is str:
         return settings
     return decide(convolution, input.shape, input.stride(), False, input.dtype, None, *settings)
 
@@ -71,6 +52,11 @@ def plan_snapshot(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> StagePlan
 
 @lru_cache(maxsize=4096, typed=True)
 def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
+    """The plan, or why there is none, from the arguments of the reader's `describe`.
+
+    Those start with the input's shape and strides, whether torch would have been given an NCHW
+    tensor however ours lies, and its dtype.
+    """
     with _compat.outside_transforms():
         op = reader.describe(*fields)
         if isinstance(op, str):

@@ -44,6 +44,7 @@ py::object reorder(py::handle tensor, const Shape& from, const TensorSpec& sourc
 
 void bind_tensors(py::module_& module) {
   module.def("use_torch", use_torch);
+  module.def("outline_of", outline_of);
   module.def("use_profiler", [](Text library) { libtorch::load_profiler(Symbols(library)); });
   py::class_<TensorSpec>(module, "TensorSpec")
       .def(py::init<std::vector<Index>, std::vector<Index>, Text>())

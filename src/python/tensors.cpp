@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include <algorithm>
+
 #include "names.h"
 
 namespace mkldnn_bn::python {
@@ -87,6 +89,22 @@ bool is_inference(py::handle tensor) {
 bool is_plain_cpu(py::handle tensor) {
   dlpack::Tensor view{};
   return has_plain_type(tensor) && view_of(tensor, view);
+}
+
+py::object outline_of(const py::dict& known, py::handle make, py::handle tensor) {
+  constexpr std::size_t kMostKnown = 4096;
+  if (!the_torch || !is_plain_cpu(tensor)) return py::none();
+  const libtorch::Tensor& held = held_by(tensor);
+  const Index rank = held.rank();
+  std::vector<Index> numbers(1 + 2 * rank, held.dtype());
+  std::copy_n(held.strides(), rank, std::copy_n(held.shape(), rank, numbers.begin()));
+  const py::bytes key(reinterpret_cast<const char*>(numbers.data()),
+                      numbers.size() * sizeof(Index));
+  if (PyObject* found = PyDict_GetItem(known.ptr(), key.ptr())) return borrowed(found);
+  py::object outline = make(tensor);
+  if (known.size() >= kMostKnown) PyDict_Clear(known.ptr());
+  known[key] = outline;
+  return outline;
 }
 
 py::handle item_of(py::handle sequence, std::size_t index) {

@@ -50,6 +50,9 @@ bool requires_grad(py::handle tensor);
 bool is_inference(py::handle tensor);
 // Whether it is a tensor or a parameter, and no subclass, with strides into CPU memory.
 bool is_plain_cpu(py::handle tensor);
+// None unless that holds. Otherwise what `make(tensor)` gave for the first tensor with this shape,
+// these strides and this dtype. `known` keeps those.
+py::object outline_of(const py::dict& known, py::handle make, py::handle tensor);
 
 // An item of a tuple or a list. Throws if there is none.
 py::handle item_of(py::handle sequence, std::size_t index);

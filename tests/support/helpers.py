@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import mkldnn_bn
 from mkldnn_bn import _overrides
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._fusion.recording import plan_stage
 from mkldnn_bn._stages import planning
 from mkldnn_bn.conversion.explaining import survey
 
@@ -327,4 +328,13 @@ def fused_activations(model, x):
 def forget_plans():
     """After a change to how calls are planned."""
     planning.decide.cache_clear()
+    plan_stage.cache_clear()
     _overrides.forget_routes()
+
+
+def plan_for(module, x):
+    """Its stage's plan for an input like `x`, which may be on the meta device, or why it has none."""
+    reader = planning.READERS[type(module)]
+    if isinstance(settings := reader.settings_of(module), str):
+        return settings
+    return planning.decide(reader, x.shape, x.stride(), False, x.dtype, None, *settings)

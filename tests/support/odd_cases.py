@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 from chains import LAYOUTS, SERIAL_VALUES, Bare, with_channels
-from helpers import randomised, to_layout
+from helpers import plan_for, randomised, to_layout
 from tolerances import CANCELLATION, TOLERANCES
 from torch import nn
 
@@ -180,7 +180,7 @@ def geometry(draw, fused, layout):
             module, x = module.to_empty(device="cpu"), laid_out(torch.empty(shape), layout)
             if weights:
                 module.weight.data = laid_out(module.weight.data, layout)
-            plan = planning.plan_for(module, x, x.stride(), None)
+            plan = plan_for(module, x)
             if not isinstance(plan, str) and (fused or takes_both_passes(module, x)):
                 return module, shape
 
@@ -289,7 +289,7 @@ def check_fused(case):
     model = nn.Sequential(before, activation, module, after.train(draw.random() < 0.7))
     # With a stage after it, that norm's gradient reaches ours as the gradient of its moments.
     last = getattr(nn, f"Conv{x.dim() - 2}d")(module.out_channels, module.out_channels, 1)
-    is_stage = not isinstance(planning.plan_for(last.to(case.dtype), dy, dy.stride(), None), str)
+    is_stage = not isinstance(plan_for(last.to(case.dtype), dy), str)
     if is_stage and hasattr(module, "weight") and draw.random() < 0.7:
         model.append(last)
     return on_both_teams(case, mkldnn_bn.convert(model), x, dy)[1]

@@ -3,9 +3,7 @@
 import math
 
 import torch
-from helpers import to_layout
-
-from mkldnn_bn._stages import planning
+from helpers import plan_for, to_layout
 
 CACHE_LINE = 64
 NOBODY = 255
@@ -14,7 +12,7 @@ NOBODY = 255
 def split_of(module, shape, layout, threads, backward, dtype=torch.float32, per_sample=False):
     """The share of each thread in one call of the stage that runs `module`."""
     x = to_layout(torch.empty(shape, device="meta", dtype=dtype), layout)
-    plan = planning.plan_for(module.to(dtype), x, x.stride(), None)
+    plan = plan_for(module.to(dtype), x)
     return plan.kernels.split(threads, backward, per_sample)
 
 
