@@ -66,7 +66,11 @@ Io::Io(const Stage& stage, const Operands& call, Index input_groups, Index outpu
       output_constants_(call.output_segments, stage.output.channels, kernels.width,
                         kOutputConstants),
       input_sums(input_groups, stage.input.channels, kernels.width, 2),
-      output_sums(output_groups, stage.output.channels, kernels.width, 2) {}
+      output_sums(output_groups, stage.output.channels, kernels.width, 2) {
+  output_constants_.clear({0, 1});
+  // With a gate they are many, so the team clears a prologue's.
+  if (!has_prologue) input_constants_.clear({0, 1});
+}
 
 void Io::run(Index scratch_floats, const Phases& phases) {
   // Everything is allocated here, because a thread must not throw.
@@ -82,7 +86,10 @@ void Io::run(Index scratch_floats, const Phases& phases) {
       set(kParameter, prologue_.problem->parameter);
       set(kGate, gate_ ? read_as<float>(gate_, segment * stage_.input.channels + c) : 1);
     };
-    if (has_prologue) input_constants_.fill(worker, fill);
+    if (has_prologue) {
+      input_constants_.clear(worker);
+      input_constants_.fill(worker, fill);
+    }
     set_constants(worker);
     const Worker busy{worker.index, std::min(worker.team, room)};
     const bool is_busy = busy.index < busy.team;

@@ -1,8 +1,9 @@
 // What a stage keeps for each channel: constants for its kernels, and their sums.
 #pragma once
 
+#include <algorithm>
 #include <functional>
-#include <vector>
+#include <memory>
 
 #include "base/threading.h"
 #include "memory/arena.h"
@@ -21,7 +22,7 @@ void for_each_strip(Worker worker, Index segments, Index channels, Index lanes, 
   }
 }
 
-// `count` vectors for each strip of each segment. They start as zeros.
+// `count` vectors for each strip of each segment.
 class Constants {
  public:
   Constants(Index segments, Index channels, Index lanes, Index count)
@@ -29,10 +30,17 @@ class Constants {
         channels_(channels),
         lanes_(lanes),
         count_(count),
-        values_(segments * round_up(channels, lanes) * count) {}
+        values_(new float[segments * round_up(channels, lanes) * count]) {}
 
   [[nodiscard]] const float* of(Index image, Index strip) const {
     return &values_[start(segments_ > 1 ? image : 0, strip * lanes_)];
+  }
+
+  // Sets a worker's share to zeros. That must come before any other use.
+  void clear(Worker worker) {
+    const Range items = worker.share(segments_ * ceil_div(channels_, lanes_));
+    std::fill_n(values_.get() + items.begin * lanes_ * count_, items.size() * lanes_ * count_,
+                0.0F);
   }
 
   // Calls `fill(segment, channel, set)` for a worker's share, where `set(constant, value)` stores.
@@ -57,7 +65,7 @@ class Constants {
   Index channels_;
   Index lanes_;
   Index count_;
-  std::vector<float> values_;
+  std::unique_ptr<float[]> values_;
 };
 
 // Float64 sums for each channel. They are kept apart for each group of positions, and the groups
