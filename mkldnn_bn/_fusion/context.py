@@ -253,7 +253,10 @@ class FusionContext(Ordering):
                 continue
             surroundings, tape = self._surroundings or self._look_around(), self.tape
             if surroundings.fuses and surroundings.runs_stages and originals.intact(ops.MULTIPLY):
-                force(factor, _PRODUCT)
+                if not tape.is_private(factor):
+                    force(factor, _PRODUCT)
+                elif pending(factor):
+                    tape.compute(factor, _PRODUCT)
                 node = recording.gate(tape.node_of(left), tape.node_of(right), operator.mul)
                 if node is not None:
                     tape.reaches_product(value)

@@ -135,10 +135,12 @@ def _prologue(step: Step, chain: Chain, places: list[Any], run: Run) -> function
         parts, source.moments = whole.read(norm.norm.layer._wanted_moments())
         call = (_prepared(norm, run, whole.stand_in()), activation, source.moments)
         return function.Prologue(*call, parts=parts, geometries=whole.layout.parts)
-    gate = None if step.gate is None else places[step.gate].op.tensor
-    if gate is not None:
+    gate = None
+    if step.gate is not None:
+        gate, escaped = places[step.gate].op.tensor, places[step.gate].op.escaped
         # A stage saves it even where stock's product would not, and lets later code change it.
-        gate = gate.to(torch.float32, copy=torch.is_grad_enabled()).view(-1)
+        if (escaped and torch.is_grad_enabled()) or gate.dtype is not torch.float32:
+            gate = gate.to(torch.float32, copy=True)
     residual = None if chain.term is None else places[chain.term].tensor
     return function.Prologue(_prepared(norm, run), activation, source.moments, gate, residual)
 

@@ -75,6 +75,7 @@ def native_plan(
     def moments(of: Geometry) -> tuple[_C.TensorSpec, _C.TensorSpec]:
         return moments_spec(of.shape[1]), moments_spec(of.shape[0] * of.shape[1])
 
+    gate = (*input.shape[:2], *[1] * (len(input.shape) - 2))
     return NativePlan(
         kernels,
         name,
@@ -82,7 +83,7 @@ def native_plan(
         output=output.spec,
         weight=weight.spec if weight else vector_spec(0, input.dtype),
         bias=vector_spec(output.shape[1], input.dtype),
-        gate=vector_spec(input.shape[0] * input.shape[1], torch.float32),
+        gate=Geometry.of(gate, torch.float32, 0, torch.contiguous_format).spec,
         input_moments=moments(input),
         moments=moments(output),
         samples=input.shape[0],

@@ -37,7 +37,7 @@ class Prologue(NamedTuple):
     prepared: PreparedNorm
     activation: Activation
     moments: Tensor | None  # of its input
-    gate: Tensor | None = None  # scales the activation's output: [batch * channels]
+    gate: Tensor | None = None  # scales the activation's output, by sample and channel
     residual: Tensor | None = None  # is added before the activation, which is ReLU or none
     # If the input is a concatenation, the call's own only stands in for these, and is not read.
     parts: tuple[Tensor, ...] = ()

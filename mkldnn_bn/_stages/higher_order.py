@@ -45,7 +45,6 @@ def backward(
         else:
             activated = input.detach()  # only its shape and its layout count
     gate = leaves.gate
-    gate = None if gate is None else gate.reshape(*input.shape[:2], *[1] * len(op.size))
     scaled = activated.float() if gate is None else activated.float() * gate
     of_norm = (needs.input, needs.norm_weight, needs.norm_bias, False)
     wanted = (
@@ -59,9 +58,7 @@ def backward(
     if norm is None or dx is None:
         return found
     if gate is not None:
-        by_gate = (
-            (dx * activated).sum_to_size(gate.shape).reshape(-1).float() if needs.gate else None
-        )
+        by_gate = (dx * activated).sum_to_size(gate.shape).float() if needs.gate else None
         dx, found = dx * gate, found._replace(gate=by_gate)
     if results.activated is not None:
         dx = dx if incoming.activated is None else dx + incoming.activated

@@ -126,7 +126,7 @@ def backward(
         return
     if found.gate is not None:
         expected = _summed(_times(dx, activated.value), [*range(2, input.dim())])
-        yield Result("gate's gradient", found.gate, expected)
+        yield Result("gate's gradient", found.gate.flatten(), expected)
     gated = _times(dx, gate)
     if incoming.activated is not None:
         gated = gated._replace(value=gated.value + incoming.activated)

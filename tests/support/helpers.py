@@ -333,7 +333,7 @@ def forget_plans():
 
 
 def plan_for(module, x):
-    """Its stage's plan for an input like `x`, which may be on the meta device, or why it has none."""
+    """Its stage's plan, or why it has none. `x` may be on the meta device."""
     reader = planning.READERS[type(module)]
     if isinstance(settings := reader.settings_of(module), str):
         return settings
