@@ -122,7 +122,7 @@ def mode() -> str:
 
 def ops_are_watched() -> bool:
     """Whether a tracer or a function mode should see the model's ops as they were written."""
-    if LACKING or torch.jit.is_tracing() or _is_exporting():
+    if LACKING or (not is_dynamo_compiling() and is_tracing()) or _is_exporting():
         return True
     # The mode behind `torch.set_default_device` looks only at the functions that make tensors.
     for index in range(_function_modes()):  # quicker than a generator

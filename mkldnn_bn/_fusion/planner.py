@@ -83,6 +83,9 @@ class Op(NamedTuple):
     use: int = NOBODY
 
 
+Signature = tuple[tuple[Any, tuple[int, ...], int], ...]  # the fields of each `Op`
+
+
 class Chain(NamedTuple):
     """The places of `activation(norm(x) + term)`, as far as the code goes."""
 
@@ -118,9 +121,9 @@ class Schedule(NamedTuple):
     obstacles: tuple[tuple[int, str], ...]  # why ops fused no further. "" leaves it to the caller.
 
 
-def plan(ops: tuple[Op, ...], next_code: int) -> Schedule:
+def plan(ops: Signature, next_code: int) -> Schedule:
     """The ops come in the order that they were written, and after them the given tensors."""
-    return _Planner(ops, next_code).schedule()
+    return _Planner(tuple(map(Op._make, ops)), next_code).schedule()
 
 
 class _Planner:

@@ -126,7 +126,7 @@ class Tape:
         if len(self.nodes) > _LONGEST:
             self.run(KNOWN_OP)
         node = value.node if type(value) is Lazy else nodes.given(value, escaped=True)
-        if self._statistics and node.escaped:
+        if node.escaped:
             self.keep_order_of(node.tensor)
         return node
 
@@ -145,7 +145,7 @@ class Tape:
 
     def keep_order_of(self, tensor: object) -> None:
         """Runs the tape if `tensor` is, or views, a running statistic that it has yet to update."""
-        if any(_may_alias(tensor, each) for each in self._statistics):
+        if self._statistics and any(_may_alias(tensor, each) for each in self._statistics):
             self.run(ANYTHING)
 
     def will_update(self, *statistics: Tensor | None) -> None:
@@ -175,19 +175,24 @@ class Tape:
         schedule = (_traced_plan if compiling else _cached_plan)(signature, next_code)
         if not compiling and settings.current.obstacles is not None:
             _note_obstacles(schedule, places, reason)
-        waiting = [places[place] for place in schedule.waiting]
+        waiting = [places[place] for place in schedule.waiting] if schedule.waiting else []
         self.nodes = []  # after an error, none of them is tried again
         executor.run(schedule, places, compiling)
-        self.nodes, self._ready_for = waiting, next_code
+        self.nodes, self._ready_for, self._parameters = waiting, next_code, []
         self._statistics = self._statistics if waiting else []
-        calls = [node.norm.operands for node in waiting if node.prepared is not None]
-        parameters = [each for call in calls for each in (call.weight, call.bias)]
-        self._parameters = [(each, each.requires_grad) for each in parameters if each is not None]
+        for node in waiting:
+            if node.prepared is not None:
+                both = (node.norm.operands.weight, node.norm.operands.bias)
+                self._parameters += [
+                    (each, each.requires_grad) for each in both if each is not None
+                ]
 
     def is_stale(self) -> bool:
         """Whether code that we do not know has changed what autograd would record."""
-        changed = [each for each, wanted in self._parameters if each.requires_grad != wanted]
-        return bool(changed) or grad_modes() != self.modes
+        for parameter, wanted in self._parameters:
+            if parameter.requires_grad != wanted:
+                return True
+        return grad_modes() != self.modes
 
     @contextmanager
     def _as_recorded(self) -> Iterator[None]:
@@ -199,28 +204,28 @@ class Tape:
                     stack.callback(parameter.requires_grad_(wanted).requires_grad_, not wanted)
             yield
 
-    def _signature(self, places: list[Node], wanted: Node | None) -> tuple[planner.Op, ...]:
+    def _signature(self, places: list[Node], wanted: Node | None) -> planner.Signature:
         """Adds to `places` the given tensors that its ops read."""
-        recorded = list(places)
-        for place, node in enumerate(recorded):
+        for place, node in enumerate(places):
             node.place = place
-        for node in recorded:
+        held = self.held
+        ops: list[Any] = []
+        while len(ops) < len(places):
+            node, inputs = places[len(ops)], []
             for each in node.inputs:
                 if each.place >= len(places) or places[each.place] is not each:
                     each.place = len(places)
                     places.append(each)
-        ops = []
-        for node in places:
+                inputs.append(each.place)
             use = NOW if node is wanted else LATER if node.escaped else NOBODY
-            if use == NOBODY and node.name in self.held:
-                is_factor = self.held.count(node.name) <= self.held.count(-node.name)
-                use = AS_FACTOR if is_factor else LATER
-            ops.append(planner.Op(node.facts, tuple([each.place for each in node.inputs]), use))
+            if use == NOBODY and node.name in held:
+                use = AS_FACTOR if held.count(node.name) <= held.count(-node.name) else LATER
+            ops.append((node.facts, tuple(inputs), use))
         return tuple(ops)
 
 
 @_compat.constant_when_compiled
-def _traced_plan(ops: tuple[planner.Op, ...], next_code: int) -> planner.Schedule:
+def _traced_plan(ops: planner.Signature, next_code: int) -> planner.Schedule:
     return planner.plan(ops, next_code)
 
 

@@ -221,15 +221,9 @@ def finish(
     prepared: NormState,
     differentiated: bool,
     branch: NormState | None = None,
-    run: Run | None = None,
 ) -> tuple[Tensor, Tensor | None, NormState]:
     """The rest of `forward`, for dense tensors."""
-    result = plan.native.finish(operands, prepared, differentiated, branch, run)
-    if result is None:
-        if run is not None:
-            run.flush()
-        fitting = conformed(plan, operands)
-        result = plan.native.finish(fitting, prepared, differentiated, branch, None)
+    result = plan.native.finish(conformed(plan, operands), prepared, differentiated, branch, None)
     assert result is not None
     return result
 

@@ -124,9 +124,12 @@ def finish(
     if branch is not None:
         operands = operands._replace(residual=_stand_in(branch, run))
     plan = plans.with_activation(plan, activation)
-    if differentiated := is_differentiated(operands):
-        operands = _savable(operands)
-    result = plans.finish(plan, operands, state, differentiated, branch and branch.state, run)
+    differentiated, of_branch = is_differentiated(operands), branch and branch.state
+    result = plan.native.finish(operands, state, differentiated, of_branch, run)
+    if result is None:
+        run.close()
+        operands = _savable(operands) if differentiated else operands
+        result = plans.finish(plan, operands, state, differentiated, of_branch)
     plan.ran_forward(result[2], operands, result[0], options.layer, branch, run)
     if differentiated:
         plans.add_norm(run, NormCall, plan, operands, result, ranks)

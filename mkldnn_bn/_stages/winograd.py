@@ -18,6 +18,7 @@ from .._native import gates
 _ATTRIBUTE = "_mkldnn_bn_no_winograd"
 _refusals: WeakSet[Refusal] = WeakSet()
 _refused_everywhere = False
+_allowed = gates.Transforms.all  # what follows from those two
 _LONGEST_SEARCH = 64  # in autograd's nodes
 
 
@@ -28,8 +29,8 @@ class Refusal:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         self.parameters = parameters
         _refusals.add(self)
-        _tell_gates()
-        finalize(self, _tell_gates).atexit = False
+        _update()
+        finalize(self, _update).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Refusal, (self.parameters,)
@@ -45,12 +46,14 @@ def allow_for(model: nn.Module, allowed: bool) -> None:
 def allow_everywhere(allowed: bool) -> None:
     global _refused_everywhere
     _refused_everywhere = not allowed
-    _tell_gates()
+    _update()
 
 
-def _tell_gates() -> None:
+def _update() -> None:
+    global _allowed
     some = gates.Transforms.by_weight if list(_refusals) else gates.Transforms.all
-    gates.allow_transforms(gates.Transforms.none if _refused_everywhere else some)
+    _allowed = gates.Transforms.none if _refused_everywhere else some
+    gates.allow_transforms(_allowed)
 
 
 def _sources(weight: Tensor) -> list[Tensor]:
@@ -71,7 +74,7 @@ def _sources(weight: Tensor) -> list[Tensor]:
 
 def is_allowed(weight: Tensor) -> bool:
     """A weight of unknown origin could be any model's, and so counts as one that refuses."""
-    if _refused_everywhere or not _refusals:
+    if _allowed is not gates.Transforms.by_weight:
         return not _refused_everywhere
     refused = {id(each) for refusal in list(_refusals) for each in refusal.parameters.values()}
     return bool(sources := _sources(weight)) and refused.isdisjoint(map(id, sources))

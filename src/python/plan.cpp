@@ -10,6 +10,13 @@
 namespace mkldnn_bn::python {
 namespace {
 
+// Among those that a backward may save.
+bool has_inference_tensor(py::handle operands) {
+  return is_inference(MKLDNN_BN_FIELD(operands, input)) ||
+         is_inference(MKLDNN_BN_FIELD(operands, weight)) ||
+         is_inference(MKLDNN_BN_FIELD(operands, residual));
+}
+
 // The batch counter. An ordinary one is changed where it lies, which spares torch's dispatcher.
 class Counter {
  public:
@@ -135,7 +142,7 @@ py::object Plan::run(py::handle operands, py::handle options, py::handle row, Go
       !(momentum.is_none() || PyFloat_CheckExact(momentum.ptr())) ||
       mean.is_none() != variance.is_none() || (mean.is_none() && !training) ||
       requires_grad(mean) || requires_grad(variance) ||
-      (differentiated && (is_inference(input) || is_inference(weight) || is_inference(residual)))) {
+      (differentiated && has_inference_tensor(operands))) {
     return py::none();
   }
 
@@ -188,7 +195,7 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
   call.input = find(data, MKLDNN_BN_FIELD(operands, input));
   call.residual = find(data, MKLDNN_BN_FIELD(operands, residual));
   const void* slope = find(vector, MKLDNN_BN_FIELD(operands, slope));
-  if (!find.found) return py::none();
+  if (!find.found || (differentiated && has_inference_tensor(operands))) return py::none();
 
   py::object state_object = py::cast(NormState(shared_from_this(), prepared));
   auto& state = state_object.cast<NormState&>();
