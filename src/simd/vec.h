@@ -214,15 +214,6 @@ MKLDNN_BN_INLINE V in_register(V value) {
   return value;
 }
 
-// Keeps the instructions that make a vector in their order, so that a loop which needs every
-// register does not spill.
-template <class V>
-MKLDNN_BN_INLINE void keep_in_register([[maybe_unused]] V& value) {
-#ifdef __AVX2__
-  asm volatile("" : "+v"(value));
-#endif
-}
-
 // Hardware prefetchers stop at every page, and lose track of short runs.
 // A `Locality` of 3 fetches into the first-level cache, and 2 into the second.
 template <int Locality = 2>

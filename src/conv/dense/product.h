@@ -23,14 +23,13 @@ constexpr Index kUsualStrips = 2;
 constexpr Index kMaxRows = kRows[1], kMaxStrips = sizeof kRows / sizeof kRows[0] - 1;
 constexpr Index kTermsPerFetch = 32;
 
-// In the register that holds the sum. Left to itself, GCC moves the sums about when all 16 of
-// AVX2's registers are in use.
+// In the register that holds the sum. Left to itself, GCC moves the sums about and spills some when
+// nearly all registers are in use.
 MKLDNN_BN_INLINE void add_product(V& sum, V a, V b) {
-#if defined(__FMA__) && !defined(__AVX512F__)
+#ifdef __FMA__
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = multiply_add(a, b, sum);
-  keep_in_register(sum);
 #endif
 }
 
