@@ -8,8 +8,9 @@
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kItems = 768;       // six for each of 128 threads
-constexpr Index kLeastItems = 128;  // even if a patch then has too little work
+constexpr Index kItems = 768;        // six for each of 128 threads
+constexpr Index kLeastItems = 128;   // even if a patch then has too little work
+constexpr Index kLeastPatches = 40;  // the same, since a team cuts a shared source by patches
 // Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
 // the block then does not fit the second. That takes fewer where a tile has many points.
 constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 48;
@@ -18,11 +19,12 @@ constexpr Index kMaxBlockBytes = Index{2400} << 10, kFewestTiles = 24;
 // One plane of a ring that is transformed, which passes through the first-level cache.
 constexpr Index kRingPositions = 1024;
 // The multiplications of vectors that pay for working out a patch and starting on it.
-constexpr Index kPatchProducts = 8000;
+constexpr Index kPatchProducts = 24000;
 // The positions that pay for starting to read or write each of its strips.
-constexpr Index kPatchPositions = 48;
+constexpr Index kPatchPositions = 256;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
+constexpr double kPatchCost = 32;  // the same for a whole patch
 // Threads share out the weight's gradient in squares of a panel's channels on each side, since with
 // fewer they would mostly repeat each other's transforms. Each chunk makes more squares, but
 // storing its part costs as much as about 15 tiles. So the more squares there are, the more tiles a
@@ -161,9 +163,9 @@ std::array<Cut, 3> Pass::choose_cuts(bool planar) {
   });
   const Index positions = axes[1].algorithm().tile * axes[2].algorithm().tile;
   const Index worthwhile =
-      std::min(std::max(kPatchProducts / (terms * source_width() * target_strips),
-                        kPatchPositions / positions),
-               tiles * target_lines / kLeastItems);
+      std::min({std::max(kPatchProducts / (terms * source_width() * target_strips),
+                         kPatchPositions / positions),
+                tiles * target_lines / kLeastItems, tiles / kLeastPatches});
   const Index most =
       std::min(std::max<Index>({tiles * target_strips / kItems, worthwhile, transforms() ? 1 : 16}),
                block_tiles);
@@ -181,7 +183,8 @@ std::array<Cut, 3> Pass::choose_cuts(bool planar) {
                            columns.cut.tiles * columns.together;
         const bool fits =
             size <= most && (!transforms() || rows.ring * columns.ring <= kRingPositions);
-        const double cost = planes.cost * rows.cost * columns.cost;
+        const auto ring = static_cast<double>(planes.ring * rows.ring * columns.ring);
+        const double cost = planes.cost * rows.cost * columns.cost * (1 + kPatchCost / ring);
         // The first is the smallest, and serves if none fits.
         if (best[0].together == 0 || (fits && cost < least)) {
           least = cost;
