@@ -14,7 +14,10 @@ constexpr Index kLeastPatches = 40;  // the same, since a team cuts a shared sou
 // Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
 // the block then does not fit the second. That takes fewer where a tile has many points.
 constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 48;
-// The widest layers take fewer still, or many threads' blocks would need too much memory.
+// A narrow layer's weights stay in the second-level cache, so its block need only pay for starting
+// each point's product. It grows beyond that as long as its points are no more than this.
+constexpr Index kMinNarrowBlockTiles = 32, kSmallBlockBytes = Index{160} << 10;
+// The widest layers take fewer tiles too, or many threads' blocks would need too much memory.
 constexpr Index kMaxBlockBytes = Index{2400} << 10, kFewestTiles = 24;
 // One plane of a ring that is transformed, which passes through the first-level cache.
 constexpr Index kRingPositions = 1024;
@@ -144,16 +147,18 @@ Index Pass::choose_block_tiles(bool planar) const {
   const Index views = product_over(axes, [](const Axis& a) { return a.views; });
   const Index channels =
       views * source_strips * lanes + phases * std::min(target_strips * lanes, kPanelChannels);
-  const Index fitting = (transforms() ? kBlockBytes / 2 : kBlockBytes) / (4 * count * channels);
+  const Index tile_bytes = 4 * count * channels;
   if (transforms()) {
-    const Index least = std::clamp(kMaxBlockBytes / (4 * count * channels), kFewestTiles,
-                                   kMinTransformedBlockTiles);
-    return std::clamp(fitting, least, kMaxBlockTiles);
+    const Index wanted =
+        channels <= kPanelChannels ? kMinNarrowBlockTiles : kMinTransformedBlockTiles;
+    const Index least = std::clamp(kMaxBlockBytes / tile_bytes, kFewestTiles, wanted);
+    return std::clamp(kSmallBlockBytes / tile_bytes, least, kMaxBlockTiles);
   }
   // In NCHW, a long patch reads each channel in long runs. With few channels, a short one would not
   // repay working it out.
   if ((planar || channels <= kPanelChannels) && views == 1) return kMaxBlockTiles;
-  return std::max(std::min(fitting, kMinBlockTiles), kMinBlockTiles / std::min(views, Index{4}));
+  return std::max(std::min(kBlockBytes / tile_bytes, kMinBlockTiles),
+                  kMinBlockTiles / std::min(views, Index{4}));
 }
 
 // The patches that read the least. They are smaller where there would be too few for many threads.
