@@ -10,7 +10,6 @@
 #include "fused/io.h"
 #include "fused/rings.h"
 #include "norm/channels.h"
-#include "norm/pipeline.h"
 
 namespace mkldnn_bn::depthwise {
 namespace {
@@ -37,12 +36,15 @@ class Workspace {
   void open(float* scratch, const void* weight, Range strips) {
     rings_.open(scratch);
     all_taps_ = scratch + rings_.floats();
-    for (Index c = strips.begin * lanes_; c < strips.end * lanes_; ++c) {
-      float* lane = taps(c / lanes_) + c % lanes_;
-      for (Index tap = 0; tap < taps_; ++tap) {
-        const double value = c < channels_ ? read_as<float>(weight, c * taps_ + tap) : 0;
-        lane[tap * lanes_] = static_cast<float>(simd::plain_nan(value));
-      }
+    // The weight lies like an NCHW image that has one row of taps.
+    const auto load =
+        simd::select_kernels(fused::Choice{DType::float32, true, Activation::none}).load;
+    const Index filter_bytes = taps_ * Index{sizeof(float)};
+    for (Index strip = strips.begin; strip < strips.end; ++strip) {
+      const Index first = strip * lanes_;
+      char* filters = static_cast<char*>(const_cast<void*>(weight)) + first * filter_bytes;
+      load({filters, std::min(lanes_, channels_ - first), filter_bytes, filter_bytes, false},
+           {0, 1, taps_}, {taps(strip), 0});
     }
   }
 
