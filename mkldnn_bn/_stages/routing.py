@@ -27,8 +27,7 @@ FOLDER = Path(__file__).with_name("timed")
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 _CAUTION = 0.5  # of the neighbours' spread
-# In cycles: a call on each side, and what a stage's Python adds to a step on cold caches.
-_TORCHS_CALL, _OUR_CALL, _STAGE = 150_000, 30_000, 1_000_000
+_TORCHS_CALL, _OUR_CALL = 150_000, 30_000  # in cycles
 # Timed alone, torch's op finds its set-up in the cache. In a step it does not, and that takes one
 # core about half a millisecond, however many there are. So a pass is ours if it is nearly as fast.
 _SET_UP = 0.92
@@ -36,19 +35,8 @@ _SET_UP = 0.92
 # saves memory, which is worth a little time.
 _NORM_PASSES = 25
 _WITH_NORM = 0.92
-
-
-class _Source(NamedTuple):
-    table: str
-    # The speed-up that the table must promise, unless we need far fewer products than torch.
-    margin: float
-
-
-# An instruction set that has been timed has a table of its own name. Until AVX-512 has, it borrows
-# AVX2's, and allows for torch's better kernels there. Without FMA, everything stays torch's.
-_BORROWED = {"avx512": _Source("avx2", 1.15), "portable16": _Source("avx2", 1.15)}
-
-
+# The build for tests has AVX-512's width, and so its routes.
+_ALIKE = {"portable16": "avx512"}
 # The tables are for float32. In half precision our time is about the same, and torch's is this many
 # times as long, as whole steps show: 0.4x its float32 speed on Ice Lake, and 1.6x on Zen 5.
 # Nothing of ours has been timed beside AMX.
@@ -160,22 +148,18 @@ def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[Guess
 
 
 @cache
-def _timings(isa: str) -> tuple[dict[str, list[Timed]], float]:
-    """By kind, and with the margin that they need."""
-    has_own = (FOLDER / f"{isa}.csv").exists()
-    source = _Source(isa, 1.0) if has_own else _BORROWED.get(isa)
-    if source is None:
-        return {}, 1.0
+def _timings(isa: str) -> dict[str, list[Timed]]:
+    """By kind. An instruction set that has not been timed has none, and all stays torch's."""
+    path = FOLDER / f"{_ALIKE.get(isa, isa)}.csv"
     table: dict[str, list[Timed]] = {}
-    for timed in map(Timed.parse, (FOLDER / f"{source.table}.csv").read_text().splitlines()):
+    for timed in map(Timed.parse, path.read_text().splitlines() if path.exists() else ()):
         table.setdefault(timed.kind, []).append(timed)
-    return table, source.margin
+    return table
 
 
 def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, Passes]:
     """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
-    table, margin = _timings(library.isa())
-    margin = 1.0 if engine == "winograd" and max(op.stride) == 1 else margin
+    table = _timings(library.isa())
     slowness = 1.0
     if op.input.dtype != torch.float32:
         slowness = _IN_HALF[convolutions.products_in(op.input.dtype)]
@@ -189,13 +173,13 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
         [own / math.exp(surprise) for own, surprise in zip(ours, guesses, strict=True)]
         for guesses in zip(*surprises, strict=True)
     )
-    passes = Passes._make(a >= _SET_UP * margin * b for a, b in zip(torchs, at_worst, strict=True))
+    passes = Passes._make(a >= _SET_UP * b for a, b in zip(torchs, at_worst, strict=True))
     is_stem = op.input.shape[1] <= 4 and math.prod(op.size) < 64 and not op.transposed
 
     def step(cycles: Sequence[float]) -> float:
         return cycles[0] + cycles[2 if is_stem else 1]  # a stem's input needs no gradient
 
-    if step(torchs) >= margin * step(at_worst) + _STAGE:
+    if step(torchs) >= step(at_worst):
         return Gain.ALONE, passes
     with_norm = step(torchs) + _NORM_PASSES * _vectors(op) >= _WITH_NORM * step(likely)
     return Gain.WITH_NORM if with_norm else Gain.NONE, passes
