@@ -8,9 +8,11 @@
 namespace mkldnn_bn::dense {
 namespace {
 
-constexpr Index kItems = 768;        // six for each of 128 threads
-constexpr Index kLeastItems = 128;   // even if a patch then has too little work
-constexpr Index kLeastPatches = 40;  // the same, since a team cuts a shared source by patches
+// An item is one strip of a patch.
+constexpr Index kItems = 768;       // six for each of 128 threads
+constexpr Index kLeastItems = 128;  // even if a patch then has too little work
+// But an item is not worth a thread with fewer multiplications of vectors, or direct tiles.
+constexpr Index kItemProducts = 6000, kLeastDirectTiles = 16;
 // Each weight must serve enough tiles to pay for bringing it from the third-level cache, even if
 // the block then does not fit the second. That takes fewer where a tile has many points.
 constexpr Index kMinBlockTiles = 96, kMinTransformedBlockTiles = 48;
@@ -21,10 +23,11 @@ constexpr Index kMinNarrowBlockTiles = 32, kSmallBlockBytes = Index{160} << 10;
 constexpr Index kMaxBlockBytes = Index{2400} << 10, kFewestTiles = 24;
 // One plane of a ring that is transformed, which passes through the first-level cache.
 constexpr Index kRingPositions = 1024;
-// The multiplications of vectors that pay for working out a patch and starting on it.
-constexpr Index kPatchProducts = 24000;
-// The positions that pay for starting to read or write each of its strips.
-constexpr Index kPatchPositions = 256;
+// The multiplications of vectors that pay for working out a patch, and the positions that pay for
+// starting to read or write each of its strips.
+constexpr Index kAmpleProducts = 24000, kAmplePositions = 256;
+// A team cuts a shared source by patches. To leave it this many, they shrink to a scant size.
+constexpr Index kLeastPatches = 40, kScantPositions = 48;
 // What it costs to start a run of positions, in positions. In NCHW a run is transposed in squares.
 constexpr Index kRunCost = 2, kPlanarRunCost = 16;
 constexpr double kPatchCost = 32;  // the same for a whole patch
@@ -161,19 +164,26 @@ Index Pass::choose_block_tiles(bool planar) const {
                   kMinBlockTiles / std::min(views, Index{4}));
 }
 
-// The patches that read the least. They are smaller where there would be too few for many threads.
-std::array<Cut, 3> Pass::choose_cuts(bool planar) {
+// Large patches spread the cost of starting each, but many threads need many.
+Index Pass::most_patch_tiles() const {
   const Index terms = product_over(axes, [](const Axis& a) {
     return static_cast<Index>(a.terms.size()) * points(a.algorithm());
   });
+  const Index products = terms * source_width();  // of one tile and one strip
   const Index positions = axes[1].algorithm().tile * axes[2].algorithm().tile;
-  const Index worthwhile =
-      std::min({std::max(kPatchProducts / (terms * source_width() * target_strips),
-                         kPatchPositions / positions),
-                tiles * target_lines / kLeastItems, tiles / kLeastPatches});
-  const Index most =
-      std::min(std::max<Index>({tiles * target_strips / kItems, worthwhile, transforms() ? 1 : 16}),
-               block_tiles);
+  const Index ample =
+      std::max(kAmpleProducts / (products * target_strips), kAmplePositions / positions);
+  const Index wanted =
+      std::max(std::min(ample, tiles / kLeastPatches), kScantPositions / positions);
+  const Index least = transforms() ? ceil_div(kItemProducts, products) : kLeastDirectTiles;
+  return std::min(std::max({tiles * target_strips / kItems,
+                            std::min(wanted, tiles * target_lines / kLeastItems), least}),
+                  block_tiles);
+}
+
+// The patches that read the least.
+std::array<Cut, 3> Pass::choose_cuts(bool planar) {
+  const Index most = most_patch_tiles();
   const bool skips = skips_padding(axes);
   const bool in_squares = planar && axes[2].is_direct() && axes[2].lattices == 1;
   const std::vector<Option> all_rows = options_for(axes[1], skips, most, 1, 0);

@@ -125,6 +125,7 @@ class Pass {
  private:
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
   [[nodiscard]] Index gradient_block_tiles() const;
+  [[nodiscard]] Index most_patch_tiles() const;
   [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
   [[nodiscard]] Index parts(std::size_t axis) const {
     return cuts[axis].parts * axes[axis].lattices / axes[axis].together;
