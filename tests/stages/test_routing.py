@@ -38,8 +38,10 @@ def test_filter_bank_stays_torchs(isa, make, shape):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_gate_of_a_modest_image_is_fused(layout):
+@pytest.mark.usefixtures("fresh_plans")
+def test_gate_of_a_modest_image_is_fused(layout, monkeypatch):
     """As in most of EfficientNet's blocks. The copy replaces the norm's pass and the product."""
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: None)  # the convolution stays torch's
     model = nn.Sequential(nn.BatchNorm2d(96), nn.SiLU(), Gated(96))
     check(*pair(model, (4, 96, 7, 7), layout), "pooling", "copy")
 
