@@ -31,19 +31,19 @@ _TORCHS_CALL, _OUR_CALL = 150_000, 30_000  # in cycles
 # Timed alone, torch's op finds its set-up in the cache. In a step it does not, and that takes one
 # core about half a millisecond, however many there are. So a pass is ours if it is nearly as fast.
 _SET_UP = 0.92
-# What a stage saves for each vector of its input and output, if a norm is next to it. It then also
-# saves memory, which is worth a little time.
+# What a stage saves for each vector of its input and output in float32, if a norm is next to it. It
+# then also saves memory, which is worth a little time.
 _NORM_PASSES = 25
 _WITH_NORM = 0.92
 # The build for tests has AVX-512's width, and so its routes.
 _ALIKE = {"portable16": "avx512"}
 # The tables are for float32. In half precision our time is about the same, and torch's is this many
-# times as long, as whole steps show: 0.4x its float32 speed on Ice Lake, and 1.6x on Zen 5.
+# times as long: 2.5 in whole steps on Ice Lake, and about half in single layers on Zen 5.
 # Nothing of ours has been timed beside AMX.
 _IN_HALF = {
     Products.UNFOLDED: math.inf,
     Products.WIDENED: 2.5,
-    Products.PAIRS: 0.6,
+    Products.PAIRS: 0.5,
     Products.TILES: 0.0,
 }
 
@@ -181,5 +181,6 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
 
     if step(torchs) >= step(at_worst):
         return Gain.ALONE, passes
-    with_norm = step(torchs) + _NORM_PASSES * _vectors(op) >= _WITH_NORM * step(likely)
+    saved = _NORM_PASSES * _vectors(op) * op.input.dtype.itemsize / 4
+    with_norm = step(torchs) + saved >= _WITH_NORM * step(likely)
     return Gain.WITH_NORM if with_norm else Gain.NONE, passes
