@@ -73,6 +73,16 @@ def products_in(dtype: torch.dtype) -> Products:
     return Products.TILES if has_tiles else Products.PAIRS
 
 
+def runs_depthwise_backward_as_dense(
+    dtype: torch.dtype, spans: Sequence[int], stride: Sequence[int]
+) -> bool:
+    """Whether oneDNN gives each channel a whole vector, which takes 7 to 55 times our time. With
+    instructions for bfloat16, it does so for a filter that is strided or more than 3 wide."""
+    if dtype != torch.bfloat16 or products_in(dtype) not in (Products.PAIRS, Products.TILES):
+        return False
+    return max(stride) > 1 or spans[-1] > 3
+
+
 def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
     """Whether oneDNN's weight gradient may write out of bounds (its issue 6035). It does so for a
     strided 1 x 1 filter with fewer input channels than a vector."""

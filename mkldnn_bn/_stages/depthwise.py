@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from .._compat import convolutions
 from .._native import stages
 from .._native.geometry import dtype_name
 from . import routing
@@ -36,7 +37,9 @@ def offer(op: Convolution) -> Offer | str | None:
     )
     cycles = (routing.direct_cycles(op),) * 2
     gain, passes = routing.gains(op, "depthwise", cycles)
-    if gain != Gain.ALONE:
+    if convolutions.runs_depthwise_backward_as_dense(op.input.dtype, op.spans, op.stride):
+        gain, passes = Gain.ALONE, passes._replace(backward=True)
+    elif gain != Gain.ALONE:
         gain = Gain.WITH_NORM if _gains_with_norm(op) else Gain.NONE
     return Offer("depthwise", kernels, gain, passes, cycles)
 

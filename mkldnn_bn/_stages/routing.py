@@ -157,12 +157,20 @@ def _timings(isa: str) -> dict[str, list[Timed]]:
     return table
 
 
+def _slowness(op: Convolution, engine: str) -> float:
+    """torch's time in this dtype, over that in float32."""
+    if op.input.dtype == torch.float32:
+        return 1.0
+    products = convolutions.products_in(op.input.dtype)
+    if products == Products.TILES and engine == "depthwise" and op.input.dtype == torch.bfloat16:
+        products = Products.PAIRS  # one channel cannot fill a tile
+    return _IN_HALF[products]
+
+
 def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, Passes]:
     """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
     table = _timings(library.isa())
-    slowness = 1.0
-    if op.input.dtype != torch.float32:
-        slowness = _IN_HALF[convolutions.products_in(op.input.dtype)]
+    slowness = _slowness(op, engine)
     surprises = surprises_near(place_of(op), table.get(kind_of(op, engine), ()))
     if surprises is None or slowness in (0, math.inf):
         is_ours = bool(table) and slowness > 1

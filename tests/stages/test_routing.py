@@ -14,7 +14,7 @@ from mkldnn_bn._stages import routing
 
 
 def engines(conv, shape, layout="contiguous", of_input=True):
-    x = to_layout(torch.randn(shape), layout).requires_grad_(of_input)
+    x = to_layout(torch.randn(shape, dtype=conv.weight.dtype), layout).requires_grad_(of_input)
     with mkldnn_bn.enable(), recording() as records:
         conv(x).sum().backward()
     return [record.engine for record in records]
@@ -106,10 +106,32 @@ def cpu(monkeypatch, fresh_plans):
         ("avx512 bf16 amx", "avx2", ["winograd", "pointwise"]),
     ],
 )
-def test_bfloat16_is_routed_by_torchs_instructions_for_it(cpu, flags, cap, expected):
+def test_bfloat16_is_routed_by_torchs_instructions_for_it(cpu, flags, cap, expected, monkeypatch):
+    """In float32 the 3 x 3 layer is far faster than torch's, and the 1 x 1 about level."""
     cpu(flags, cap)
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: [routing.Guess(0.3, 0.3)] * 3)
     x = to_layout(torch.randn(8, 128, 28, 28), "channels_last").bfloat16()
     with mkldnn_bn.enable(), recording() as records:
         for size in (3, 1):
             nn.Conv2d(128, 128, size).bfloat16()(x)
     assert [record.engine for record in records] == expected
+
+
+@pytest.mark.parametrize("flags", ["avx512 bf16", "avx512 bf16 amx"])
+@pytest.mark.parametrize(
+    ("size", "stride", "expected"), [(3, 1, "torch"), (3, 2, "depthwise"), (5, 1, "depthwise")]
+)
+def test_depthwise_backward_in_bfloat16_is_ours_where_onednn_runs_it_as_dense(
+    cpu, flags, size, stride, expected, monkeypatch
+):
+    cpu(flags)
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: [routing.Guess(-3, -3)] * 3)
+    conv = nn.Conv2d(64, 64, size, stride, size // 2, groups=64).bfloat16()
+    assert engines(conv, (4, 64, 14, 14), "channels_last") == ["torch", expected]
+
+
+@pytest.mark.parametrize("flags", ["avx512 bf16", "avx512 bf16 amx"])
+def test_long_depthwise_filter_in_bfloat16_is_ours_beside_amx_too(cpu, flags):
+    cpu(flags)
+    conv = nn.Conv1d(256, 256, 33, padding=16, groups=256).bfloat16()
+    assert engines(conv, (16, 256, 300)) == ["depthwise"] * 2
