@@ -70,7 +70,10 @@ def fresh_plans():
 @pytest.fixture
 def any_size(fresh_plans, monkeypatch):
     """Next to a norm, stages run on every shape that they support, also where they are slower, and
-    by Winograd's algorithm wherever there is one."""
+    by Winograd's algorithm wherever there is one. No other convolution is a stage, whatever this
+    CPU's timings say."""
+    gains = routing.gains
+    monkeypatch.setattr(routing, "gains", lambda *op: (Gain.NONE, gains(*op)[1]))
     monkeypatch.setattr(planning, "least_gain", Gain.WITH_NORM)
     monkeypatch.setattr(dense, "HANDICAP", 1e-3)
     monkeypatch.setattr(concatenation, "SMALL_PART", 0)
