@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._stages import planning
+from mkldnn_bn._stages.interface import Gain
 
 pytestmark = pytest.mark.usefixtures("any_size")
 SHAPE = (4, 20, 7, 5)
@@ -71,6 +73,14 @@ def test_every_way_to_write_it(gate, layout):
 )
 def test_product_that_no_stage_reads_is_written_in_one_pass(norm, layout):
     check(*pair(model_with(Gated, nn.Tanh(), norm=norm), SHAPE, layout), "pooling", "copy")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("gate", [Gated, InOneLine, ByHelper, ByMethod, ByKeyword, ByFunction])
+def test_gates_own_convolution_may_be_a_stage(gate, layout, alone):
+    ours, stock, x = pair(model_with(gate, nn.Conv2d(20, 8, 1)), SHAPE, layout)
+    _, records = check(ours, stock, x, "pooling", "pointwise", "pointwise")
+    assert sum(record.gated for record in records) == 2
 
 
 class ByMaximum(Gated):
@@ -164,7 +174,9 @@ def assert_alike(ours, stock, x):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("gate", OTHERS)
-def test_other_uses_see_stocks_values(gate, layout):
+@pytest.mark.parametrize("least_gain", [Gain.WITH_NORM, Gain.ALONE])
+def test_other_uses_see_stocks_values(gate, layout, least_gain, monkeypatch):
+    monkeypatch.setattr(planning, "least_gain", least_gain)
     assert_alike(*pair(model_with(gate, nn.Conv2d(20, 8, 1)), SHAPE, layout))
 
 
