@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._native.stages import NativePlan
 
 pytestmark = [
     pytest.mark.usefixtures("any_size"),
@@ -85,11 +84,14 @@ def test_hooks_that_pack_to_float16_cost_what_they_cost_in_stock():
         assert error(actual[name], expected[name]) < 2 * error(theirs[name], expected[name])
 
 
-def test_gradient_of_the_input_alone_skips_the_weights(monkeypatch):
+def test_gradient_of_the_input_alone_skips_the_weights():
     ours, _, x = pair(chain("winograd", 16), (2, 16, 9, 9))
-    asked, backward = [], NativePlan.backward
-    monkeypatch.setattr(NativePlan, "backward", lambda *a: asked.append(a[4][4]) or backward(*a))
-    loss = ours(x.requires_grad_()).sin().sum()
+    y, asked, shape = ours(x.requires_grad_()), [], ours[2].weight.shape
+    before_last_norm, _ = y.grad_fn.next_functions[-1]
+    before_last_norm.register_hook(
+        lambda made, _: asked.append(any(each is not None and each.shape == shape for each in made))
+    )
+    loss = y.sin().sum()
     for leaves in (x, ours[2].weight):
         torch.autograd.grad(loss, leaves, retain_graph=True)
     loss.backward()

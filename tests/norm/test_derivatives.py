@@ -24,7 +24,6 @@ from torch.utils.checkpoint import checkpoint
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._native import plans
 
 FUSIONS = [(None, False), ("relu", True), ("silu", True), ("hardswish", False)]
 modes = pytest.mark.parametrize("training", [True, False])
@@ -283,25 +282,19 @@ def test_raw_ops_have_every_derivative(training, activation):
 
 
 @pytest.mark.parametrize("asked", list(itertools.product([False, True], repeat=2)))
-def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked, monkeypatch):
+def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked):
     ours, stock = (randomised(cls(3)).eval() for cls in (mkldnn_bn.BatchNorm2d, nn.BatchNorm2d))
     stock.load_state_dict(ours.state_dict())
-    x, seen = torch.randn(4, 3, 5, 5, dtype=torch.float64, requires_grad=True), []
+    x, made = torch.randn(4, 3, 5, 5, dtype=torch.float64, requires_grad=True), []
 
     def gradients(layer):
-        leaves = [x, *itertools.compress(layer.parameters(), asked)]
-        return torch.autograd.grad(layer(x).sin().sum(), leaves)
+        y, leaves = layer(x), [x, *itertools.compress(layer.parameters(), asked)]
+        y.grad_fn.register_hook(lambda found, _: made.append(found))
+        return torch.autograd.grad(y.sin().sum(), leaves)
 
-    def spy(state, *arguments):
-        seen.append(arguments)
-        return backward(state, *arguments)
-
-    backward = plans.NormState.backward
-    monkeypatch.setattr(plans.NormState, "backward", spy)
     for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
         assert_close(actual, expected, "float64")
-    _, _, needs, *_ = seen[-1]
-    assert tuple(needs[1:3]) == asked
+    assert sum(each is not None and each.shape == (3,) for each in made[0]) == sum(asked)
 
 
 @pytest.mark.parametrize(("scale", "mean"), [(1, 1000), (1e19, 0), (0, 12345670)])
