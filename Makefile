@@ -18,8 +18,8 @@ OWN_TESTS := $(addprefix tests/,norm/test_accuracy.py norm/test_engines.py norm/
   stages/test_odd_cases.py stages/test_routing.py stages/test_pooling.py memory/test_arena_bound.py \
   memory/test_arena_properties.py tools/test_run.py tools/test_command_line.py tools/test_docs.py \
   tools/test_training.py)
-# The recorded convolutions and whole steps are for AVX2, which every server has.
-AVX2 := MKLDNN_BN_MAX_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
+# Whole steps are recorded apart for each instruction set.
+ISA = $(BIN)/python -c 'from mkldnn_bn._native import library; print(library.isa())'
 # The release that whole steps are timed beside: 0.2.0.
 RELEASED := c3dc694
 # Two processes share the cores, so a thread that waits must give up its own.
@@ -88,10 +88,10 @@ bench: .venv/package .venv-ecosystem/package build/released
 	$(BIN)/python benchmarks/convolution_accuracy.py > benchmarks/results/convolution_accuracy.md
 	$(BIN)/python benchmarks/convergence.py > benchmarks/results/convergence.md
 	$(BIN)/torchrun --nproc-per-node=2 benchmarks/synchronised.py > benchmarks/results/synchronised.md
-	$(AVX2) $(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
-	$(AVX2) $(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
-	$(AVX2) .venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models.json
-	$(AVX2) .venv-ecosystem/bin/python benchmarks/many_threads.py > benchmarks/results/many_threads.md
+	$(BIN)/python benchmarks/locality.py > benchmarks/results/locality.md
+	$(BIN)/python benchmarks/convolutions.py > benchmarks/results/convolutions.md
+	.venv-ecosystem/bin/python benchmarks/models.py --json benchmarks/results/models_$$($(ISA)).json
+	.venv-ecosystem/bin/python benchmarks/many_threads.py > benchmarks/results/many_threads.md
 	.venv-ecosystem/bin/python benchmarks/verified.py --batch 4 > /dev/null
 	$(BIN)/python benchmarks/update_docs.py
 

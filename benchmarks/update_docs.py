@@ -20,7 +20,10 @@ from mkldnn_bn.bench.harness import Result, Run
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-MODELS = json.loads((RESULTS / "models.json").read_text())
+# The whole steps of each instruction set. The first is that of all other figures too.
+MODELS = {
+    isa: json.loads((RESULTS / f"models_{isa}.json").read_text()) for isa in ("avx512", "avx2")
+}
 HEADLINES = [
     *("resnet18", "resnet50", "densenet121", "mobilenet_v2", "unet", "dynunet", "yolo11n"),
     *("inception_time", "vit_b_32", "resnet18_autocast", "lenet"),
@@ -56,9 +59,9 @@ def load(suite: str) -> list[Result]:
     return Run.load(RESULTS / f"{suite}.json").results
 
 
-def races() -> dict[str, dict[str, Any]]:
+def races(isa: str = "avx512") -> dict[str, dict[str, Any]]:
     """Each model's contenders, with their speed-up and their peak memory over the baseline's."""
-    found = {FAMILIES[race["model"]].title: race["contenders"] for race in MODELS["races"]}
+    found = {FAMILIES[race["model"]].title: race["contenders"] for race in MODELS[isa]["races"]}
     for contenders in found.values():
         baseline = contenders["baseline"] = faster_layout(contenders, "tuned")
         for each in contenders.values():
@@ -76,9 +79,16 @@ def cell(contender: dict[str, Any]) -> str:
     return "{speed:.2f}x ({spread:.0%}), {memory:.2f}x".format(**contender)
 
 
+def both_ways(contenders: dict[str, Any]) -> str:
+    """The speed-ups of the unchanged script and of the converted model."""
+    both = (contenders["enable"], faster_layout(contenders, "convert"))
+    return ", ".join(f"{each['speed']:.2f}x" for each in both)
+
+
 def steps() -> str:
     heads = ["tuned stock", "`enable()`, NCHW", "converted"]
-    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0", "autocast"]]
+    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0", "autocast", "AVX2"]]
+    on_avx2 = races("avx2")
     for model, each in races().items():
         stock = "{seconds:.3g} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**each["baseline"])
         ours, released = with_and_without(each, "released")[::-1]
@@ -86,7 +96,7 @@ def steps() -> str:
         pair = with_and_without(each, "autocast")
         in_half = [f"{pair[0][key] / pair[1][key]:.2f}x" for key in ("speed", "memory") if pair]
         cells = (cell(each["enable"]), cell(faster_layout(each, "convert")))
-        rows.append([model, stock, *cells, gain, ", ".join(in_half)])
+        rows.append([model, stock, *cells, gain, ", ".join(in_half), both_ways(on_avx2[model])])
     return format_table(rows)
 
 
@@ -106,12 +116,11 @@ def further() -> str:
 
 
 def headline() -> str:
-    rows = [["Speed-up of a training step", "unchanged script", "converted", "its peak memory"]]
-    every = races()
+    rows = [["Speed-up of a step: unchanged script, converted", "AVX-512", "AVX2", "peak memory"]]
+    every = [races(isa) for isa in MODELS]
     for model in (FAMILIES[name].title for name in HEADLINES):
-        converted = faster_layout(every[model], "convert")
-        figures = (every[model]["enable"]["speed"], converted["speed"], converted["memory"])
-        rows.append([model, *(f"{each:.2f}x" for each in figures)])
+        memory = faster_layout(every[0][model], "convert")["memory"]
+        rows.append([model, *(both_ways(each[model]) for each in every), f"{memory:.2f}x"])
     return format_table(rows)
 
 
@@ -143,7 +152,8 @@ def blocked() -> str:
 def machine() -> str:
     runs = {
         "Layers": Run.load(RESULTS / "default.json").environment,
-        "Whole steps": MODELS["environment"],
+        "Whole steps": MODELS["avx512"]["environment"],
+        "The AVX2 column": MODELS["avx2"]["environment"],
     }
     line = "- {0}: version {mkldnn_bn}, torch {torch}, {instruction set}, {CPU}."
     return "\n".join(line.format(title, **run) for title, run in runs.items())
