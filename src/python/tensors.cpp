@@ -18,16 +18,18 @@ bool is_negated(py::handle tensor) {
   return call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False;
 }
 
-// False for any tensor without strides into CPU memory.
-bool view_of(py::handle tensor, dlpack::Tensor& view) {
-  if (torch().exchange->describe(tensor.ptr(), &view) == 0) return view.device_type == dlpack::kCpu;
-  PyErr_Clear();
-  return false;
-}
-
 bool has_plain_type(py::handle tensor) {
   const py::handle type = py::type::handle_of(tensor);
   return type.is(torch().tensor_class) || type.is(torch().parameter_class);
+}
+
+// False for any tensor without strides into CPU memory.
+bool view_of(py::handle tensor, dlpack::Tensor& view) {
+  // torch takes milliseconds to refuse one, because it writes a backtrace into the error.
+  if (has_plain_type(tensor) && !held_by(tensor).is_dense_cpu()) return false;
+  if (torch().exchange->describe(tensor.ptr(), &view) == 0) return view.device_type == dlpack::kCpu;
+  PyErr_Clear();
+  return false;
 }
 
 std::uint8_t code_of(const std::string& dtype) {
