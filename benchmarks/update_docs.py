@@ -25,7 +25,7 @@ MODELS = {
     isa: json.loads((RESULTS / f"models_{isa}.json").read_text()) for isa in ("avx512", "avx2")
 }
 HEADLINES = [
-    *("resnet18", "resnet50", "densenet121", "mobilenet_v2", "unet", "dynunet", "yolo11n"),
+    *("resnet18", "resnet50", "densenet121", "mobilenet_v2", "unet", "yolo11n"),
     *("inception_time", "vit_b_32", "resnet18_autocast", "lenet"),
 ]
 FURTHER = {
@@ -87,8 +87,7 @@ def both_ways(contenders: dict[str, Any]) -> str:
 
 def steps() -> str:
     heads = ["tuned stock", "`enable()`, NCHW", "converted"]
-    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0", "autocast", "AVX2"]]
-    on_avx2 = races("avx2")
+    rows = [["speed-up (spread), peak memory", *heads, "over 0.2.0", "autocast"]]
     for model, each in races().items():
         stock = "{seconds:.3g} s ({spread:.0%}), {peak_mib:.0f} MiB".format(**each["baseline"])
         ours, released = with_and_without(each, "released")[::-1]
@@ -96,7 +95,7 @@ def steps() -> str:
         pair = with_and_without(each, "autocast")
         in_half = [f"{pair[0][key] / pair[1][key]:.2f}x" for key in ("speed", "memory") if pair]
         cells = (cell(each["enable"]), cell(faster_layout(each, "convert")))
-        rows.append([model, stock, *cells, gain, ", ".join(in_half), both_ways(on_avx2[model])])
+        rows.append([model, stock, *cells, gain, ", ".join(in_half)])
     return format_table(rows)
 
 
@@ -153,9 +152,9 @@ def machine() -> str:
     runs = {
         "Layers": Run.load(RESULTS / "default.json").environment,
         "Whole steps": MODELS["avx512"]["environment"],
-        "The AVX2 column": MODELS["avx2"]["environment"],
+        "README's AVX2": MODELS["avx2"]["environment"],
     }
-    line = "- {0}: version {mkldnn_bn}, torch {torch}, {instruction set}, {CPU}."
+    line = "- {0}: version {mkldnn_bn}, torch {torch}, {instruction set}."
     return "\n".join(line.format(title, **run) for title, run in runs.items())
 
 
