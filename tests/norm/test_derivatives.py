@@ -289,12 +289,13 @@ def test_eval_mode_sums_only_for_the_parameters_that_are_asked_for(asked):
 
     def gradients(layer):
         y, leaves = layer(x), [x, *itertools.compress(layer.parameters(), asked)]
-        y.grad_fn.register_hook(lambda found, _: made.append(found))
+        owners = [getattr(node, "variable", None) for node, _ in y.grad_fn.next_functions]
+        y.grad_fn.register_hook(lambda found, _: made.append(dict(zip(owners, found, strict=True))))
         return torch.autograd.grad(y.sin().sum(), leaves)
 
     for actual, expected in zip(gradients(ours), gradients(stock), strict=True):
         assert_close(actual, expected, "float64")
-    assert sum(each is not None and each.shape == (3,) for each in made[0]) == sum(asked)
+    assert tuple(made[0][each] is not None for each in ours.parameters()) == asked
 
 
 @pytest.mark.parametrize(("scale", "mean"), [(1, 1000), (1e19, 0), (0, 12345670)])
