@@ -78,7 +78,8 @@ def _positions(op: Convolution) -> int:
 def kind_of(op: Convolution, engine: str) -> str:
     """Both sides have other kernels for another kind, so only its own timings count."""
     grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
-    grouping = "winograd" if engine == "winograd" else grouping
+    if engine == "winograd":
+        grouping = "winograd" if op.groups == 1 else "grouped winograd"
     return f"{grouping}{' transposed' * op.transposed} {'nchw' if op.planar[1] else 'nhwc'}"
 
 

@@ -115,6 +115,16 @@ def test_mask_of_some_channels_lets_nothing_through(channel, count):
     assert dx[:, :, 8].all()
 
 
+def test_mask_of_one_input_channel_is_found_among_many_groups():
+    x, weight = torch.randn(2, 2048, 12, 12), torch.randn(2048, 16, 3, 3)
+    weight[48:64, 5, 2, 2] = 0  # too few zeros to pass for pruning
+    dy = torch.zeros_like(x)
+    dy[..., 5, 5] = torch.randn(2, 2048)
+    dx = ours(x, weight, dy, padding=1, groups=128)[1][:, 53]
+    assert not dx[:, 6, 6].any()
+    assert dx[:, 5, 4:7].all()
+
+
 def test_mask_is_found_in_a_channel_that_is_pruned_but_for_one_filter():
     x, weight = torch.randn(8, 64, 16, 16), torch.randn(64, 64, 3, 3)
     weight[3, 1:], weight[3, 0, 2, 2] = 0, 0
@@ -182,11 +192,14 @@ GEOMETRIES = [
     ((4, 200), (5,), {}),
     ((1, 7, 10, 9), (3, 3, 3), {"padding": 1}),
 ]
+GEOMETRIES += [(shape, size, {**options, "groups": 3}) for shape, size, options in GEOMETRIES]
 
 
 def rectified_gradients(shape, size, options, background):
     """The operands, and the weight's gradient, which must have the same bits on any team."""
-    x, weight = rectified((shape[0], 72, *shape[1:]), background), torch.randn(72, 72, *size)
+    channels, width = (96, 32) if "groups" in options else (72, 72)
+    x = rectified((shape[0], channels, *shape[1:]), background)
+    weight = torch.randn(channels, width, *size)
     operands = (x, weight, rectified(results(x, weight, **options)[0].shape, background))
     found = []
     for threads in (1, 7, 16, 2):

@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.usefixtures("any_size"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
+SEEDS = range(3)
 
 
 def results(model, x, dy):
@@ -27,10 +28,12 @@ def results(model, x, dy):
 
 
 def transformed(seed, count=10):
-    """Random convolutions that use transforms: ours, the float64 one, an input and a gradient."""
+    """Random convolutions that use transforms: ours, the float64 one, an input and a gradient.
+    Those of the last seed have groups."""
     draw = random.Random(seed)
+    options = {"groups": [2, 3], "widths": [16, 16, 32]} if seed == SEEDS[-1] else {"groups": [1]}
     while count:
-        conv, shape = random_convolution(draw, groups=[1])
+        conv, shape = random_convolution(draw, **options)
         ours, stock, x = pair(Bare(conv), shape, draw.choice(LAYOUTS))
         with recording() as records:
             dy = torch.randn_like(ours(x))
@@ -39,8 +42,10 @@ def transformed(seed, count=10):
             yield ours, stock, x, dy
 
 
-def some_positions(tensor, share):
-    return torch.rand(len(tensor), 1, *tensor.shape[2:]) < share
+def some_positions(tensor, share, groups=1):
+    """Each group of channels has its own."""
+    chosen = torch.rand(len(tensor), groups, *tensor.shape[2:]) < share
+    return chosen.repeat_interleave(tensor.shape[1] // groups, 1)
 
 
 def flat(tensor, sides):
@@ -57,12 +62,12 @@ def reach(stock, x, dy):
 
 
 @pytest.mark.usefixtures("alone", "isa")
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", SEEDS)
 class TestAnyGeometry:
     @pytest.mark.parametrize("value", [math.nan, math.inf, 1e20])
     def test_bad_value_reaches_only_the_windows_that_hold_it(self, seed, value):
         for ours, stock, x, dy in transformed(seed):
-            bad = [some_positions(each, 0.01).expand_as(each) for each in (x, dy)]
+            bad = [some_positions(each, 0.01, ours.conv.groups) for each in (x, dy)]
             actual = results(ours, x.masked_fill(bad[0], value), dy.masked_fill(bad[1], value))
             expected = results(stock, x.double(), dy)
             for got, clean, reached in zip(actual[:2], expected, reach(stock, *bad), strict=False):
@@ -78,7 +83,7 @@ class TestAnyGeometry:
 
     def test_window_of_zeros_gives_exactly_the_bias(self, seed):
         for ours, stock, x, dy in transformed(seed):
-            x, dy = (each * some_positions(each, 0.02) for each in (x, dy))
+            x, dy = (each * some_positions(each, 0.02, ours.conv.groups) for each in (x, dy))
             (y, dx, _), (to_y, to_dx, _) = results(ours, x, dy), reach(stock, x != 0, dy != 0)
             bias = 0 if ours.conv.bias is None else ours.conv.bias.view(-1, *[1] * (x.dim() - 2))
             assert not (y - bias)[~to_y].any(), ours
@@ -91,17 +96,21 @@ class TestAnyGeometry:
             margin = max(ours.conv.dilation) * max(ours.conv.kernel_size)
             x = flat(x, [n + 2 * margin for n in x.shape[2:]] if x.dim() < 5 else x.shape[2:])
             dy = flat(dy, ours(x).shape[2:])
+            for each in (x, dy):  # only the last group is flat
+                each[:, : -each.shape[1] // ours.conv.groups].normal_()
             actual = results(ours, x, dy)
             for got, expected in zip(actual[:2], results(stock, x.double(), dy), strict=False):
                 assert_close(got, expected, "simd")
-                inside = (0, 0, *[slice(margin, -margin)] * (x.dim() - 2))  # sees no padding
+                inside = (0, -1, *[slice(margin, -margin)] * (x.dim() - 2))  # sees no padding
                 values, order = expected[inside].flatten().sort()
                 ties = values.diff().abs() < 1e-12
                 assert not got[inside].flatten()[order].diff()[ties].any(), ours
 
     def test_flat_regions_have_the_same_bits_on_any_thread_count(self, seed):
         for ours, stock, x, dy in transformed(seed):
-            x, dy = (each.where(some_positions(each, 0.03), 0.3) for each in (x, dy))
+            x, dy = (
+                each.where(some_positions(each, 0.03, ours.conv.groups), 0.3) for each in (x, dy)
+            )
             torch.set_num_threads(5)
             crowded = results(ours, x, dy)
             torch.set_num_threads(2)

@@ -24,6 +24,7 @@ DENSE = {
     "winograd-early": (lambda: nn.Conv2d(64, 64, 3, padding=1), (64, 56, 56)),
     "winograd-late": (lambda: nn.Conv2d(256, 256, 3, padding=1), (256, 14, 14)),
     "winograd-3d": (lambda: nn.Conv3d(32, 32, 3, padding=1), (32, 24, 32, 16)),
+    "winograd-grouped": (lambda: nn.Conv2d(144, 144, 3, padding=1, groups=9), (144, 56, 56)),
     "pointwise-early": (lambda: nn.Conv2d(16, 96, 1), (16, 56, 56)),
     "pointwise-late": (lambda: nn.Conv2d(1024, 256, 1), (1024, 14, 14)),
 }

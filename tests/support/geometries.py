@@ -3,7 +3,7 @@
 from torch import nn
 
 
-def random_convolution(draw, groups=(1, 1, 1, 2, 5), ranks=(1, 2, 2, 3)):
+def random_convolution(draw, groups=(1, 1, 1, 2, 5), ranks=(1, 2, 2, 3), widths=None):
     """A module, and the shape of an input for it."""
     rank, transposed, groups = draw.choice(ranks), draw.random() < 0.3, draw.choice(groups)
     sizes = {1: [1, 2, 3, 4, 5, 8, 11, 39], 2: [1, 2, 3, 3, 4, 5, 7], 3: [1, 2, 3]}[rank]
@@ -19,7 +19,7 @@ def random_convolution(draw, groups=(1, 1, 1, 2, 5), ranks=(1, 2, 2, 3)):
     elif max(stride) == 1 and draw.random() < 0.4:
         options["padding"] = "same"
     # torch's own gradient is unsafe for a strided 1 x 1 filter with few channels.
-    widths = [16, 24, 40] if max(size) == 1 else [2, 3, 8, 16, 17, 40, 70 // groups]
+    widths = widths or ([16, 24, 40] if max(size) == 1 else [2, 3, 8, 16, 17, 40, 70 // groups])
     inputs, outputs = (draw.choice(widths) * groups for _ in range(2))
     cls = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
     conv = cls(inputs, outputs, size, stride, groups=groups, bias=draw.random() < 0.5, **options)

@@ -70,6 +70,14 @@ def rectified(shape, background=0.0):
     return torch.randn(shape) * torch.where(kept, 1, background)
 
 
+def mixed(shape, draw):
+    """Every 16 channels are of another kind, as the groups of a convolution may be."""
+    widths = [min(16, shape[1] - first) for first in range(0, shape[1], 16)]
+    kinds = draw.choices([kind for kind in DATA if kind != "mixed"], k=len(widths))
+    shapes = ((shape[0], width, *shape[2:]) for width in widths)
+    return torch.cat([data(*each, draw) for each in zip(kinds, shapes, strict=True)], 1)
+
+
 DATA = {
     "ordinary": lambda shape, draw: torch.randn(shape) + draw.choice([0, 0.5]),
     "constant": lambda shape, draw: draw.choice([1, 0.3, channelwise(shape)]) + torch.zeros(()),
@@ -93,6 +101,7 @@ DATA = {
     ),
     "masked": masked,
     "not finite": not_finite,
+    "mixed": mixed,
 }
 # Ordinary weights come more often, since most others run directly.
 WEIGHTS = [*DATA, *["ordinary"] * 8]
@@ -120,6 +129,8 @@ def convolution(draw, rank, depthwise):
     padding = [int(span * share) for span, share in zip(spans, shares, strict=True)]
     groups = draw.choice([16, 21, 40]) if depthwise else draw.choice([1] * 7 + [2, 5])
     widths = [1] if depthwise else [1, 3, 8, 16, 16, 17, 24, 32, 40, 70, 136]
+    if not depthwise and draw.random() < 0.15:  # such groups may take Winograd's algorithm
+        groups, widths = draw.choice([2, 3, 7]), [16, 16, 32, 48]
     options = {"groups": groups, "dilation": dilation, "bias": draw.random() < 0.5}
     if transposed := not depthwise and draw.random() < 0.25:
         options["output_padding"] = [draw.randrange(s) for s in stride]

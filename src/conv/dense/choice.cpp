@@ -95,9 +95,10 @@ Costs costs_of(const Convolution& c, const Axes& axes) {
 }
 
 Chosen choose(const Convolution& c, Index lanes, double handicap) {
-  // The check of locality knows neither groups nor holes. A third transformed axis would round too
-  // much.
-  bool may_transform = c.channel_groups == 1 && handicap < std::numeric_limits<double>::infinity();
+  // The check of locality knows no holes, and cannot tell the lanes of a strip apart. A third
+  // transformed axis would round too much.
+  bool may_transform = (c.channel_groups == 1 || c.has_separate_groups()) &&
+                       handicap < std::numeric_limits<double>::infinity();
   for (const Slide& slide : c.slides) may_transform &= !Axis(slide, {}, false).has_holes;
   const std::vector<Axis> all_rows = candidates(c.slides[1], may_transform, false);
   const std::vector<Axis> all_columns = candidates(c.slides[2], may_transform, true);

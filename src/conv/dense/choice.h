@@ -13,6 +13,13 @@ struct Convolution {
   Index target_channels;
   Index channel_groups;
   std::array<Slide, 3> slides;
+
+  // Whether each group is a convolution of its own, which shares no cache line with another.
+  [[nodiscard]] bool has_separate_groups() const {
+    constexpr Index kLineChannels = 16;
+    return source_channels % (channel_groups * kLineChannels) == 0 &&
+           target_channels % (channel_groups * kLineChannels) == 0;
+  }
 };
 
 // What the parts of a pass take one core, in cycles, over the whole batch.

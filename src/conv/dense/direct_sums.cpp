@@ -53,7 +53,8 @@ void DirectSums::add(const Patch& patch, const Findings& found, float* sums,
                      Lookahead& ahead) const {
   const Index lanes = pass_.lanes;
   const Links& links = pass_.direct_links;
-  tensors_.read_source(patch, {channels_.begin / lanes, ceil_div(channels_.end, lanes)}, source_);
+  const Index first = pass_.first_source(strips_.begin) + channels_.begin / lanes;
+  tensors_.read_source(patch, {first, first + ceil_div(channels_.size(), lanes)}, source_);
   for (const Run& run : links.runs) {
     const Index begin = run.phase == 0 ? 1 : found.ends[run.phase - 1], end = found.ends[run.phase];
     const Product whole{source_.data,

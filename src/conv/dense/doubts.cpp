@@ -31,7 +31,7 @@ Index Doubts::list_pairs(const Patch& patch, Index phase, Index first) const {
 }
 
 Index Doubts::add(const Batch& batch, const Patch& patch) const {
-  const Index lanes = pass_.lanes;
+  const Index lanes = pass_.lanes, first = pass_.first_source(batch.strip);
   tensors_.read_target(patch, {batch.strip, batch.strip + 1}, {target_, 0});
   const Offsets windows{windows_, list_pairs(patch, batch.phase, 0)};
   Index left = 0;
@@ -40,7 +40,7 @@ Index Doubts::add(const Batch& batch, const Patch& patch) const {
     const Doubt doubt = doubts_[i];
     if (doubt.channel >= channels.end) {
       const Index strip = doubt.channel / lanes;
-      tensors_.read_source(patch, {strip, strip + 1}, {source_, 0});
+      tensors_.read_source(patch, {first + strip, first + strip + 1}, {source_, 0});
       channels = {strip * lanes, (strip + 1) * lanes};
     }
     const float* values = source_ + pass_.direct_links.slots_of_taps[doubt.tap] * lanes +

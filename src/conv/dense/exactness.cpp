@@ -68,10 +68,11 @@ class Holes {
 
   // Whether a tap is zero for the whole of one of this filter's two channels.
   [[nodiscard]] bool is_masked(Index outer, Index inner, Index tap) const {
+    const Index width = layout_.outer / layout_.groups, first = outer - outer % width;
     Index across = 0, down = 0;
     while (across < layout_.inner && is_zero(outer, across, tap)) ++across;
-    while (down < layout_.outer && is_zero(down, inner, tap)) ++down;
-    return across == layout_.inner || down == layout_.outer;
+    while (down < width && is_zero(first + down, inner, tap)) ++down;
+    return across == layout_.inner || down == width;
   }
 
   const WeightLayout& layout_;

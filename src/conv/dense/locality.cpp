@@ -87,7 +87,7 @@ Locality::Survey Locality::survey(const Patch& patch) const {
   return result;
 }
 
-void Locality::examine(const Patch& patch, Index index) const {
+void Locality::examine(const Patch& patch, Index index, Range strips) const {
   const Survey found = survey(patch);
   *findings(index).sums = 0;
   if (!found.has_small && !found.has_repeats) return;
@@ -95,7 +95,7 @@ void Locality::examine(const Patch& patch, Index index) const {
   if (found.has_outliers) {
     reduce(patch, magnitudes_, {Extent::tile, Extent::tile, Extent::tile}, in_tile_);
   }
-  if (found.has_repeats) find_flat(patch);
+  if (found.has_repeats) find_flat(patch, strips);
   assign_sums(patch, findings(index), found);
 }
 
@@ -179,7 +179,7 @@ void Locality::list_extents(const Axis& axis, Index outputs, Extent kind) const 
   }
 }
 
-void Locality::find_flat(const Patch& patch) const {
+void Locality::find_flat(const Patch& patch, Range strips) const {
   // Along an axis with one tap there is no step, and nothing counts as constant.
   Sizes steps{}, counts{};
   for (std::size_t axis = 0; axis < 3; ++axis) {
@@ -188,7 +188,7 @@ void Locality::find_flat(const Patch& patch) const {
     counts[axis] = patch.source[0].length() * source_steps_[0] - steps[axis];
     std::fill_n(distances_[axis], round_up(counts[axis], pass_.lanes), 0.F);
   }
-  for (Index strip = 0; strip < pass_.source_strips; ++strip) {
+  for (Index strip = strips.begin; strip < strips.end; ++strip) {
     tensors_.read_source(patch, {strip, strip + 1}, {source_, 0});
     for (std::size_t axis = 0; axis < 3; ++axis) {
       kernels_.add_distances(source_, counts[axis], steps[axis], distances_[axis]);

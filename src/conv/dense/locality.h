@@ -5,8 +5,8 @@
 // - one whose window holds only zeros, by zero;
 // - one whose window is constant along an axis, by the direct sum, which its like neighbours share;
 // - one whose tile holds NaN, infinity, or far more than its own window does, by the direct sum.
-// The magnitude of a position is the sum of those of its channels. On ordinary data, a look over
-// those shows that a patch has no such output.
+// The magnitude of a position is the sum of those of one group's channels. On ordinary data, a look
+// over those shows that a patch has no such output.
 #pragma once
 
 #include "tensors.h"
@@ -27,9 +27,10 @@ class Locality {
   Locality(const Pass& pass, const Kernels& kernels, const Tensors& tensors, Index patches,
            Scratch& store, Scratch& scratch);
 
-  // For each patch in turn: each strip of each plane of its source, and then `examine`.
+  // For each patch in turn: each strip of each plane of its source, and then `examine`
+  // with those strips.
   void measure(const Patch& patch, Index plane, Ring ring, bool is_first_strip) const;
-  void examine(const Patch& patch, Index index) const;
+  void examine(const Patch& patch, Index index, Range strips) const;
 
   [[nodiscard]] Findings findings(Index index) const {
     Offset* own = findings_ + index * findings_size_;
@@ -53,7 +54,7 @@ class Locality {
   void reduce(const Patch& patch, const float* from, std::array<Extent, 3> kinds, float* to) const;
   // The last of its steps, along one row whose places lie `step` apart.
   void reduce_row(const float* values, Index step, float* largest, Index outputs) const;
-  void find_flat(const Patch& patch) const;
+  void find_flat(const Patch& patch, Range strips) const;
   void assign_sums(const Patch& patch, const Findings& found, const Survey& survey) const;
 
   const Pass& pass_;

@@ -17,11 +17,12 @@ bool Overlaps::read(Range patches, Index strip, Range channels, float* source_ri
     patches_ = {};
     if (!memory_) return false;
   }
-  const bool has_source = patches == patches_ && channels == channels_;
-  const Index first = channels.begin / lanes;
+  const Index first = pass_.first_source(strip) + channels.begin / lanes;
+  const bool has_source = patches == patches_ && channels == channels_ && first == first_strip_;
   const Index strips = has_source ? 0 : ceil_div(channels.size(), lanes);
   patches_ = patches;
   channels_ = channels;
+  first_strip_ = first;
   std::fill(target_words(), source_words(strips), 0.F);
   for (Index index = 0; index < patches.size(); ++index) {
     const Patch patch = pass_.patch(patches.begin + index);

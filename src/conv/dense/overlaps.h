@@ -41,7 +41,8 @@ class Overlaps {
   arena::Scratch memory_{nullptr, arena::release};
   Index words_ = 0;  // for each place, that it has room for
   Range patches_{};
-  Range channels_{};
+  Range channels_{};       // within their group
+  Index first_strip_ = 0;  // of those, within the source
 };
 
 }  // namespace mkldnn_bn::dense

@@ -111,6 +111,7 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       lanes(simd::lanes()),
       source_strips(ceil_div(shape.source_channels, lanes)),
       target_strips(ceil_div(shape.target_channels, lanes)),
+      separate_groups(shape.has_separate_groups() ? shape.channel_groups : 1),
       strips_per_line(fused::strips_per_line(image, lanes)),
       target_lines(ceil_div(target_strips, strips_per_line)),
       axes(chosen),
@@ -149,7 +150,7 @@ Index Pass::choose_block_tiles(bool planar) const {
   const Index count = product_over(axes, [](const Axis& a) { return points(a.algorithm()); });
   const Index views = product_over(axes, [](const Axis& a) { return a.views; });
   const Index channels =
-      views * source_strips * lanes + phases * std::min(target_strips * lanes, kPanelChannels);
+      views * task_sources() * lanes + phases * std::min(task_targets() * lanes, kPanelChannels);
   const Index tile_bytes = 4 * count * channels;
   if (transforms()) {
     const Index wanted =
@@ -172,7 +173,7 @@ Index Pass::most_patch_tiles() const {
   const Index products = terms * source_width();  // of one tile and one strip
   const Index positions = axes[1].algorithm().tile * axes[2].algorithm().tile;
   const Index ample =
-      std::max(kAmpleProducts / (products * target_strips), kAmplePositions / positions);
+      std::max(kAmpleProducts / (products * task_targets()), kAmplePositions / positions);
   const Index wanted =
       std::max(std::min(ample, tiles / kLeastPatches), kScantPositions / positions);
   const Index least = transforms() ? ceil_div(kItemProducts, products) : kLeastDirectTiles;
@@ -244,7 +245,7 @@ Grouping Pass::grouping(bool per_sample) const {
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
   const Index pieces =
       transforms() ? product_over(axes, [](const Axis& a) { return a.pieces; }) : 1;
-  const Index squares = ceil_div(shape.target_channels, kPanelChannels) *
+  const Index squares = separate_groups * ceil_div(task_targets() * lanes, kPanelChannels) *
                         ceil_div(source_width() * pieces, kPanelChannels);
   Index worthwhile = 1;
   for (const Chunking& each : kChunkings) {

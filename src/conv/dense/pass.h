@@ -58,6 +58,7 @@ struct WeightLayout {
   Index inner;
   Index taps;
   bool channels_last;
+  Index groups;  // which divide the outer channels among them
 
   [[nodiscard]] Index size() const { return outer * inner * taps; }
   [[nodiscard]] Index inner_step() const { return channels_last ? 1 : taps; }
@@ -94,6 +95,13 @@ class Pass {
   // The channels of one group.
   [[nodiscard]] Index source_width() const { return shape.source_channels / shape.channel_groups; }
   [[nodiscard]] Index target_width() const { return shape.target_channels / shape.channel_groups; }
+  // The most strips that one task has on each side.
+  [[nodiscard]] Index task_sources() const { return source_strips / separate_groups; }
+  [[nodiscard]] Index task_targets() const { return target_strips / separate_groups; }
+  // The first strip of the source that the tasks of a strip of the target may read.
+  [[nodiscard]] Index first_source(Index strip) const {
+    return strip / task_targets() * task_sources();
+  }
 
   const Convolution shape;
   const WeightLayout weight;
@@ -101,6 +109,7 @@ class Pass {
   const Index lanes;
   const Index source_strips;
   const Index target_strips;
+  const Index separate_groups;  // no task spans two. It is 1 if groups share their strips.
   const Index strips_per_line;  // of the cache, which one thread writes
   const Index target_lines;
   Axes axes;

@@ -43,7 +43,7 @@ void Source::read(const Patch& patch, Index index, Index group, Range strips, bo
       if (pass.transforms()) tiles.transform(patch, index, plane, place);
     }
   }
-  if (locality) locality->examine(patch, index);
+  if (locality) locality->examine(patch, index, strips);
 }
 
 }  // namespace mkldnn_bn::dense

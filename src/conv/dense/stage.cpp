@@ -193,7 +193,7 @@ std::unique_ptr<Dense> make_dense(const Image& input, bool planar_output, Sizes 
   const Index taps = f.size[0] * f.size[1] * f.size[2];
   const WeightLayout weight{f.transposed ? input.channels : f.channels,
                             (f.transposed ? f.channels : input.channels) / f.groups, taps,
-                            f.channels_last && taps > 1};
+                            f.channels_last && taps > 1, f.groups};
   return std::make_unique<Dense>(input, output, forward, weight, handicap);
 }
 

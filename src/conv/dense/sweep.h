@@ -49,21 +49,26 @@ struct Sweep {
       const Range own{first + line, first + std::min(width, line + left)};
       const Index count = std::max(whole, Index{1});
       const Range strips = strips_in(own);
-      visit(Task{strips,
-                 {some_units.begin + unit, some_units.begin + unit + count},
-                 sources_of(strips, part),
-                 strips_in({first, first + width})});
+      for (Range some{0, strips.begin}; some.end < strips.end;) {
+        some = {some.end, std::min(round_up(some.end + 1, pass->task_targets()), strips.end)};
+        visit(Task{some,
+                   {some_units.begin + unit, some_units.begin + unit + count},
+                   sources_of(some, part),
+                   strips_in({first, first + width})});
+      }
       item += count * own.size();
     }
   }
 
   // The most strips of the source in a task, and the most channels of those in one group.
-  [[nodiscard]] Index sources() const { return ceil_div(pass->source_strips, parts); }
+  [[nodiscard]] Index sources() const { return ceil_div(pass->task_sources(), parts); }
   [[nodiscard]] Index channels() const {
     return std::min(sources() * pass->lanes, pass->source_width());
   }
   // The strips whose products are made together.
-  [[nodiscard]] Index panel() const { return std::min(kPanelChannels / pass->lanes, slice); }
+  [[nodiscard]] Index panel() const {
+    return std::min({kPanelChannels / pass->lanes, slice, pass->task_targets()});
+  }
   // The floats from one point of the weights to the next, and from one strip to the next.
   [[nodiscard]] Index point() const {
     const Index held = weighing == Weighing::transient ? pass->terms_per_sum() : channels();
