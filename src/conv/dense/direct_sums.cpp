@@ -52,21 +52,21 @@ void DirectSums::prepare(const void* weight, Range strips, Range channels) {
 void DirectSums::add(const Patch& patch, const Findings& found, float* sums,
                      Lookahead& ahead) const {
   const Index lanes = pass_.lanes;
-  const Links& links = pass_.direct_links;
   const Index first = pass_.first_source(strips_.begin) + channels_.begin / lanes;
   tensors_.read_source(patch, {first, first + ceil_div(channels_.size(), lanes)}, source_);
-  for (const Run& run : links.runs) {
+  for (const Run& run : pass_.direct_links.runs) {
     const Index begin = run.phase == 0 ? 1 : found.ends[run.phase - 1], end = found.ends[run.phase];
-    const Product whole{source_.data,
-                        {found.windows + begin - 1, end - begin},
-                        {terms_, links.count() * channels_.size()},
-                        weights_,
-                        {sums + begin * lanes, *found.sums * lanes},
-                        strips_.size(),
-                        0,
-                        lanes,
-                        true};
-    if (begin < end) kernels_.multiply(links.part_of(whole, run, lanes), ahead);
+    const Index terms = run.links.begin * channels_.size();  // before this run's
+    const Product product{source_.data,
+                          {found.windows + begin - 1, end - begin},
+                          {terms_ + terms, run.links.size() * channels_.size()},
+                          {weights_.data + terms * lanes, weights_.strip},
+                          {sums + begin * lanes, *found.sums * lanes},
+                          strips_.size(),
+                          0,
+                          lanes,
+                          true};
+    if (begin < end) kernels_.multiply(product, ahead);
   }
 }
 

@@ -99,12 +99,4 @@ void Links::fill_offsets(Offset* to, Range channels, Index lanes, Index strip) c
   }
 }
 
-Product Links::part_of(Product whole, const Run& run, Index lanes) const {
-  const Index channels = whole.terms.count / count(), first = run.links.begin * channels;
-  whole.terms = {whole.terms.data + first, run.links.size() * channels};
-  whole.vectors.data += first * lanes;
-  whole.add |= !run.is_first;
-  return whole;
-}
-
 }  // namespace mkldnn_bn::dense

@@ -31,9 +31,6 @@ struct Links {
   // Writes the offset of each [link][channel], for a source that lies as [strip][slot]. Channels
   // count from its first strip.
   void fill_offsets(Offset* to, Range channels, Index lanes, Index strip) const;
-  // The part that one run has in a product over all the links. Its terms and its vectors lie as
-  // [link][channel]. Every run but a point's first adds to the result.
-  [[nodiscard]] Product part_of(Product whole, const Run& run, Index lanes) const;
 
   std::size_t row_algorithm;
   std::size_t column_algorithm;

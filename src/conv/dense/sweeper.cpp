@@ -238,56 +238,93 @@ void Sweeper::multiply_transient(Panel panel) {
 }
 
 // A point of the target gives its share of the weight's gradient, and is then overwritten.
+//
+// The two products are set up once, and only aimed for each run. Copying one that has just been
+// written would wait for all the stores of the product before.
 void Sweeper::multiply(const Panel& panel, const Part& part) {
+  const Index lanes = pass_.lanes, count = panel.channels.size();
+  const Offset* channels =
+      term_offsets_ + part.group * pass_.links.count() * count + panel.channels.begin;
+  const auto at_target = [&](const Run& run, Range tiles) {
+    return target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin).data +
+           tiles.begin * lanes;
+  };
+  const auto at_weights = [&](const Run& run, float* first) {
+    return first + run.point * point_ + run.links.begin * count * lanes;
+  };
+  const auto aim_offsets = [&](const Run& run, Range tiles, Offsets& of_tiles, Offsets& of_links) {
+    of_tiles.data = tile_offsets_ + tiles.begin;
+    of_tiles.count = tiles.size();
+    of_links.data = channels + run.links.begin * count;
+    of_links.count = run.links.size() * count;
+  };
+
+  Product target = target_product(part), gradient = gradient_product(panel, part);
+  const auto add_gradient = [&](const Run& run) {
+    const Range tiles = tiles_of(panel, run);
+    aim_offsets(run, tiles, gradient.terms, gradient.rows);
+    gradient.scalars = source_.tiles.at(run.point);
+    gradient.vectors.data = at_target(run, tiles);
+    gradient.result.data = at_weights(run, gradient_of(part.strips.begin));
+    kernels_.multiply(gradient, ahead_);
+  };
+  const bool is_one_run = pass_.links.runs.size() == 1;
+  const auto add_target = [&](const Run& run, bool add) {
+    const Range tiles = tiles_of(panel, run);
+    aim_offsets(run, tiles, target.rows, target.terms);
+    target.scalars = source_.tiles.at(run.point);
+    target.vectors.data = at_weights(run, weights_of(part.strips.begin));
+    target.result.data = at_target(run, tiles);
+    target.add = add || panel.channels.begin > 0;
+    target.next_vectors = is_one_run ? panel.strips.size() * strip_ : target.terms.count * lanes;
+    in_place_.redirect(target, part.strips.begin);
+    if (panel.channels.end < channels_.size()) target.bias = nullptr;
+    kernels_.multiply(target, ahead_);
+  };
+
   const std::vector<Run>& runs = pass_.links.runs;
   for (auto first = runs.begin(), end = first; first != runs.end(); first = end) {
     end = std::find_if(first + 1, runs.end(), [](const Run& run) { return run.is_first; });
-    for (auto run = first; panel.makes_gradient && run != end; ++run) {
-      Product p = product(panel, part, *run, gradient_of(part.strips.begin));
-      std::swap(p.rows, p.terms);
-      std::swap(p.vectors, p.result);
-      p.add = panel.adds_gradient;
-      p.terms_per_sum = pass_.tiles_per_sum();
-      p.next_scalars = p.next_vectors = 0;
-      kernels_.multiply(p, ahead_);
-    }
-    if (sweep_.makes.target && skips_padding_) {
-      kernels_.multiply(product(panel, part, {0, 0, {}, true}, weights_of(part.strips.begin)),
-                        ahead_);  // zeros
-    }
-    for (auto run = first; sweep_.makes.target && run != end; ++run) {
-      Product p = product(panel, part, *run, weights_of(part.strips.begin));
-      p.add |= skips_padding_;
-      in_place_.redirect(p, part.strips.begin);
-      if (panel.channels.end < channels_.size()) p.bias = nullptr;
-      kernels_.multiply(p, ahead_);
-    }
+    if (panel.makes_gradient) std::for_each(first, end, add_gradient);
+    if (!sweep_.makes.target) continue;
+    if (skips_padding_) add_target({0, 0, {}, true}, false);  // zeros
+    std::for_each(first, end,
+                  [&](const Run& run) { add_target(run, skips_padding_ || !run.is_first); });
   }
 }
 
-Product Sweeper::product(const Panel& panel, const Part& part, const Run& run,
-                         float* weights) const {
-  const Index lanes = pass_.lanes, count = panel.channels.size();
+Range Sweeper::tiles_of(const Panel& panel, const Run& run) const {
   const Offset* seeing = seeing_ + 2 * run.links.begin;
-  const Range tiles =
-      skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]} : Range{0, panel.tiles};
-  Matrix target = target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin);
-  target.data += tiles.begin * lanes;
-  const Index terms = pass_.links.count() * count;
-  const Product whole{source_.tiles.at(run.point),
-                      {tile_offsets_ + tiles.begin, tiles.size()},
-                      {term_offsets_ + part.group * terms + panel.channels.begin, terms},
-                      {weights + run.point * point_, strip_},
-                      target,
-                      part.strips.size(),
-                      part.lanes.begin,
-                      part.lanes.end,
-                      panel.channels.begin > 0,
-                      pass_.terms_per_sum(),
-                      source_.tiles.is_large ? source_.tiles.at(1) - source_.tiles.at(0) : 0,
-                      pass_.links.runs.size() > 1 ? run.links.size() * count * lanes
-                                                  : panel.strips.size() * strip_};
-  return pass_.links.part_of(whole, run, lanes);
+  return skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]}
+                                                : Range{0, panel.tiles};
+}
+
+Product Sweeper::target_product(const Part& part) const {
+  Product p{nullptr,
+            {},
+            {},
+            {nullptr, strip_},
+            target_.at(0, 0, 0),
+            part.strips.size(),
+            part.lanes.begin,
+            part.lanes.end};
+  p.terms_per_sum = pass_.terms_per_sum();
+  if (source_.tiles.is_large) p.next_scalars = source_.tiles.at(1) - source_.tiles.at(0);
+  return p;
+}
+
+Product Sweeper::gradient_product(const Panel& panel, const Part& part) const {
+  Product p{nullptr,
+            {},
+            {},
+            target_.at(0, 0, 0),
+            {nullptr, strip_},
+            part.strips.size(),
+            part.lanes.begin,
+            part.lanes.end};
+  p.add = panel.adds_gradient;
+  p.terms_per_sum = pass_.tiles_per_sum();
+  return p;
 }
 
 void Sweeper::multiply(const Panel& panel) {

@@ -50,9 +50,11 @@ class Sweeper {
   void multiply_transient(Panel panel);
   void multiply(const Panel& panel);
   void multiply(const Panel& panel, const Part& part);
-  // The product that makes the target. `weights` are those of the part's first strip.
-  [[nodiscard]] Product product(const Panel& panel, const Part& part, const Run& run,
-                                float* weights) const;
+  // What the products of all the runs have in common.
+  [[nodiscard]] Product target_product(const Part& part) const;
+  [[nodiscard]] Product gradient_product(const Panel& panel, const Part& part) const;
+  // The block's tiles that take part in a run.
+  [[nodiscard]] Range tiles_of(const Panel& panel, const Run& run) const;
   void write_target(Range strips, Range patches);
   void store_gradient(Index chunk, Range patches, bool add);
   [[nodiscard]] float* weights_of(Index strip) const {
