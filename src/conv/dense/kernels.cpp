@@ -8,6 +8,11 @@
 namespace mkldnn_bn::dense {
 namespace {
 
+void multiply(const Product& p, Lookahead& ahead) {
+  if (p.strips <= kMaxStrips && p.terms.count <= p.terms_per_sum) return multiply_piece(p, ahead);
+  multiply_in_pieces(p, ahead);
+}
+
 MKLDNN_BN_INLINE V magnitude_of(V value) { return bit_cast<V>(bit_cast<Words>(value) & ~0U >> 1U); }
 
 // Lane i of the result is the sum of the lanes of `vector(first + i)`. Every lane adds in the same
@@ -215,21 +220,12 @@ const Transforms* all_transforms(std::index_sequence<I...> /*algorithms*/) {
 }  // namespace
 
 Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
-  return {multiply,
-          kRows[kUsualStrips] * kUsualStrips * kTermsPerFetch,
-          all_transforms(std::make_index_sequence<kAlgorithms.size()>{}),
-          accumulate,
-          add_magnitudes,
-          add_distances,
-          survey,
-          has_repeats,
-          spread,
-          find_doubts,
-          small_lanes,
-          correlate,
-          mark_nonzero,
-          overlap,
-          select};
+  return {
+      multiply,     work_per_fetch, all_transforms(std::make_index_sequence<kAlgorithms.size()>{}),
+      accumulate,   add_magnitudes, add_distances,
+      survey,       has_repeats,    spread,
+      find_doubts,  small_lanes,    correlate,
+      mark_nonzero, overlap,        select};
 }
 
 }  // namespace mkldnn_bn::dense

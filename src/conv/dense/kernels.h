@@ -131,8 +131,8 @@ struct Pairs {
 
 struct Kernels {
   void (*multiply)(const Product&, Lookahead&);
-  // About how many multiplications of vectors lie between two fetches.
-  Index work_per_fetch;
+  // About how many multiplications of vectors lie between two fetches, in a product of that size.
+  Index (*work_per_fetch)(Index strips, Index terms);
   const Transforms* transforms;  // for each of kAlgorithms
   Transform accumulate;          // adds lines of one vector to others
   // These two add a sum over each vector's lanes to one float of `sums`: of the magnitudes, or of

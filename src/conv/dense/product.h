@@ -161,7 +161,19 @@ MKLDNN_BN_INLINE void run_rows(const Product& p, Lookahead& ahead) {
   run(size - 1, in_longer, rows);
 }
 
-void multiply(const Product& whole, Lookahead& ahead) {
+// A product whose strips fit a block, and whose terms make one sum.
+void multiply_piece(const Product& p, Lookahead& ahead) {
+  const Index most = kRows[p.strips];
+  most == 8 ? run_rows<8>(p, ahead) : most == 6 ? run_rows<6>(p, ahead) : run_rows<4>(p, ahead);
+}
+
+Index strips_of_piece(Index left) { return left <= kMaxStrips ? left : kUsualStrips; }
+
+Index work_per_fetch(Index strips, Index terms) {
+  return kRows[strips_of_piece(strips)] * strips_of_piece(strips) * lesser(terms, kTermsPerFetch);
+}
+
+void multiply_in_pieces(const Product& whole, Lookahead& ahead) {
   Product p = whole;
   Index term = 0;
   do {  // with no terms, the result is zero
@@ -175,13 +187,12 @@ void multiply(const Product& whole, Lookahead& ahead) {
                      p.terms.data[0];
     }
     for (Index strip = 0; strip < whole.strips; strip += p.strips) {
-      p.strips = whole.strips - strip <= kMaxStrips ? whole.strips - strip : kUsualStrips;
+      p.strips = strips_of_piece(whole.strips - strip);
       p.next_scalars = strip == 0 ? next_scalars : 0;  // the later strips find them in the cache
       p.vectors.data = whole.vectors.data + strip * p.vectors.strip + term * kLanes;
       p.result.data = whole.result.data + strip * p.result.strip;
       p.bias = whole.bias && is_last ? whole.bias + strip * kOutputConstants * kLanes : nullptr;
-      const Index most = kRows[p.strips];
-      most == 8 ? run_rows<8>(p, ahead) : most == 6 ? run_rows<6>(p, ahead) : run_rows<4>(p, ahead);
+      multiply_piece(p, ahead);
     }
     term += p.terms.count;
     p.add = true;

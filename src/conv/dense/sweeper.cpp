@@ -160,9 +160,15 @@ void Sweeper::look_ahead(Range patches, Index tiles) {
     tensors_.look_ahead(ahead_, next_patches_[index],
                         schedule_.shares_source ? Range{} : task_.sources, task_.strips);
   }
-  const Index work = tiles * pass_.links.products * channels_.size() * task_.strips.size() *
-                     (sweep_.makes.target + sweep_.makes.gradient);
-  pace(ahead_, work / kernels_.work_per_fetch);
+  const Index terms = pass_.links.products * channels_.size();  // of all the runs
+  const auto fetches = [&](Index terms_of_product) {
+    const Index strips = std::min(sweep_.panel(), task_.strips.size());
+    return tiles * terms * task_.strips.size() /
+           kernels_.work_per_fetch(strips, std::max(terms_of_product, Index{1}));
+  };
+  const auto runs = static_cast<Index>(pass_.links.runs.size());
+  pace(ahead_,
+       sweep_.makes.target * fetches(terms / runs) + sweep_.makes.gradient * fetches(tiles));
 }
 
 Index Sweeper::take_source(Range patches) {
