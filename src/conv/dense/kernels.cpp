@@ -2,13 +2,14 @@
 // MKLDNN_BN_KERNELS.
 #include "kernels.h"
 
-#include "product.h"
+#include "one_strip.h"
 #include "winograd.h"
 
 namespace mkldnn_bn::dense {
 namespace {
 
 void multiply(const Product& p, Lookahead& ahead) {
+  if (multiply_one_strip(p, ahead)) return;
   if (p.strips <= kMaxStrips && p.terms.count <= p.terms_per_sum) return multiply_piece(p, ahead);
   multiply_in_pieces(p, ahead);
 }

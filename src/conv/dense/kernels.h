@@ -19,6 +19,7 @@ constexpr Index kTermsPerSum = 256, kTransformedTermsPerSum = 128;
 struct Offsets {
   const Offset* data;
   Index count;
+  Index adjacent = 1;  // this many at a time follow one another, as the lanes of a vector do
 };
 
 // Vectors, as [strip][row].

@@ -13,6 +13,12 @@ Range part_of(Range whole, Index part, Index parts) {
           whole.begin + whole.size() * (part + 1) / parts};
 }
 
+// How many of a group's channels at a time lie side by side in the source.
+Index adjacent_channels(const Pass& pass) {
+  if (pass.source_width() % pass.lanes == 0) return pass.lanes;
+  return pass.source_strips == 1 ? pass.source_width() : 1;
+}
+
 Source::Room room_for(const Schedule& schedule, const Sweep& sweep) {
   if (!schedule.shares_source) return {sweep.sources(), sweep.block, sweep.makes.target};
   return {sweep.pass->source_strips, schedule.most_patches(), schedule.makes.target};
@@ -314,6 +320,7 @@ Product Sweeper::target_product(const Part& part) const {
             part.strips.size(),
             part.lanes.begin,
             part.lanes.end};
+  p.terms.adjacent = adjacent_channels(pass_);
   p.terms_per_sum = pass_.terms_per_sum();
   if (source_.tiles.is_large) p.next_scalars = source_.tiles.at(1) - source_.tiles.at(0);
   return p;
@@ -328,6 +335,7 @@ Product Sweeper::gradient_product(const Panel& panel, const Part& part) const {
             part.strips.size(),
             part.lanes.begin,
             part.lanes.end};
+  p.rows.adjacent = adjacent_channels(pass_);
   p.add = panel.adds_gradient;
   p.terms_per_sum = pass_.tiles_per_sum();
   return p;
