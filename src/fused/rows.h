@@ -104,6 +104,8 @@ MKLDNN_BN_INLINE void for_each_square(const Strip& strip, Rows rows, Move move) 
   }
 }
 
+// These two fetch the same square of the next strip, which usually comes next. Its runs are too
+// short and too many for the hardware's prefetchers.
 template <class T>
 void load_planar(const Strip& source, Rows rows, Ring ring) {
   const Strip strip = source;
@@ -112,6 +114,7 @@ void load_planar(const Strip& source, Rows rows, Ring ring) {
     V square[kLanes];
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) {
+      prefetch(from, (i + kLanes) * strip.step);
       square[i] = i < lanes ? read<T>(from + i * strip.step, count) : V{};
     }
     transpose(square, std::make_index_sequence<kLanes>{});
@@ -134,6 +137,7 @@ void store_planar(Ring ring, Rows rows, const Strip& target) {
     transpose(square, std::make_index_sequence<kLanes>{});
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) {
+      prefetch<3>(to, (i + kLanes) * strip.step);
       if (i < lanes) write<T>(to + i * strip.step, square[i], count);
     }
   };
