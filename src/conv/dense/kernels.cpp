@@ -2,7 +2,7 @@
 // MKLDNN_BN_KERNELS.
 #include "kernels.h"
 
-#include "one_strip.h"
+#include "adjacent.h"
 #include "winograd.h"
 
 namespace mkldnn_bn::dense {
