@@ -1,30 +1,13 @@
-// Products whose result is one strip of 16 lanes.
+// Products in which one table of offsets walks along the lanes of 16-lane vectors.
 //
-// Each of their multiplications loads a scalar, so the loads set their pace. These two kernels load
-// next to nothing else, because one of their tables of offsets walks along the lanes of vectors.
-// They add in the same order as the general kernel.
+// These kernels need fewer pointers and loads than the general one, which counts where a block's
+// sum is short or has only one strip. They add in the same order.
 #pragma once
 
 #include "product.h"
 
 namespace mkldnn_bn::dense {
 namespace {
-
-MKLDNN_BN_INLINE void add_scaled(V& sum, const float& scalar, V vector) {
-#ifdef __AVX512F__
-  asm("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(scalar), "v"(vector));
-#else
-  add_product(sum, scalar - V{}, vector);
-#endif
-}
-
-template <Index Rows>
-MKLDNN_BN_INLINE void finish_rows(const V (&sums)[Rows], bool add, float* result) {
-#pragma GCC unroll 16
-  for (Index row = 0; row < Rows; ++row) {
-    store(result + row * kLanes, add ? sums[row] + at(result, row) : sums[row]);
-  }
-}
 
 template <Index Rows>
 MKLDNN_BN_INLINE void multiply_rows(const V (&factors)[kLanes], Index terms, const float* scalars,
@@ -39,10 +22,14 @@ MKLDNN_BN_INLINE void multiply_rows(const V (&factors)[kLanes], Index terms, con
 #pragma GCC unroll 8
     for (Index row = 0; row < Rows; ++row) add_scaled(sums[row], rows[row][term], factors[term]);
   }
-  finish_rows(sums, add, result);
+#pragma GCC unroll 8
+  for (Index row = 0; row < Rows; ++row) {
+    store(result + row * kLanes, add ? sums[row] + at(result, row) : sums[row]);
+  }
 }
 
-// The terms are lanes of one vector, so all their factors stay in registers.
+// There is one strip, and the terms are lanes of one vector, so all their factors stay in
+// registers.
 void multiply_one_vector_of_terms(const Product& p, Lookahead& ahead) {
   const Index terms = p.terms.count;
   V factors[kLanes];
@@ -63,36 +50,68 @@ void multiply_one_vector_of_terms(const Product& p, Lookahead& ahead) {
     multiply_rows<1>(factors, terms, scalars, offsets + row, add, result + row * kLanes);
 }
 
-// The rows are the lanes of whole vectors, so one pointer finds a vector's worth of them.
-void multiply_vectors_of_rows(const Product& p, Lookahead& ahead) {
+// Some rows from `first` on, which are lanes of one vector.
+template <Index Rows, Index Strips>
+MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& ahead) {
+  constexpr Index kStep = Rows > kMaxRows ? kTermsPerFetch / 2 : kTermsPerFetch;
+  const float* scalars = p.scalars + p.rows.data[first];
   const Offset* terms = p.terms.data;
-  const float* vectors = p.vectors.data;
-  for (Index first = 0; first < p.terms.count; first += p.terms_per_sum) {
-    const Index end = lesser(first + p.terms_per_sum, p.terms.count);
-    for (Index row = 0; row < p.rows.count; row += kLanes) {
-      const float* scalars = p.scalars + p.rows.data[row];
-      V sums[kLanes]{};
-      for (Index term = first; term < end; ++term) {
-        if (term % (kTermsPerFetch * kMaxRows / kLanes) == 0) fetch(ahead);
-        const V factor = in_register(at(vectors, term));
+  const Matrix vectors = p.vectors, result{p.result.data + first * kLanes, p.result.strip};
+  const auto place = [&](Index row, Index strip) MKLDNN_BN_INLINED {
+    return result.data + strip * result.strip + row * kLanes;
+  };
+  for (Index term = 0; term < p.terms.count;) {
+    const bool add = p.add || term > 0;
+    Block<Rows, Strips> block;
+    block.for_each_sum([&](V& sum, Index row, Index strip) MKLDNN_BN_INLINED {
+      sum = V{};
+      if (term == 0) __builtin_prefetch(place(row, strip), 1);
+    });
+    for (const Index end = lesser(term + p.terms_per_sum, p.terms.count); term < end;) {
+      fetch(ahead);
+      const Index stop = lesser(term + kStep, end);
+#pragma GCC unroll 2
+      for (; term < stop; ++term) {
         const float* lanes = scalars + terms[term];
 #pragma GCC unroll 16
-        for (Index lane = 0; lane < kLanes; ++lane) add_scaled(sums[lane], lanes[lane], factor);
+        for (Index row = 0; row < Rows; ++row) block.rows[row] = lanes + row;
+        block.add_term(0, vectors.data + term * kLanes, vectors.strip);
       }
-      finish_rows(sums, p.add || first > 0, p.result.data + row * kLanes);
+    }
+    block.for_each_sum([&](V& sum, Index row, Index strip) MKLDNN_BN_INLINED {
+      store(place(row, strip), add ? sum + load<V>(place(row, strip)) : sum);
+    });
+  }
+}
+
+// The rows are the lanes of whole vectors, as in a weight's gradient, so one pointer finds them.
+template <Index Strips>
+void multiply_vectors_of_rows(const Product& p, Lookahead& ahead) {
+  for (Index row = 0; row < p.rows.count;) {
+    if constexpr (Strips == 4) {
+      const bool is_first = row % kLanes == 0;  // of 6, 5 and 5
+      is_first ? multiply_lanes<6, 4>(p, row, ahead) : multiply_lanes<5, 4>(p, row, ahead);
+      row += is_first ? 6 : 5;
+    } else {
+      constexpr Index rows = Strips == 1 ? 16 : 8;
+      multiply_lanes<rows, Strips>(p, row, ahead);
+      row += rows;
     }
   }
 }
 
 // Returns false if neither kernel suits the product.
-MKLDNN_BN_INLINE bool multiply_one_strip(const Product& p, Lookahead& ahead) {
-  if (kLanes != 16 || p.strips != 1 || p.places || p.end_lane - p.first_lane < kLanes) return false;
-  if (p.terms.count == p.terms.adjacent) {
+MKLDNN_BN_INLINE bool multiply_adjacent(const Product& p, Lookahead& ahead) {
+  if (kLanes != 16 || p.places || p.end_lane - p.first_lane < kLanes) return false;
+  if (p.strips == 1 && p.terms.count == p.terms.adjacent) {
     multiply_one_vector_of_terms(p, ahead);
     return true;
   }
-  if (p.rows.adjacent < kLanes || p.terms.count == 0) return false;
-  multiply_vectors_of_rows(p, ahead);
+  static constexpr void (*kByStrips[])(const Product&, Lookahead&) = {
+      multiply_vectors_of_rows<1>, multiply_vectors_of_rows<2>, multiply_vectors_of_rows<3>,
+      multiply_vectors_of_rows<4>};
+  if (p.rows.adjacent < kLanes || p.terms.count == 0 || p.strips > 4) return false;
+  kByStrips[p.strips - 1](p, ahead);
   return true;
 }
 

@@ -9,7 +9,7 @@ namespace mkldnn_bn::dense {
 namespace {
 
 void multiply(const Product& p, Lookahead& ahead) {
-  if (multiply_one_strip(p, ahead)) return;
+  if (multiply_adjacent(p, ahead)) return;
   if (p.strips <= kMaxStrips && p.terms.count <= p.terms_per_sum) return multiply_piece(p, ahead);
   multiply_in_pieces(p, ahead);
 }

@@ -33,6 +33,15 @@ MKLDNN_BN_INLINE void add_product(V& sum, V a, V b) {
 #endif
 }
 
+// The same with a scalar that has no other use, and that AVX-512 can load as it multiplies.
+MKLDNN_BN_INLINE void add_scaled(V& sum, const float& scalar, V vector) {
+#ifdef __AVX512F__
+  asm("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(scalar), "v"(vector));
+#else
+  add_product(sum, scalar - V{}, vector);
+#endif
+}
+
 template <Index Rows, Index Strips>
 struct Block {
   V sums[Rows][Strips];
@@ -44,8 +53,12 @@ struct Block {
     for (Index strip = 0; strip < Strips; ++strip) {
       factors[strip] = in_register(load<V>(vectors + strip * next_strip));
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (Index row = 0; row < Rows; ++row) {
+      if constexpr (Rows > kMaxRows) {
+        add_scaled(sums[row][0], rows[row][offset], factors[0]);
+        continue;
+      }
       const V scalar = rows[row][offset] - V{};
 #pragma GCC unroll 4
       for (Index strip = 0; strip < Strips; ++strip) {
@@ -57,7 +70,7 @@ struct Block {
   // Calls `visit(sum, its row, its strip)`.
   template <class Visit>
   MKLDNN_BN_INLINE void for_each_sum(Visit visit) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (Index row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
       for (Index strip = 0; strip < Strips; ++strip) visit(sums[row][strip], row, strip);
