@@ -33,7 +33,8 @@ void Source::read(const Patch& patch, Index index, Index group, Range strips, bo
     for (Index strip = strips.begin; strip < strips.end; ++strip) {
       const Index place = strip - strips.begin;
       const Ring ring = tiles.ring(index, plane, place);
-      if (from.has_padding && (place == 0 || !pass.transforms())) clear(ring, patch.source);
+      if (place == 0 || !pass.transforms())
+        clear_padding(from, ring, patch.source[1].length(), pass.lanes);
       tensors_.read(from, strip, ring);
       if (adds_bias && plane < own(0)) {
         call_.bias_sums->add_to_bias(ring, {0, own(1), own(2)}, group, strip);

@@ -224,8 +224,8 @@ void Sweeper::read_target(Range strips, Range patches) {
       for (Index strip = strips.begin; strip < strips.end; ++strip) {
         const TargetTiles::Place place{patch, first, plane, strip - strips.begin};
         const Ring ring = target_.ring(place);
-        if (from.has_padding && (place.strip == 0 || !target_.has_own_ring))
-          clear(ring, patch.target);
+        if (place.strip == 0 || !target_.has_own_ring)
+          clear_padding(from, ring, patch.target[1].length(), pass_.lanes);
         tensors_.read(from, strip, ring);
         if (adds_bias) {
           call_.bias_sums->add_to_bias(ring,

@@ -16,6 +16,20 @@ fused::Origin in_strip(fused::Origin origin, Index strip) {
 
 }  // namespace
 
+void clear_padding(const Plane& plane, Ring ring, Index rows, Index lanes) {
+  if (!plane.has_padding) return;
+  float* first = ring.data;
+  if (plane.end - plane.begin == 1) {
+    const Rectangle& inside = *plane.begin;
+    for (Index row = inside.row; row < inside.row + inside.rows.end; ++row) {
+      float* values = ring.data + row * ring.pitch + inside.column * lanes;
+      std::fill(first, values, 0.F);
+      first = values + inside.rows.width * lanes;
+    }
+  }
+  std::fill(first, ring.data + rows * ring.pitch, 0.F);
+}
+
 Tensors::Tensors(const Pass& pass, const fused::Io& io, Scratch& scratch)
     : pass_(pass),
       io_(io),

@@ -31,9 +31,8 @@ inline Index places_in(const std::array<Line, 3>& lines) {
   return lines[0].length() * steps_of(lines)[0];
 }
 
-inline void clear(Ring ring, const std::array<Line, 3>& lines) {
-  std::fill_n(ring.data, lines[1].length() * ring.pitch, 0.F);
-}
+// Writes the zeros of a plane's padding, and maybe others.
+void clear_padding(const Plane& plane, Ring ring, Index rows, Index lanes);
 
 // One output of a patch. Its places are those of rings that lie as in the largest patch.
 struct Window {
