@@ -10,8 +10,10 @@ import argparse
 import math
 import os
 import random
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -32,6 +34,7 @@ MORE_MODELS = [
 ]
 MOST_PRODUCTS = 8e8  # a larger layer is timed on a smaller batch
 MOST_VALUES = 1e7
+Row = tuple[routing.Timed, list[float]]  # a line of the table, and the speed-ups themselves
 
 
 class Shape(NamedTuple):
@@ -86,7 +89,7 @@ def random_shapes(least: float, most: float) -> Iterator[Shape]:
         rank, transposed = draw.choice([1, 1, 2, 2, 2, 2, 3]), draw.random() < 0.15
         sizes = [[1, 2, 3, 3, 5, 7, 9, 16, 31, 64], [1, 1, 2, 3, 3, 3, 3, 4, 5, 7, 8], [1, 2, 3, 3]]
         size = [draw.choice(sizes[rank - 1])] * rank
-        if rank == 2 and draw.random() < 0.1:
+        if rank == 2 and draw.random() < 0.15:
             size = draw.sample([1, draw.choice([3, 7, 16, 22, 64])], 2)
         stride = min(
             draw.choice([1, 1, 1, 1, 2, 2, 2, 4] if not transposed else [1, 2, 2, 2, 4]),
@@ -96,14 +99,20 @@ def random_shapes(least: float, most: float) -> Iterator[Shape]:
         widths = [1, 3, 4, 6, 8, 16, 16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 256, 512]
         inputs = draw.choice(widths)
         outputs = draw.choice([inputs, 2 * inputs, draw.choice(widths), draw.choice(widths)])
-        groups = draw.choice([1] * 14 + [2, 4, 16, 32, 0, 0, 0, 0])
+        groups = draw.choice([1] * 14 + [2, 4, 8, 16, 32, 0, 0, 0, 0])
         if groups == 0:
-            inputs, outputs, groups = 1, draw.choice([1] * 9 + [2]), draw.choice(widths[4:])
+            inputs, outputs, groups = 1, draw.choice([1] * 6 + [2, 2, 4]), draw.choice(widths[4:])
+        elif groups > 2:
+            inputs = draw.choice([2, 4, 8, 16, 16, 24, 32, 64])
+            outputs = draw.choice([inputs, inputs, 2 * inputs])
         side = round(2 ** draw.uniform(*[(4, 13), (2, 7.3), (2, 5.5)][rank - 1]))
+        sides = [side] * rank
+        if not (padded := draw.random() < 0.85) and min(size) < max(size):
+            # The filter spans its whole axis, as one over the electrodes of an EEG does.
+            sides = [k if k > 1 else 8 * side for k in size]
         outer, inner = (inputs, outputs) if transposed else (outputs, inputs)
-        padded = draw.random() < 0.85
         shape = Shape(
-            (draw.choice([1, 2, 4, 8, 16, 32, 64]), inputs * groups, *[side] * rank),
+            (draw.choice([1, 2, 4, 8, 16, 32, 64]), inputs * groups, *sides),
             (outer * groups, inner, *size),
             (stride,) * rank,
             tuple((k - 1) * dilation // 2 * padded for k in size),
@@ -111,7 +120,7 @@ def random_shapes(least: float, most: float) -> Iterator[Shape]:
             transposed,
             groups,
         )
-        fits = side > (max(size) - 1) * dilation * (not padded)
+        fits = padded or all(n > (k - 1) * dilation for n, k in zip(sides, size, strict=True))
         if fits and least < shape.load() < most and math.prod(shape.weight) < 3e6:
             yield shape
 
@@ -129,10 +138,8 @@ def race(call: Callable[[], object]) -> float:
     return least[1] / least[0]
 
 
-def timed(
-    shape: Shape, memory_format: torch.memory_format
-) -> tuple[routing.Timed, list[float]] | None:
-    """Its line of the table, and the speed-ups themselves. None if there is no choice to make."""
+def timed(shape: Shape, memory_format: torch.memory_format) -> Row | None:
+    """None if there is no choice to make."""
     x, weight = (
         torch.empty(each, memory_format=memory_format).uniform_(-1, 1) for each in shape[:2]
     )
@@ -155,7 +162,16 @@ def timed(
     return routing.Timed(*place, tuple(round(each, 2) for each in surprises)), speed_ups
 
 
-def report(rows: list[tuple[routing.Timed, list[float]]]) -> None:
+def median_of(rows: list[Row]) -> Row:
+    def medians(columns: Iterable[Sequence[float]]) -> list[float]:
+        return list(map(statistics.median_low, zip(*columns, strict=True)))
+
+    lines, speed_ups = zip(*rows, strict=True)
+    surprises = tuple(medians(line.surprises for line in lines))
+    return lines[0]._replace(surprises=surprises), medians(speed_ups)
+
+
+def report(rows: list[Row]) -> None:
     taken: list[float] = []
     left: list[float] = []
     for own, speed_ups in rows:
@@ -174,7 +190,9 @@ def report(rows: list[tuple[routing.Timed, list[float]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, default=1800, metavar="N", help="random shapes")
-    count = parser.parse_args().random
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
+    arguments = parser.parse_args()
+    count = arguments.random
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
     arena.serve_torch(True, keep_idle=False)
     planning.least_gain = Gain.ALONE
@@ -183,18 +201,21 @@ def main() -> None:
         shape for each in (*FAMILIES.values(), *AUDIO.values(), *more) for shape in shapes_of(each)
     ]
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    rows: dict[object, tuple[routing.Timed, list[float]]] = {}
+    found: dict[object, list[Row]] = defaultdict(list)
     usual, tiny = random_shapes(1e-3, 0.4), random_shapes(0, 1e-3)
     shapes = list(dict.fromkeys([*real, *islice(usual, count), *islice(tiny, count // 2)]))
     # Some are timed again, for those who turn Winograd's transforms off.
-    for shape, transforms in progress([*product(shapes, [True]), *product(shapes[::5], [False])]):
+    cases = [*product(shapes, [True]), *product(shapes[::5], [False])]
+    # A machine's speed drifts for seconds at a time, so the timings of one shape lie far apart.
+    for shape, transforms in progress(cases * arguments.rounds):
         winograd.allow_everywhere(transforms)
         for memory_format in filter(None, (torch.contiguous_format, formats.get(len(shape.input)))):
             if (row := timed(shape, memory_format)) is not None:
-                rows[row[0][:2]] = row
-    lines = sorted(row.line() + "\n" for row, _ in rows.values())
+                found[row[0][:2]].append(row)
+    rows = list(map(median_of, found.values()))
+    lines = sorted(row.line() + "\n" for row, _ in rows)
     (routing.FOLDER / f"{library.isa()}.csv").write_text("".join(lines))
-    report(list(rows.values()))
+    report(rows)
 
 
 if __name__ == "__main__":
