@@ -145,7 +145,7 @@ def timed(shape: Shape, memory_format: torch.memory_format) -> Row | None:
     )
     geometry = shape.geometry()
     plan: Any = planning.plan_convolution(x, weight, None, geometry)
-    if isinstance(plan, str) or plan.op.crashes_torch:
+    if isinstance(plan, str) or plan.op.breaks_torch:
         return None
     dy = plan.op.output.spec.make().uniform_(-1, 1)
     backward = partial(torch.ops.aten.convolution_backward.default, dy, x, weight, None, *geometry)

@@ -42,7 +42,7 @@ class Convolution(StageOp):
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     @property
-    def crashes_torch(self) -> bool:
+    def breaks_torch(self) -> bool:
         overruns = convolutions.overruns_in_channels_last(self.weight.shape, self.stride)
         last_axis = (self.size, self.stride, self.dilation, self.padding)
         misses = not self.transposed and convolutions.steps_over_every_column(
@@ -63,7 +63,7 @@ class Convolution(StageOp):
         extra = [n for after in reversed(self.uneven) for n in (0, after)]
         geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)
         padded, weight = F.pad(input, extra) if any(extra) else input, weight.float()
-        if self.crashes_torch:
+        if self.breaks_torch:
             # With an axis of length 1, `contiguous` could leave strides that mean channels-last.
             padded, weight = (each.flatten().view(each.shape) for each in (padded, weight))
         dx, dw, db = torch.ops.aten.convolution_backward(

@@ -21,7 +21,7 @@ _MAX_SPAN_WITH_HOLES = 32
 
 def offer(op: Convolution) -> Offer | str:
     stride = _stride(op)
-    if math.prod(op.size) > _MAX_TAPS or (math.prod(stride) > _MAX_PHASES and not op.crashes_torch):
+    if math.prod(op.size) > _MAX_TAPS or (math.prod(stride) > _MAX_PHASES and not op.breaks_torch):
         return "its filter or its stride is very large"
     axes = zip(op.spans, op.stride, op.dilation, strict=True)
     if any(span > _MAX_SPAN_WITH_HOLES and min(rest) > 1 for span, *rest in axes):

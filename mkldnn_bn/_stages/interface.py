@@ -40,7 +40,7 @@ class StageOp:
         return self.input.layout == "contiguous", self.output.layout == "contiguous"
 
     @property
-    def crashes_torch(self) -> bool:
+    def breaks_torch(self) -> bool:
         return False
 
     @property

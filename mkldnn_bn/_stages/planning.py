@@ -65,7 +65,7 @@ def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
         if isinstance(offer, str):
             return offer
         gain, passes = max(offer.gain, least_gain), offer.passes
-        if least_gain == Gain.ALONE or op.crashes_torch:
+        if least_gain == Gain.ALONE or op.breaks_torch:
             gain, passes = Gain.ALONE, Passes()
         if not (any(passes) if op.is_op else gain):
             return AS_FAST
