@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from enum import Enum
@@ -102,6 +103,16 @@ def steps_over_every_column(
         if step < steps and start + step * stride < width:
             return False
     return True
+
+
+def loses_count_of_rows(rank: int, height: int, size: int, stride: int, padding: int) -> bool:
+    """Whether oneDNN's weight gradient may be wrong, or write out of bounds, given the first axis.
+
+    With AVX-512, it miscounts the rows of a filter that reaches the padding at both ends at once.
+    Its loop for images takes only those with nine or more rows of output.
+    """
+    shortest = {2: 10, 3: 5}.get(rank, math.inf)
+    return size >= shortest and padding > 0 and height < size + stride
 
 
 def runs_on_onednn(

@@ -42,13 +42,24 @@ class Convolution(StageOp):
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
     @property
+    def is_depthwise(self) -> bool:
+        """Of the kind for which we, and oneDNN, have kernels of their own."""
+        one_each = self.groups == self.input.shape[1] == self.output.shape[1] > 1
+        return one_each and not self.transposed and len(self.size) <= 2
+
+    @property
     def breaks_torch(self) -> bool:
         overruns = convolutions.overruns_in_channels_last(self.weight.shape, self.stride)
         last_axis = (self.size, self.stride, self.dilation, self.padding)
         misses = not self.transposed and convolutions.steps_over_every_column(
             self.input.shape[-1], self.output.shape[-1], *(each[-1] for each in last_axis)
         )
-        return not self.planar[1] and (overruns or misses)
+        height = (self.output if self.transposed else self.input).shape[2]
+        first_axis = (height, self.size[0], self.stride[0], self.padding[0])
+        miscounts = not self.is_depthwise and convolutions.loses_count_of_rows(
+            len(self.size), *first_axis
+        )
+        return miscounts or (not self.planar[1] and (overruns or misses))
 
     @property
     def needs_prologue(self) -> bool:
@@ -62,13 +73,14 @@ class Convolution(StageOp):
     def torch_backward(self, dy: Tensor, input: Tensor, weight: Any, needs: Needs) -> Gradients:
         extra = [n for after in reversed(self.uneven) for n in (0, after)]
         geometry = (self.stride, self.padding, self.dilation, self.transposed, self.output_padding)
-        padded, weight = F.pad(input, extra) if any(extra) else input, weight.float()
-        if self.breaks_torch:
-            # With an axis of length 1, `contiguous` could leave strides that mean channels-last.
-            padded, weight = (each.flatten().view(each.shape) for each in (padded, weight))
-        dx, dw, db = torch.ops.aten.convolution_backward(
-            dy, padded, weight, self.output.shape[1:2], *geometry, self.groups, needs
+        padded = F.pad(input, extra) if any(extra) else input
+        # oneDNN has no kernels for float64.
+        dtype = torch.float64 if self.breaks_torch else torch.float32
+        operands = (each.to(dtype) for each in (dy, padded, weight))
+        found = torch.ops.aten.convolution_backward(
+            *operands, self.output.shape[1:2], *geometry, self.groups, needs
         )
+        dx, dw, db = (None if each is None else each.float() for each in found)
         return F.pad(dx, [-n for n in extra]) if any(extra) and needs[0] else dx, dw, db
 
 

@@ -16,12 +16,7 @@ _MAX_WIDTH = 2048  # of an image
 
 
 def offer(op: Convolution) -> Offer | str | None:
-    if (
-        op.transposed
-        or op.breaks_torch
-        or len(op.size) > 2
-        or not op.groups == op.input.shape[1] == op.output.shape[1] > 1
-    ):
+    if not op.is_depthwise or op.breaks_torch:
         return None
     if reason := _unsupported(op):
         return reason

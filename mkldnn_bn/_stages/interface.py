@@ -41,6 +41,7 @@ class StageOp:
 
     @property
     def breaks_torch(self) -> bool:
+        """Whether torch's own kernels may crash on it, or give a wrong result."""
         return False
 
     @property

@@ -240,6 +240,29 @@ def test_we_take_every_convolution_on_which_torch_writes_out_of_bounds(make, sha
     assert_like_float64(second, stock, x, squared_penalty)
 
 
+@pytest.mark.parametrize("route", ["enable", "convert"])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(64, 4, (22, 1), padding=(10, 0)), (2, 64, 12, 12)),
+        (lambda: nn.Conv2d(16, 16, (31, 3), (2, 1), (15, 1)), (2, 16, 31, 9)),
+        (lambda: nn.ConvTranspose2d(64, 32, (64, 1), 2, (31, 0), groups=2), (2, 64, 12, 12)),
+        (lambda: nn.Conv3d(32, 32, (7, 3, 3), (2, 1, 1), (3, 1, 1), groups=2), (2, 32, 5, 9, 9)),
+    ],
+)
+def test_filter_as_tall_as_its_input_is_ours_because_torch_miscounts_its_rows(
+    make, shape, route, torch_is_as_fast
+):
+    stock, x = Bare(make()), torch.randn(shape)
+    model = copy.deepcopy(stock)
+    with mkldnn_bn.enable() if route == "enable" else nullcontext(), recording() as records:
+        model = mkldnn_bn.convert(model) if route == "convert" else model
+        first, second = step(model, x), step(model, x, lambda x: squared_penalty(model, x))
+    assert [engine != "torch" for engine, _ in convolutions(records)[:2]] == [True, True]
+    assert_like_float64(first, stock, x)
+    assert_like_float64(second, stock, x, squared_penalty)
+
+
 def squared_penalty(model, x):
     return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0]
 
