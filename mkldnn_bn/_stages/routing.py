@@ -26,7 +26,8 @@ from .interface import Gain, Passes
 FOLDER = Path(__file__).with_name("timed")
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
-_CAUTION = 0.5  # of the neighbours' spread
+# A cautious guess is lower by these parts of the neighbours' spread, and of the nearest's distance.
+_BY_SPREAD, _BY_DISTANCE = 0.5, 0.07
 _TORCHS_CALL, _OUR_CALL = 150_000, 30_000  # in cycles
 # Timed alone, torch's op finds its set-up in the cache. In a step it does not, and that takes one
 # core about half a millisecond, however many there are. So a pass is ours if it is nearly as fast.
@@ -144,7 +145,7 @@ def surprises_near(place: Sequence[float], timed: Iterable[Timed]) -> list[Guess
     for values in zip(*(surprises for _, surprises in nearest), strict=True):
         centre = mean(values)
         spread = math.sqrt(mean((each - centre) ** 2 for each in values))
-        found.append(Guess(centre, centre - _CAUTION * spread))
+        found.append(Guess(centre, centre - _BY_SPREAD * spread - _BY_DISTANCE * nearest[0][0]))
     return found
 
 
