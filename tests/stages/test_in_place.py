@@ -15,6 +15,9 @@ from mkldnn_bn._stages import dense
 # A side is used in place if it has whole vectors of channels, and a source if the filter is 1 x 1.
 CASES = {
     "pointwise": (lambda: nn.Conv2d(48, 80, 1), (3, 48, 19, 23)),
+    "no-bias": (lambda: nn.Conv2d(96, 96, 1, bias=False), (3, 96, 19, 23)),
+    "separate-groups": (lambda: nn.Conv2d(48, 96, 1, groups=3, bias=False), (3, 48, 14, 17)),
+    "strided-back": (lambda: nn.ConvTranspose2d(32, 48, 1, 2, bias=False), (3, 32, 9, 8)),
     "narrow-source": (lambda: nn.Conv2d(5, 32, 1, bias=False), (2, 5, 31, 29)),
     "narrow-target": (lambda: nn.Conv2d(32, 7, 1), (2, 32, 31, 29)),
     "several-sums": (lambda: nn.Conv2d(600, 272, 1), (2, 600, 5, 7)),
@@ -48,5 +51,7 @@ def test_results_are_right_and_have_the_bits_of_nchw(isa, name, alone, monkeypat
                 assert_close(got, wanted, "simd")
             assert torch.equal(actual[0], planar[0])
             assert torch.equal(actual[1], planar[1])
+            # Without the input's gradient, the weight's comes from the other direction.
+            assert_close(*torch.autograd.grad(conv(x), conv.weight, dy), expected[2], "simd")
     assert {record.engine for record in records} <= {"pointwise", "direct"}
     assert {record.layout for record in records} == {"contiguous", "channels_last"}

@@ -17,13 +17,13 @@ bool has_plain_tiles(const Pass& pass) {
   return std::all_of(pass.axes.begin(), pass.axes.end(), is_plain) && !skips_padding(pass.axes);
 }
 
-const float* source_of(const Call& call, const Schedule& schedule, const Sweep& sweep) {
+const float* source_of(const Call& call, const Schedule& schedule) {
   const auto is_pointwise = [](const Slide& s) {
     return s.size == 1 && s.padding == 0 && (s.target - 1) * s.stride < s.source;
   };
   const auto& slides = call.pass.shape.slides;
-  // The weight's gradient would walk the tensor across its rows, which the caches take badly.
-  const bool suits = sweep.makes.target && !sweep.makes.gradient && !schedule.makes.source_sums &&
+  // In backward, forward's pass has the input as its source, and the Io the output's gradient.
+  const bool suits = call.pass.backward == call.io.is_backward() && !schedule.makes.source_sums &&
                      !schedule.shares_source && has_plain_tiles(call.pass) &&
                      std::all_of(slides.begin(), slides.end(), is_pointwise);
   return suits && offsets_reach(call.io.source()) ? call.io.plain_source() : nullptr;
@@ -54,7 +54,7 @@ void list_tiles(const Patch& patch, std::array<Index, 3> along, std::array<Index
 }  // namespace
 
 InPlace::InPlace(const Call& call, const Schedule& schedule, const Sweep& sweep, Scratch& scratch)
-    : source(source_of(call, schedule, sweep)),
+    : source(source_of(call, schedule)),
       target(target_of(call, sweep)),
       call_(call),
       in_source_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())),
@@ -72,6 +72,12 @@ void InPlace::add(const Patch& patch, Index first) const {
     list_tiles(patch, {planes.target, rows.target, columns.target}, {1, 1, 1},
                shape.target_channels, in_target_ + first);
   }
+}
+
+void InPlace::redirect_gradient(Product& product) const {
+  if (!source) return;
+  product.scalars = source;
+  product.terms.data = in_source_;
 }
 
 void InPlace::redirect(Product& product, Index strip) const {

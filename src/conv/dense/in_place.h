@@ -17,6 +17,9 @@ class InPlace {
   // Points the product that makes the block's target, from `strip` on, at the tensors.
   void redirect(Product& product, Index strip) const;
 
+  // The same for the product that makes the weight's gradient.
+  void redirect_gradient(Product& product) const;
+
   // Each is null if that side goes through its tiles.
   const float* const source;
   float* const target;

@@ -278,6 +278,7 @@ void Sweeper::multiply(const Panel& panel, const Part& part) {
     gradient.scalars = source_.tiles.at(run.point);
     gradient.vectors.data = at_target(run, tiles);
     gradient.result.data = at_weights(run, gradient_of(part.strips.begin));
+    in_place_.redirect_gradient(gradient);
     kernels_.multiply(gradient, ahead_);
   };
   const bool is_one_run = pass_.links.runs.size() == 1;
