@@ -81,7 +81,10 @@ Span Heap::carve(std::size_t size) {
   if (idle_.best_fit(size).empty()) grow(size);
   const Span fit = idle_.best_fit(size);
   if (fit.empty()) return fit;
-  const Span span{fit.begin, fit.begin + size};
+  // Small blocks, such as a weight's gradient, often outlive the large ones around them. At the
+  // other end of a gap they less often keep those from merging.
+  const auto begin = size < kHugePage ? fit.end - size : fit.begin;
+  const Span span{begin, begin + size};
   unused_.remove(span);
   take_idle(span);
   return span;
