@@ -154,6 +154,15 @@ def period_discriminator() -> nn.Module:
     return nn.Sequential(*strided, nn.Conv2d(1024, 1, (3, 1), 1, (1, 0)))
 
 
+def eeg_filters() -> nn.Module:
+    """As in EEGNet: filters along time, then across all 32 electrodes, then along time again."""
+    return nn.Sequential(
+        nn.Conv2d(1, 8, (1, 63), padding=(0, 31)),
+        nn.Conv2d(8, 16, (32, 1), groups=8),
+        nn.Conv2d(16, 16, (1, 15), padding=(0, 7), groups=16),
+    )
+
+
 def speech_stem() -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 32, (41, 11), 2, (20, 5)), nn.Conv2d(32, 32, (21, 11), (2, 1), (10, 5))
@@ -242,10 +251,11 @@ FAMILIES = {
     "tiny": Family("Ten tiny 1-D blocks", tiny, (4, 8, 32)),
 }
 # Only their convolutions are timed.
-AUDIO = {
+SIGNALS = {
     "filter_banks": Family("filter banks", filter_banks, (2, 1, 32000)),
     "vocoder": Family("vocoder", vocoder, (4, 80, 32)),
     "scale_discriminator": Family("scale discriminator", scale_discriminator, (4, 1, 8192)),
     "period_discriminator": Family("period discriminator", period_discriminator, (4, 1, 1639, 5)),
     "speech_stem": Family("speech stem", speech_stem, (4, 1, 161, 200)),
+    "eeg_filters": Family("EEG filters", eeg_filters, (48, 1, 32, 768)),
 }

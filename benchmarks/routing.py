@@ -19,7 +19,7 @@ from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
-from families import AUDIO, FAMILIES, Family, from_torchvision
+from families import FAMILIES, SIGNALS, Family, from_torchvision
 from torch import nn
 
 from mkldnn_bn import _overrides
@@ -198,7 +198,9 @@ def main() -> None:
     planning.least_gain = Gain.ALONE
     more = [Family(name, partial(from_torchvision, name), (8, 3, 224, 224)) for name in MORE_MODELS]
     real = [
-        shape for each in (*FAMILIES.values(), *AUDIO.values(), *more) for shape in shapes_of(each)
+        shape
+        for each in (*FAMILIES.values(), *SIGNALS.values(), *more)
+        for shape in shapes_of(each)
     ]
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     found: dict[object, list[Row]] = defaultdict(list)

@@ -76,6 +76,13 @@ def _positions(op: Convolution) -> int:
     return op.input.shape[0] * math.prod((op.input if op.transposed else op.output).shape[2:])
 
 
+def _thinning(op: Convolution) -> int:
+    """The positions that it takes in for each of those. It is the stride, unless a filter with no
+    padding spans most of an axis."""
+    longer = op.output if op.transposed else op.input
+    return max(math.prod(op.stride), math.prod(longer.shape) // longer.shape[1] // _positions(op))
+
+
 def kind_of(op: Convolution, engine: str) -> str:
     """Both sides have other kernels for another kind, so only its own timings count."""
     grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
@@ -97,7 +104,7 @@ def place_of(op: Convolution) -> tuple[float, ...]:
         (op.groups, 0.35),
         (taps, 0.5),
         (min(taps, 2), 2),
-        (math.prod(op.stride), 0.6),
+        (_thinning(op), 0.6),
         (min(max(op.stride), 2), 1),
         (max(op.dilation), 0.7),
         (2 ** len(op.size), 0.8),

@@ -47,7 +47,7 @@ def test_gate_of_a_modest_image_is_fused(layout, monkeypatch):
 
 
 def test_shape_unlike_every_timed_one_stays_torchs(isa):
-    conv = nn.Conv3d(64, 64, 3, padding=96, dilation=96, groups=4)
+    conv = nn.Conv3d(64, 64, 3, padding=960, dilation=960, groups=4)
     assert engines(conv, (1, 64, 1, 1, 200)) == ["torch"] * 2
 
 
