@@ -80,7 +80,7 @@ class Convolution(StageOp):
         found = torch.ops.aten.convolution_backward(
             *operands, self.output.shape[1:2], *geometry, self.groups, needs
         )
-        dx, dw, db = (each if each is None else each.float() for each in found)
+        dx, dw, db = (each.float() if isinstance(each, Tensor) else each for each in found)
         return F.pad(dx, [-n for n in extra]) if any(extra) and needs[0] else dx, dw, db
 
 
