@@ -229,6 +229,7 @@ def test_report_shows_a_functional_convolution_and_what_stopped_a_partly_fused_l
     assert "Fused: winograd before. No more, since its output goes to `.tanh`" in text
 
 
+@pytest.mark.usefixtures("alone")
 def test_convolutions_that_are_ours_take_no_time_as_torchs():
     model, x = nn.Sequential(*(nn.Conv1d(32, 32, 9) for _ in range(2))), torch.randn(2, 32, 300)
     with mkldnn_bn.enable():
