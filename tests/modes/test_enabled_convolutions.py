@@ -230,14 +230,8 @@ def test_enable_shows_a_notebook_what_it_did():
     ],
 )
 def test_we_take_every_convolution_on_which_torch_writes_out_of_bounds(make, shape, route):
-    stock, x = Bare(make()), torch.randn(shape)
-    model, last = copy.deepcopy(stock), to_layout(x, "channels_last")
-    with mkldnn_bn.enable() if route == "enable" else nullcontext(), recording() as records:
-        model = mkldnn_bn.convert(model) if route == "convert" else model
-        first, second = step(model, last), step(model, last, lambda x: squared_penalty(model, x))
-    assert convolutions(records)[:2] == [("pointwise", "forward"), ("pointwise", "backward")]
-    assert_like_float64(first, stock, x)
-    assert_like_float64(second, stock, x, squared_penalty)
+    calls = checked_to_second_order(make(), shape, "channels_last", route)
+    assert calls == [("pointwise", "forward"), ("pointwise", "backward")]
 
 
 @pytest.mark.parametrize("route", ["enable", "convert"])
@@ -253,14 +247,20 @@ def test_we_take_every_convolution_on_which_torch_writes_out_of_bounds(make, sha
 def test_filter_as_tall_as_its_input_is_ours_because_torch_miscounts_its_rows(
     make, shape, route, torch_is_as_fast
 ):
-    stock, x = Bare(make()), torch.randn(shape)
-    model = copy.deepcopy(stock)
+    calls = checked_to_second_order(make(), shape, "contiguous", route)
+    assert [engine != "torch" for engine, _ in calls] == [True, True]
+
+
+def checked_to_second_order(conv, shape, layout, route):
+    """Compares two steps with float64, and returns the first one's convolution calls."""
+    stock, x = Bare(conv), torch.randn(shape)
+    model, given = copy.deepcopy(stock), to_layout(x, layout)
     with mkldnn_bn.enable() if route == "enable" else nullcontext(), recording() as records:
         model = mkldnn_bn.convert(model) if route == "convert" else model
-        first, second = step(model, x), step(model, x, lambda x: squared_penalty(model, x))
-    assert [engine != "torch" for engine, _ in convolutions(records)[:2]] == [True, True]
+        first, second = step(model, given), step(model, given, lambda x: squared_penalty(model, x))
     assert_like_float64(first, stock, x)
     assert_like_float64(second, stock, x, squared_penalty)
+    return convolutions(records)[:2]
 
 
 def squared_penalty(model, x):
