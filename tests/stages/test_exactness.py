@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import assert_close, error
 from odd_cases import rectified
+from tolerances import TOLERANCES
 from torch.nn import functional as F
 
 import mkldnn_bn
@@ -262,6 +263,14 @@ def test_spike_on_a_flat_background_leaves_the_weights_gradient_accurate(size):
     x[..., 20:], dy[..., 3] = x[..., 20:21], torch.randn(24)
     weight = torch.randn(24, 16, size)
     assert_close(*(run(x, weight, dy, padding=size // 2)[2] for run in (ours, exact)), "simd")
+
+
+def test_spike_in_a_long_filters_window_leaves_the_output_accurate():
+    """Each sample has one, since only about one spike in a thousand rounds badly."""
+    x, weight = torch.randn(4096, 64, 20), torch.randn(16, 64, 15)
+    x[range(len(x)), torch.randint(8, (len(x),)), torch.randint(20, (len(x),))] = 1000
+    (actual,), (expected,) = (run(x, weight, padding=7) for run in (ours, exact))
+    assert max(map(error, actual, expected)) < TOLERANCES["simd"]
 
 
 def test_log_normal_data_leaves_the_weights_gradient_accurate():

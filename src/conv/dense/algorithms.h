@@ -43,8 +43,8 @@ constexpr Index kMaxPoints = 9;
 // Rounding grows with the points, and that of two axes multiplies.
 constexpr Index kMaxPointsOnTwoAxes = 6;
 
-// For each number of points, all but the last, which is infinity. Zero comes first, and a point
-// stands beside its negative. They have few bits, and lie near those that magnify rounding least.
+// For each number of points, all but the last, which is infinity. A point stands beside its
+// negative. They have few bits, and lie near those that magnify rounding least.
 constexpr double kFinitePoints[kMaxPoints + 1][kMaxPoints - 1] = {
     {},
     {},
@@ -55,7 +55,7 @@ constexpr double kFinitePoints[kMaxPoints + 1][kMaxPoints - 1] = {
     {0, 0.6875, -0.6875, 1.4375, -1.4375},
     {0, 0.5625, -0.5625, 1.0625, -1.0625, 2.5},
     {0, 0.5, -0.5, 1, -1, 2, -2},
-    {0, 0.46875, -0.46875, 0.875, -0.875, 1.3125, -1.3125, 3.125}};
+    {0.25, -0.25, 0.6875, -0.6875, 1.125, -1.125, 2, -2}};
 
 // The factor of one tap in a filter's value at one of `count` points, which is not infinity.
 static constexpr double tap_factor(Index count, Index point, Index tap) {

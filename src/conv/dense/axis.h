@@ -40,7 +40,8 @@ struct Term {
 
   // False where its transform is zero whatever the filter.
   [[nodiscard]] bool reaches(Index point, Index points) const {
-    return (point > 0 || taps.front() != kAbsent) && (point + 1 < points || taps.back() != kAbsent);
+    if (point + 1 == points) return taps.back() != kAbsent;
+    return kFinitePoints[points][point] != 0 || taps.front() != kAbsent;
   }
 };
 

@@ -76,15 +76,17 @@ class Pass {
   // With `per_sample`, no group spans two samples.
   [[nodiscard]] Grouping grouping(bool per_sample) const;
   [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }
+  // After a spike, every further term rounds at the spike's size. The most points magnify that
+  // twice as much as one fewer, which a sum of a quarter the length makes up for.
   [[nodiscard]] Index terms_per_sum() const {
-    return transforms() ? kTransformedTermsPerSum : kTermsPerSum;
+    if (!transforms()) return kTermsPerSum;
+    return kTransformedTermsPerSum / (most_points() == kMaxPoints ? 4 : 1);
   }
   // The terms of the weight's gradient may be a spike and then a flat background, whose roundings
   // all go one way. So its sums are shorter, most of all where the transform magnifies most.
   [[nodiscard]] Index tiles_per_sum() const {
     if (!transforms()) return kTermsPerSum;
-    const Index most = std::max(points(axes[1].algorithm()), points(axes[2].algorithm()));
-    return kTransformedTermsPerSum / (most > kMaxPointsOnTwoAxes ? 4 : 2);
+    return kTransformedTermsPerSum / (most_points() > kMaxPointsOnTwoAxes ? 4 : 2);
   }
   template <class Visit>
   void for_each_segment(Range channels, Visit visit) const {
@@ -132,6 +134,9 @@ class Pass {
   const Costs costs;
 
  private:
+  [[nodiscard]] Index most_points() const {
+    return std::max(points(axes[1].algorithm()), points(axes[2].algorithm()));
+  }
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
   [[nodiscard]] Index gradient_block_tiles() const;
   [[nodiscard]] Index most_patch_tiles() const;
