@@ -60,6 +60,10 @@ MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& a
   const auto place = [&](Index row, Index strip) MKLDNN_BN_INLINED {
     return result.data + strip * result.strip + row * kLanes;
   };
+  // These fetch the next vector of rows, which is too short a run for the hardware to foresee.
+  const Index own = first - first % kLanes, next = own + kLanes;
+  const Index next_row = next < p.rows.count ? p.rows.data[next] : p.next_scalars + p.rows.data[0];
+  const Index to_next = p.next_scalars == 0 ? 0 : 4 * (next_row - p.rows.data[own]);
   for (Index term = 0; term < p.terms.count;) {
     const bool add = p.add || term > 0;
     Block<Rows, Strips> block;
@@ -73,6 +77,7 @@ MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& a
 #pragma GCC unroll 2
       for (; term < stop; ++term) {
         const float* lanes = scalars + terms[term];
+        prefetch(lanes, to_next);
 #pragma GCC unroll 16
         for (Index row = 0; row < Rows; ++row) block.rows[row] = lanes + row;
         block.add_term(0, vectors.data + term * kLanes, vectors.strip);

@@ -78,6 +78,7 @@ void InPlace::redirect_gradient(Product& product) const {
   if (!source) return;
   product.scalars = source;
   product.terms.data = in_source_;
+  product.next_scalars = 0;
 }
 
 void InPlace::redirect(Product& product, Index strip) const {

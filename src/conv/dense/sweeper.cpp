@@ -323,7 +323,7 @@ Product Sweeper::target_product(const Part& part) const {
             part.lanes.end};
   p.terms.adjacent = adjacent_channels(pass_);
   p.terms_per_sum = pass_.terms_per_sum();
-  if (source_.tiles.is_large) p.next_scalars = source_.tiles.at(1) - source_.tiles.at(0);
+  p.next_scalars = source_.tiles.ahead();
   return p;
 }
 
@@ -338,6 +338,7 @@ Product Sweeper::gradient_product(const Panel& panel, const Part& part) const {
             part.lanes.end};
   p.rows.adjacent = adjacent_channels(pass_);
   p.add = panel.adds_gradient;
+  p.next_scalars = source_.tiles.ahead();
   p.terms_per_sum = pass_.tiles_per_sum();
   return p;
 }

@@ -16,7 +16,6 @@ Index line_start(const Axis& axis, Index slot, Index inner) {
 SourceTiles::SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
                          Scratch& store, Scratch& scratch)
     : strip(padded(patches * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes)),
-      is_large(4 * pass.links.points * strips * strip > kBlockBytes),
       pass_(pass),
       kernels_(kernels),
       point_(padded(strips * strip)),

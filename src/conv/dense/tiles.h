@@ -22,9 +22,13 @@ class SourceTiles {
   // Writes the offset of each of a patch's tiles.
   void fill_offsets(Offset* to, const Patch& patch, Index index) const;
   [[nodiscard]] const float* at(Index point) const { return points_ + point * point_; }
+  // The floats to the next point, which a product should fetch ahead. They are 0 if a block stays
+  // in the second-level cache.
+  [[nodiscard]] Index ahead() const {
+    return 4 * pass_.links.points * point_ > kBlockBytes ? point_ : 0;
+  }
 
-  const Index strip;    // floats from one to the next
-  const bool is_large;  // a block may not stay in the second-level cache
+  const Index strip;  // floats from one to the next
 
  private:
   [[nodiscard]] Index start(Index index, Index plane) const {
