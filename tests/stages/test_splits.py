@@ -41,6 +41,13 @@ def passes(make, shape, layout, threads, dtype, per_sample):
         yield split, writers(split, math.prod(result))
 
 
+def uses_the_team(split):
+    """Every thread has work, unless the others could end only a little sooner for it. Cutting the
+    tasks further would then repeat about as much work as it saved."""
+    work = [share.work for share in split]
+    return all(work) or max(work) <= 1.3 * sum(work) / len(work)
+
+
 @pytest.mark.usefixtures("isa", "any_size")
 @pytest.mark.parametrize("threads", [8, 56, 128])
 # Group norm and gates keep the samples' sums apart, for which the work is cut in another way.
@@ -53,12 +60,12 @@ class TestSplits:
         shape = (batch, *sizes)
         for split, writer in passes(make, shape, "channels_last", threads, dtype, per_sample):
             assert shared_lines(writer, dtype) == 0
-            assert all(share.work for share in split)
+            assert uses_the_team(split)
 
-    def test_nchw_leaves_no_thread_idle(self, make, sizes, dtype, batch, per_sample, threads):
+    def test_nchw_uses_the_whole_team(self, make, sizes, dtype, batch, per_sample, threads):
         """Its rows end inside cache lines, so threads that share an image also share those."""
         for split, _ in passes(make, (batch, *sizes), "contiguous", threads, dtype, per_sample):
-            assert all(share.work for share in split)
+            assert uses_the_team(split)
 
 
 @pytest.mark.parametrize("threads", [8, 56, 128])

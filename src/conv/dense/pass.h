@@ -97,6 +97,7 @@ class Pass {
   // The channels of one group.
   [[nodiscard]] Index source_width() const { return shape.source_channels / shape.channel_groups; }
   [[nodiscard]] Index target_width() const { return shape.target_channels / shape.channel_groups; }
+  [[nodiscard]] Index source_vectors() const { return ceil_div(source_width(), lanes); }
   // The most strips that one task has on each side.
   [[nodiscard]] Index task_sources() const { return source_strips / separate_groups; }
   [[nodiscard]] Index task_targets() const { return target_strips / separate_groups; }

@@ -69,7 +69,7 @@ double rating_of(const Loads& loads) {
 }
 
 // Cuts work that would take each thread `mean` cycles, so that threads with a head start get more.
-std::vector<double> edges_after(const Loads& before, double mean) {
+Shares shares_after(const Loads& before, double mean) {
   Loads sorted = before;
   std::sort(sorted.begin(), sorted.end());
   double total = mean * static_cast<double>(sorted.size()), end = 0;
@@ -81,7 +81,7 @@ std::vector<double> edges_after(const Loads& before, double mean) {
   for (const double load : before) edges.push_back(edges.back() + std::max(end - load, 0.0));
   const double whole = edges.back();
   for (double& edge : edges) edge /= whole;
-  return edges;
+  return {edges};
 }
 
 struct Rated {
@@ -114,7 +114,7 @@ class Planner {
       return rating_of(both);
     };
     const Rated even = best(target, after_first);
-    target.edges = edges_after(first, second);
+    target.shares = shares_after(first, second);
     const Rated uneven = best(target, after_first);
     return {gradient, uneven.cycles < even.cycles ? uneven : even};
   }
@@ -164,9 +164,8 @@ class Planner {
     const Index long_block =
         std::max(kMaxBlockTiles / pass_.largest.tile_count(), pass_.patches_per_block);
     double share = ratio(1, threads_);
-    for (std::size_t i = 1; i < sweep.edges.size(); ++i) {
-      share = std::max(share, sweep.edges[i] - sweep.edges[i - 1]);
-    }
+    const std::vector<double>& edges = sweep.shares.edges;
+    for (std::size_t i = 1; i < edges.size(); ++i) share = std::max(share, edges[i] - edges[i - 1]);
     // No thread needs room for more patches than it gets.
     const Index all = pass_.patches * ceil_div(pass_.target_strips, sweep.slice);
     const Index own = std::lround(std::ceil(share * static_cast<double>(all))) +
@@ -177,7 +176,7 @@ class Planner {
 
   [[nodiscard]] Loads loads(const Sweep& sweep) const {
     const double shared =
-        sweep.weighing == Weighing::shared ? schedule_.weights_cycles(threads_) : 0;
+        sweep.weighing == Weighing::shared ? schedule_.weights_cycles({0, 1}) / threads_ : 0;
     const double excess = ratio(scratch_bytes(schedule_, sweep, threads_),
                                 std::max(tensor_bytes(pass_), kModestBytes));
     constexpr double kPriceOfMemory = 0.1;
@@ -210,12 +209,16 @@ double complete(Schedule& schedule, int threads) {
     }
   }
   if (!schedule.shares_source) return cycles;
-  Loads reading(threads);
-  for (int index = 0; index < threads; ++index) {
-    reading[index] = schedule.source_cycles({index, threads}, schedule.rounds - 1);
-  }
+  const auto reading = [&](Index round) {
+    Loads found(threads);
+    for (int index = 0; index < threads; ++index)
+      found[index] = schedule.source_cycles({index, threads}, round);
+    return found;
+  };
+  schedule.of_weights = shares_after(reading(0), schedule.weights_cycles({0, 1}) / threads);
   const auto rounds = static_cast<double>(schedule.rounds);
-  return cycles + rounds * rating_of(reading) + (2 * rounds - 1) * kBarrierCycles;
+  return cycles + rounds * rating_of(reading(schedule.rounds - 1)) +
+         (2 * rounds - 1) * kBarrierCycles;
 }
 
 }  // namespace
@@ -238,8 +241,13 @@ Index Schedule::most_patches() const {
   return most;
 }
 
-double Schedule::weights_cycles(int threads) const {
-  return pass->costs.weights * ratio(pass->target_strips * pass->source_width(), threads);
+Range Schedule::weight_items(Worker worker) const {
+  return of_weights.of(worker, pass->target_strips * pass->source_vectors());
+}
+
+double Schedule::weights_cycles(Worker worker) const {
+  return pass->costs.weights *
+         ratio(weight_items(worker).size() * pass->source_width(), pass->source_vectors());
 }
 
 Range Schedule::source_patches(Worker worker, Index round) const {
@@ -292,7 +300,7 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
 }
 
 Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads) {
-  Schedule own{&pass, grouping, makes, false, 1, {}}, shared = own;
+  Schedule own{&pass, grouping, makes, false, 1, {}, {}}, shared = own;
   const double cycles = complete(own, threads);
   const Index units = makes.gradient ? grouping.chunks : grouping.groups;
   const Index bytes = source_bytes(pass) * pass.source_strips * pass.patches;

@@ -20,9 +20,11 @@ struct Schedule {
   // The patches of a shared source that one thread transforms.
   [[nodiscard]] Range source_patches(Worker worker, Index round) const;
   [[nodiscard]] bool shares_weights() const { return sweeps.back().weighing == Weighing::shared; }
+  // Those that one thread transforms, as items of [strip of the target][vector of the source].
+  [[nodiscard]] Range weight_items(Worker worker) const;
   // Estimates of one thread's work: on the shared weights, and in a round on the shared source and
   // in one sweep.
-  [[nodiscard]] double weights_cycles(int threads) const;
+  [[nodiscard]] double weights_cycles(Worker worker) const;
   [[nodiscard]] double source_cycles(Worker worker, Index round) const;
   [[nodiscard]] double cycles(const Sweep& sweep, Worker worker, Index round) const;
 
@@ -33,6 +35,7 @@ struct Schedule {
   // A large source is shared in rounds, each of which should fit the team's caches.
   Index rounds;
   std::vector<Sweep> sweeps;
+  Shares of_weights;  // a thread with less of the first round's shared source gets more
   // In the estimates, what passes from one thread to another costs each this many fetches.
   double from_afar = 2;
 };

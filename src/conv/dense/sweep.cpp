@@ -4,15 +4,17 @@
 
 namespace mkldnn_bn::dense {
 
+Range Shares::of(Worker worker, Index items) const {
+  if (edges.size() != static_cast<std::size_t>(worker.team) + 1) return worker.share(items);
+  const auto edge = [&](int i) { return std::lround(edges[i] * static_cast<double>(items)); };
+  return {edge(worker.index), edge(worker.index + 1)};
+}
+
 Range Sweep::items_of(Worker worker, Index units) const {
   const Index lines = pass->target_lines, per_line = units * parts;
   const Index grain = whole_slices ? ceil_div(slice, pass->strips_per_line) : 1;
   const Index grains = ceil_div(lines, grain) * per_line;
-  Range own = worker.share(grains);
-  if (edges.size() == static_cast<std::size_t>(worker.team) + 1) {
-    const auto edge = [&](int i) { return std::lround(edges[i] * static_cast<double>(grains)); };
-    own = {edge(worker.index), edge(worker.index + 1)};
-  }
+  const Range own = shares.of(worker, grains);
   const auto item = [&](Index at) {
     if (at == grains) return lines * per_line;
     const Index first = at / per_line * grain;  // the last slice may be narrower

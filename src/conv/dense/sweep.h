@@ -30,6 +30,15 @@ struct Task {
   Range slice;    // the strips that this and the worker's next tasks are among
 };
 
+// Cuts some items into a run for each thread.
+struct Shares {
+  [[nodiscard]] Range of(Worker worker, Index items) const;
+
+  // Where each run starts, as a fraction of the items, and then 1. If it is empty, or for a team of
+  // another size, the runs are equal.
+  std::vector<double> edges;
+};
+
 // Its items are [slice][part][unit][line of the slice], and each thread takes a run of them.
 struct Sweep {
   Sweep(const Pass& pass, Results makes) : pass(&pass), makes(makes) {}
@@ -85,9 +94,7 @@ struct Sweep {
   // A run of items then starts with a slice's first line. Threads repeat less of each other's work,
   // but their shares are less even.
   bool whole_slices = false;
-  // Where each thread's run starts, as a fraction of the items, and then 1. If it is empty, or for
-  // a team of another size, the shares are equal.
-  std::vector<double> edges;
+  Shares shares;
 
  private:
   [[nodiscard]] Range items_of(Worker worker, Index units) const;

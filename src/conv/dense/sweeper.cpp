@@ -45,12 +45,13 @@ Sweeper::Sweeper(const Call& call, const Schedule& schedule, const Sweep& sweep,
 }
 
 void Sweeper::share_weights(Worker worker) const {
-  const Index width = pass_.source_width(), segments = ceil_div(width, pass_.segment);
-  const Range items = worker.share(pass_.target_strips * segments);
-  for (Index item = items.begin; item < items.end; ++item) {
-    const Index strip = item / segments, first = item % segments * pass_.segment;
-    weigh(strip, {first, std::min(first + pass_.segment, width)},
-          multiplier_.weights_of(strip).from(first * pass_.lanes));
+  const Index lanes = pass_.lanes, vectors = pass_.source_vectors();
+  const Range items = schedule_.weight_items(worker);
+  for (Index strip = items.begin / vectors; strip * vectors < items.end; ++strip) {
+    const Index first = strip * vectors;
+    const Range channels{std::max(items.begin - first, Index{0}) * lanes,
+                         std::min((items.end - first) * lanes, pass_.source_width())};
+    weigh(strip, channels, multiplier_.weights_of(strip).from(channels.begin * lanes));
   }
 }
 

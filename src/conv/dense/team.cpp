@@ -78,7 +78,7 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
     use(Sweeper(call, plan, sweep, ours, own));
   };
   fused::Io::Phases phases;
-  if (plan.shares_weights()) {
+  if (plan.shares_weights() && !plan.shares_source) {
     phases.before = [&](Worker worker, float* memory) {
       sweeper(plan.sweeps.back(), memory, [&](Sweeper&& own) { own.share_weights(worker); });
     };
@@ -87,8 +87,10 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
     for (Index round = 0; round < plan.rounds; ++round) {
       if (round > 0) worker.barrier();
       if (plan.shares_source) {
-        sweeper(plan.sweeps.back(), memory,
-                [&](Sweeper&& own) { own.share_source(worker, round); });
+        sweeper(plan.sweeps.back(), memory, [&](Sweeper&& own) {
+          own.share_source(worker, round);
+          if (round == 0 && plan.shares_weights()) own.share_weights(worker);
+        });
         worker.barrier();
       }
       for (const Sweep& sweep : plan.sweeps)
@@ -123,7 +125,7 @@ Split split_of(Plan plan, const fused::Image& target) {
           for_each_rectangle(p.target, p.image, plane, add_write);
       }
     };
-    double cycles = plan.shares_weights() ? plan.weights_cycles(team) : 0;
+    double cycles = plan.shares_weights() ? plan.weights_cycles(worker) : 0;
     for (Index round = 0; round < plan.rounds; ++round) {
       if (plan.shares_source) cycles += plan.source_cycles(worker, round);
       for (const Sweep& sweep : plan.sweeps) {
