@@ -27,6 +27,7 @@ class Box:
 class Share:
     work: int
     writes: list[Box]
+    has_shared_products: bool
 
 class Shape:
     def __init__(

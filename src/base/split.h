@@ -16,8 +16,9 @@ struct Box {
 };
 
 struct Share {
-  Index work = 0;           // in any unit
-  std::vector<Box> writes;  // of the result, which in backward is the input's gradient
+  Index work = 0;                    // in any unit
+  std::vector<Box> writes;           // of the result, which in backward is the input's gradient
+  bool has_shared_products = false;  // other threads take some of its products to the result
 };
 
 // A share for each thread that is woken.

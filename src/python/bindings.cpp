@@ -56,7 +56,8 @@ void bind_tensors(py::module_& module) {
       .def_readonly("offset", &Box::offset);
   py::class_<Share>(module, "Share")
       .def_readonly("work", &Share::work)
-      .def_readonly("writes", &Share::writes);
+      .def_readonly("writes", &Share::writes)
+      .def_readonly("has_shared_products", &Share::has_shared_products);
   py::class_<Shape>(module, "Shape")
       .def(py::init([](Index batch, Index channels, Index spatial, Text layout, Index block,
                        Text dtype) {

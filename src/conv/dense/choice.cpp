@@ -89,6 +89,7 @@ Costs costs_of(const Convolution& c, const Axes& axes) {
                    n.source_points * transform),
           batch * n.source_points * kFetch,
           batch * (outputs * kMove + n.target_points * (kStoreSum + transform)),
+          batch * n.target_points * kFetch,
           batch * n.products * kMultiplyAdd,
           n.weights * kPrepareWeight,
           n.weights * kFetch};

@@ -26,7 +26,8 @@ struct Convolution {
 struct Costs {
   double source;   // to read and transform one strip
   double reread;   // to bring one strip's points from another core's cache
-  double target;   // the same for one strip of the target
+  double target;   // to transform and write one strip of the target
+  double rewrite;  // to take that strip's points to another core's cache
   double product;  // of one channel of the source with one strip of the target
   double weights;  // to transform the weights of that product once
   double fetch;    // to bring those from outside the second-level cache once

@@ -88,6 +88,18 @@ Links::Links(const Axes& axes, std::array<Index, 3> pitches)
   }
 }
 
+Range Links::runs_from(Index first) const {
+  Index end = std::min(first + 1, all_runs().end);
+  while (end < all_runs().end && !runs[end].is_first) ++end;
+  return {first, end};
+}
+
+Index Links::count_in(Range some_runs) const {
+  Index found = 0;
+  for (Index run = some_runs.begin; run < some_runs.end; ++run) found += runs[run].links.size();
+  return found;
+}
+
 void Links::fill_offsets(Offset* to, Range channels, Index lanes, Index strip) const {
   Offset* first = to;
   for (Index c = channels.begin; c < channels.end; ++c) {

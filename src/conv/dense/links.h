@@ -28,6 +28,10 @@ struct Links {
   Links(const Axes& axes, std::array<Index, 3> pitches);
 
   [[nodiscard]] Index count() const { return static_cast<Index>(all.size()); }
+  [[nodiscard]] Range all_runs() const { return {0, static_cast<Index>(runs.size())}; }
+  // The runs of one point and phase, of which `first` is the first. There are none after the last.
+  [[nodiscard]] Range runs_from(Index first) const;
+  [[nodiscard]] Index count_in(Range some_runs) const;
   // Writes the offset of each [link][channel], for a source that lies as [strip][slot]. Channels
   // count from its first strip.
   void fill_offsets(Offset* to, Range channels, Index lanes, Index strip) const;

@@ -28,7 +28,8 @@ Multiplier::Multiplier(const Call& call, const Schedule& schedule, const Sweep& 
                    ? shared.take(pass_.target_strips * strip_)
                    : scratch.take(sweep.makes.target ? sweep.slice * strip_ : 0)),
       gradient_(scratch.take(sweep.makes.gradient ? sweep.slice * strip_ : 0)),
-      tile_offsets_(scratch.take<Offset>(sweep.block * pass_.largest.tile_count())),
+      tile_offsets_((sweep.shares_products ? shared : scratch)
+                        .take<Offset>(schedule.held_patches(sweep) * pass_.largest.tile_count())),
       term_offsets_(scratch.take<Offset>(pass_.shape.channel_groups * pass_.links.count() *
                                          sweep.channels())),
       skips_padding_(skips_padding(pass_.axes)),
@@ -83,9 +84,9 @@ void Multiplier::multiply(const Panel& panel, const Part& part, Lookahead& ahead
   const Index lanes = pass_.lanes, count = panel.channels.size();
   const Offset* channels =
       term_offsets_ + part.group * pass_.links.count() * count + panel.channels.begin;
+  const Index place = sweep_.place_of(panel.strips) + part.strips.begin - panel.strips.begin;
   const auto at_target = [&](const Run& run, Range tiles) {
-    return target_.at(run.point, run.phase, part.strips.begin - panel.strips.begin).data +
-           tiles.begin * lanes;
+    return target_.at(run.point, run.phase, place).data + tiles.begin * lanes;
   };
   const auto at_weights = [&](const Run& run, float* first) {
     return first + run.point * point_ + run.links.begin * count * lanes;
@@ -107,7 +108,7 @@ void Multiplier::multiply(const Panel& panel, const Part& part, Lookahead& ahead
     in_place.redirect_gradient(gradient);
     kernels_.multiply(gradient, ahead);
   };
-  const bool is_one_run = pass_.links.runs.size() == 1;
+  const bool is_one_run = panel.runs.size() == 1;
   const auto add_target = [&](const Run& run, bool add) {
     const Range tiles = tiles_of(panel, run);
     aim_offsets(run, tiles, target.rows, target.terms);
@@ -121,9 +122,10 @@ void Multiplier::multiply(const Panel& panel, const Part& part, Lookahead& ahead
     kernels_.multiply(target, ahead);
   };
 
-  const std::vector<Run>& runs = pass_.links.runs;
-  for (auto first = runs.begin(), end = first; first != runs.end(); first = end) {
-    end = std::find_if(first + 1, runs.end(), [](const Run& run) { return run.is_first; });
+  const auto runs = pass_.links.runs.begin();
+  for (Range some{0, panel.runs.begin}; some.end < panel.runs.end;) {
+    some = pass_.links.runs_from(some.end);
+    const auto first = runs + some.begin, end = runs + some.end;
     if (panel.makes_gradient) std::for_each(first, end, add_gradient);
     if (!sweep_.makes.target) continue;
     if (skips_padding_) add_target({0, 0, {}, true}, false);  // zeros
@@ -134,8 +136,7 @@ void Multiplier::multiply(const Panel& panel, const Part& part, Lookahead& ahead
 
 Range Multiplier::tiles_of(const Panel& panel, const Run& run) const {
   const Offset* seeing = seeing_ + 2 * run.links.begin;
-  return skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]}
-                                                : Range{0, panel.tiles};
+  return skips_padding_ && run.links.size() > 0 ? Range{seeing[0], seeing[1]} : panel.tiles;
 }
 
 Product Multiplier::target_product(const Part& part) const {

@@ -10,7 +10,8 @@ namespace mkldnn_bn::dense {
 // Some strips of the target, for one block.
 struct Panel {
   Range strips;
-  Index tiles;
+  Range tiles;
+  Range runs;
   bool makes_gradient;  // the weight's
   bool adds_gradient;   // to that of the blocks before
   Range channels;       // among the task's

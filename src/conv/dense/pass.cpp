@@ -241,6 +241,17 @@ Patch Pass::patch(Index index) const {
   return patch_of(index, spans);
 }
 
+Index Pass::tiles_before(const Patch& patch) const {
+  Index before = patch.image, own = 1;
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const Span& span = patch.spans[i];
+    before = (before * axes[i].tiles() + own * span.first) * axes[i].lattices +
+             own * span.lattice * span.tiles;
+    own *= patch.tiles[i];
+  }
+  return before;
+}
+
 Grouping Pass::grouping(bool per_sample) const {
   const Index wanted = std::min(patches, ceil_div(kItems, target_lines));
   const Index pieces =

@@ -73,6 +73,11 @@ class Pass {
 
   [[nodiscard]] Patch patch(Index index) const;
   [[nodiscard]] Patch patch_of(Index image, const std::array<Span, 3>& spans) const;
+  // These count the tiles patch by patch.
+  [[nodiscard]] Index tiles_before(const Patch& patch) const;
+  [[nodiscard]] Range tiles_in(Range some_patches) const {
+    return {tiles_before(patch(some_patches.begin)), tiles_before(patch(some_patches.end))};
+  }
   // With `per_sample`, no group spans two samples.
   [[nodiscard]] Grouping grouping(bool per_sample) const;
   [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }

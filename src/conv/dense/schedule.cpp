@@ -18,6 +18,8 @@ constexpr double kBarrierCycles = 10000;
 constexpr double kTransientShare = 0.7;
 // A product with one strip loads a value for each multiplication.
 constexpr double kOneStripFactor = 1.3;
+// Where the team shares its products, none of them hides the wait for the target's tensor.
+constexpr double kSharedProductsFactor = 1.05;
 
 double ratio(Index a, Index b) { return static_cast<double>(a) / static_cast<double>(b); }
 
@@ -48,6 +50,7 @@ Index scratch_bytes(const Schedule& schedule, const Sweep& sweep, int threads) {
   const Index source = schedule.shares_source ? 0 : source_bytes(pass) * sweep.sources();
   const Index shared =
       sweep.weighing == Weighing::shared ? 4 * pass.target_strips * sweep.strip() : 0;
+  if (sweep.shares_products) return shared + schedule.most_patches() * target * pass.target_strips;
   return shared + threads * (slice_bytes(sweep) + sweep.block * (source + target * sweep.panel()));
 }
 
@@ -142,7 +145,20 @@ class Planner {
         }
       }
     }
-    return best;
+    if (!can_share_products(makes)) return best;
+    sweep.weighing = Weighing::shared;
+    sweep.shares_products = true;
+    sweep.slice = std::min(kPanelChannels / pass_.lanes, pass_.target_strips);
+    sweep.parts = 1;
+    sweep.block = block(sweep);
+    const double found = kBarrierCycles * static_cast<double>(schedule_.rounds) +
+                         kSharedProductsFactor * rate(loads(sweep));
+    return found < best.cycles ? Rated{sweep, found} : best;
+  }
+
+  [[nodiscard]] bool can_share_products(Results makes) const {
+    return schedule_.shares_source && makes.target && !makes.gradient && pass_.transforms() &&
+           !skips_padding(pass_.axes);
   }
 
   [[nodiscard]] bool allows(Results makes, Weighing weighing) const {
@@ -262,7 +278,28 @@ double Schedule::source_cycles(Worker worker, Index round) const {
   return each * ratio(own * pass->source_strips, pass->patches);
 }
 
+double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round) const {
+  const Costs& each = pass->costs;
+  const Index tiles = pass->tiles_in(grouping.of_groups(groups(round))).size();
+  double total = 0;
+  for (const PointTask& task : sweep.point_tasks(worker, tiles)) {
+    const auto pairs = static_cast<double>(task.strips.size() * pass->source_width());
+    // A point's panels follow one another, and only the first finds its source far away.
+    const double reads = 1 + from_afar * ratio(task.strips.size(), pass->target_strips);
+    const double of_tiles =
+        each.product * pairs + each.reread * reads * static_cast<double>(pass->source_strips);
+    total += ratio(pass->links.count_in(task.runs), pass->links.products) *
+             (ratio(task.tiles.size(), pass->tiles) * of_tiles + from_afar * each.fetch * pairs);
+  }
+  sweep.for_each_task(worker, groups(round), [&](const Task& task) {
+    total += ratio(patches(sweep, task.units).size() * task.strips.size(), pass->patches) *
+             (each.target + 2 * from_afar * each.rewrite);
+  });
+  return total;
+}
+
 double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
+  if (sweep.shares_products) return cycles_by_point(sweep, worker, round);
   const Costs& each = pass->costs;
   const double results = sweep.makes.target + sweep.makes.gradient;
   // How often each block fetches its weights from afar.

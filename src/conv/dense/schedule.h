@@ -3,6 +3,7 @@
 // A thread that takes few of the target's channels repeats the others' work on the source, and one
 // that takes few tiles repeats their work on the weights. So the team may transform either once,
 // together, before the products. That costs a barrier, and those operands then come from afar.
+// Where each thread would still read most of one of them, the team shares its products too.
 #pragma once
 
 #include "sweep.h"
@@ -17,11 +18,18 @@ struct Schedule {
     return sweep.makes.gradient ? grouping.of_chunks(units) : grouping.of_groups(units);
   }
   [[nodiscard]] Index most_patches() const;  // in a round
+  // The patches whose products a sweep holds at once.
+  [[nodiscard]] Index held_patches(const Sweep& sweep) const {
+    return sweep.shares_products ? most_patches() : sweep.block;
+  }
   // The patches of a shared source that one thread transforms.
   [[nodiscard]] Range source_patches(Worker worker, Index round) const;
   [[nodiscard]] bool shares_weights() const { return sweeps.back().weighing == Weighing::shared; }
   // Those that one thread transforms, as items of [strip of the target][vector of the source].
   [[nodiscard]] Range weight_items(Worker worker) const;
+  [[nodiscard]] Index barriers() const {
+    return (1 + shares_source + sweeps.back().shares_products) * rounds - 1;
+  }
   // Estimates of one thread's work: on the shared weights, and in a round on the shared source and
   // in one sweep.
   [[nodiscard]] double weights_cycles(Worker worker) const;
@@ -38,6 +46,9 @@ struct Schedule {
   Shares of_weights;  // a thread with less of the first round's shared source gets more
   // In the estimates, what passes from one thread to another costs each this many fetches.
   double from_afar = 2;
+
+ private:
+  [[nodiscard]] double cycles_by_point(const Sweep& sweep, Worker worker, Index round) const;
 };
 
 Schedule best_schedule(const Pass& pass, const Grouping& grouping, Results makes, int threads);

@@ -30,6 +30,14 @@ struct Task {
   Range slice;    // the strips that this and the worker's next tasks are among
 };
 
+// The products at one point of one phase, for some strips of the target and some of a round's
+// tiles.
+struct PointTask {
+  Range runs;
+  Range strips;
+  Range tiles;
+};
+
 // Cuts some items into a run for each thread.
 struct Shares {
   [[nodiscard]] Range of(Worker worker, Index items) const;
@@ -69,6 +77,9 @@ struct Sweep {
     }
   }
 
+  // A worker's part of the shared products, in a round that has that many tiles.
+  [[nodiscard]] std::vector<PointTask> point_tasks(Worker worker, Index tiles) const;
+
   // The most strips of the source in a task, and the most channels of those in one group.
   [[nodiscard]] Index sources() const { return ceil_div(pass->task_sources(), parts); }
   [[nodiscard]] Index channels() const {
@@ -78,6 +89,8 @@ struct Sweep {
   [[nodiscard]] Index panel() const {
     return std::min({kPanelChannels / pass->lanes, slice, pass->task_targets()});
   }
+  // Where a panel's first strip lies among the target's points.
+  [[nodiscard]] Index place_of(Range strips) const { return shares_products ? strips.begin : 0; }
   // The floats from one point of the weights to the next, and from one strip to the next.
   [[nodiscard]] Index point() const {
     const Index held = weighing == Weighing::transient ? pass->terms_per_sum() : channels();
@@ -88,13 +101,16 @@ struct Sweep {
   const Pass* pass;
   Results makes;
   Weighing weighing = Weighing::own;
+  // The team first makes all of a round's products, point by point, so that few threads read each
+  // shared operand. After a barrier, the tasks only take them back to the target.
+  bool shares_products = false;
   Index slice = 1;  // strips of the target
   Index parts = 1;  // of the source's strips, which only a sweep that makes no target can cut
   Index block = 1;  // the patches that go through the products together
   // A run of items then starts with a slice's first line. Threads repeat less of each other's work,
   // but their shares are less even.
   bool whole_slices = false;
-  Shares shares;
+  Shares shares;  // of the items, or of the products if the team shares those
 
  private:
   [[nodiscard]] Range items_of(Worker worker, Index units) const;

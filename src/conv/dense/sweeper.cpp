@@ -31,7 +31,8 @@ Sweeper::Sweeper(const Call& call, const Schedule& schedule, const Sweep& sweep,
       weights_(pass_, kernels_, scratch),
       source_(call, kernels_, tensors_, room_for(schedule, sweep),
               schedule.shares_source ? shared : scratch, scratch),
-      target_(pass_, kernels_, sweep.panel(), sweep.block, scratch),
+      target_(pass_, kernels_, sweep.shares_products ? pass_.target_strips : sweep.panel(),
+              schedule.held_patches(sweep), sweep.shares_products ? shared : scratch, scratch),
       multiplier_(call, schedule, sweep, {source_.tiles, target_}, shared, scratch),
       patches_(scratch.take<Patch>(sweep.block)),
       next_patches_(scratch.take<Patch>(sweep.block)),
@@ -55,27 +56,49 @@ void Sweeper::share_weights(Worker worker) const {
   }
 }
 
-void Sweeper::share_source(Worker worker, Index round) const {
+void Sweeper::share_source(Worker worker, Index round) {
   source_.tiles.prepare();
+  open(round);
   const Range own = schedule_.source_patches(worker, round);
-  const Index first = call_.grouping.of_groups(schedule_.groups(round)).begin;
   for (Index index = own.begin; index < own.end; ++index) {
-    source_.read(pass_.patch(index), index - first, call_.grouping.group_of(index),
+    const Patch patch = pass_.patch(index);
+    source_.read(patch, index - round_.begin, call_.grouping.group_of(index),
                  {0, pass_.source_strips}, true);
+    if (sweep_.shares_products) multiplier_.add(patch, index - round_.begin, place_of(patch));
+  }
+}
+
+void Sweeper::share_products(Worker worker, Index round) {
+  open(round);
+  const Range all{0, pass_.target_strips};
+  start({all, {}, {0, pass_.source_strips}, all});
+  for (const PointTask& task : sweep_.point_tasks(worker, round_tiles_.size())) {
+    const Index blocks = ceil_div(task.tiles.size(), kMaxBlockTiles);
+    for (Index i = 0; i < blocks; ++i) {
+      const Range tiles = part_of(task.tiles, i, blocks);
+      multiplier_.multiply({task.strips, tiles, task.runs, false, false, multiplier_.channels()},
+                           ahead_);
+    }
   }
 }
 
 void Sweeper::run(Worker worker, Index round) {
   source_.tiles.prepare();
   target_.prepare();
-  round_ = call_.grouping.of_groups(schedule_.groups(round));
+  open(round);
   sweep_.for_each_task(worker, schedule_.units(sweep_, round), [&](const Task& task) {
     start(task);
+    if (sweep_.shares_products) return take_back(call_.grouping.of_groups(task.units));
     if (!sweep_.makes.gradient) return walk(call_.grouping.of_groups(task.units), 0);
     for (Index chunk = task.units.begin; chunk < task.units.end; ++chunk) {
       walk(call_.grouping.of_chunks({chunk, chunk + 1}), chunk);
     }
   });
+}
+
+void Sweeper::open(Index round) {
+  round_ = call_.grouping.of_groups(schedule_.groups(round));
+  if (sweep_.shares_products) round_tiles_ = pass_.tiles_in(round_);
 }
 
 void Sweeper::weigh(Index strip, Range channels, Points to) const {
@@ -113,8 +136,12 @@ void Sweeper::walk(Range patches, Index chunk) {
     for (Index first = task_.strips.begin; first < task_.strips.end; first += sweep_.panel()) {
       const Range strips{first, std::min(first + sweep_.panel(), task_.strips.end)};
       if (makes.gradient || !makes.target) read_target(strips, block);
-      const Panel panel{
-          strips, tiles, makes.gradient, i % kBlocksPerSum > 0, {0, multiplier_.channels().size()}};
+      const Panel panel{strips,
+                        {0, tiles},
+                        pass_.links.all_runs(),
+                        makes.gradient,
+                        i % kBlocksPerSum > 0,
+                        {0, multiplier_.channels().size()}};
       sweep_.weighing == Weighing::transient ? multiply_transient(panel)
                                              : multiplier_.multiply(panel, ahead_);
       if (makes.target && !multiplier_.in_place.target) write_target(strips, block);
@@ -123,6 +150,15 @@ void Sweeper::walk(Range patches, Index chunk) {
       const Index first = part_of(patches, i - i % kBlocksPerSum, blocks).begin;
       store_gradient(chunk, {first, block.end}, i >= kBlocksPerSum);
     }
+  }
+}
+
+void Sweeper::take_back(Range patches) {
+  const Index blocks = ceil_div(patches.size(), sweep_.block);
+  for (Index i = 0; i < blocks; ++i) {
+    list_next(part_of(patches, i, blocks));
+    std::swap(patches_, next_patches_);
+    write_target(task_.strips, next_);
   }
 }
 
@@ -146,7 +182,7 @@ void Sweeper::look_ahead(Range patches, Index tiles) {
     return tiles * terms * task_.strips.size() /
            kernels_.work_per_fetch(strips, std::max(terms_of_product, Index{1}));
   };
-  const auto runs = static_cast<Index>(pass_.links.runs.size());
+  const Index runs = pass_.links.all_runs().size();
   pace(ahead_,
        sweep_.makes.target * fetches(terms / runs) + sweep_.makes.gradient * fetches(tiles));
 }
@@ -205,16 +241,16 @@ void Sweeper::multiply_transient(Panel panel) {
 void Sweeper::write_target(Range strips, Range patches) {
   const Block block{patches_, patches.size(), place_of(patches)};
   if (direct_sums_) direct_sums_->make(call_.weight, block, strips, ahead_);
-  for (Index index = 0, first = 0; index < patches.size(); ++index) {
+  for (Index index = 0, first = place_of(patches_[0]); index < patches.size(); ++index) {
     const Patch& patch = patches_[index];
     const Index group = call_.grouping.group_of(patches.begin + index);
     for (Index plane = 0; plane < patch.target[0].length(); ++plane) {
       const Plane to = tensors_.target(patch, plane);
       for (Index strip = strips.begin; to.begin != to.end && strip < strips.end; ++strip) {
-        const TargetTiles::Place place{patch, first, plane, strip - strips.begin};
+        const Index own = strip - strips.begin;
+        const TargetTiles::Place place{patch, first, plane, sweep_.place_of(strips) + own};
         target_.to_ring(place);
-        if (direct_sums_)
-          direct_sums_->replace(block, index, plane, place.strip, target_.ring(place));
+        if (direct_sums_) direct_sums_->replace(block, index, plane, own, target_.ring(place));
         tensors_.write(target_.ring(place), to, strip, group);
       }
     }

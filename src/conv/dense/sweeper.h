@@ -1,6 +1,6 @@
 // One thread's work in a sweep. For each block of patches it takes the source to its points, unless
-// the team has, and then for each panel of the target's channels makes the products and writes the
-// target.
+// the team has, and then for each panel of the target's channels makes the products, unless the
+// team has, and writes the target.
 #pragma once
 
 #include <optional>
@@ -20,13 +20,16 @@ class Sweeper {
 
   // A worker's part of what the team shares. These belong to the schedule's last sweep.
   void share_weights(Worker worker) const;
-  void share_source(Worker worker, Index round) const;
+  void share_source(Worker worker, Index round);
+  void share_products(Worker worker, Index round);
   void run(Worker worker, Index round);
 
  private:
+  void open(Index round);
   void start(const Task& task);
   void weigh(Index strip, Range channels, Points to) const;
   void walk(Range patches, Index chunk);
+  void take_back(Range patches);
   void list_next(Range patches);
   void look_ahead(Range patches, Index tiles);
   Index take_source(Range patches);
@@ -37,6 +40,10 @@ class Sweeper {
   // The place of a block's first patch in `source_`.
   [[nodiscard]] Index place_of(Range block) const {
     return schedule_.shares_source ? block.begin - round_.begin : 0;
+  }
+  // The place of a block's first tile in `target_`.
+  [[nodiscard]] Index place_of(const Patch& first) const {
+    return sweep_.shares_products ? pass_.tiles_before(first) - round_tiles_.begin : 0;
   }
 
   const Call& call_;
@@ -55,7 +62,8 @@ class Sweeper {
   Patch* patches_;  // of the block
   Patch* next_patches_;
 
-  Range round_{};  // its patches
+  Range round_{};        // its patches
+  Range round_tiles_{};  // set only if the team shares the products
   Task task_{};
   Range next_{};     // those in `next_patches_`
   Range weighed_{};  // the strips whose own weights are at their points

@@ -93,11 +93,18 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
         });
         worker.barrier();
       }
-      for (const Sweep& sweep : plan.sweeps)
-        sweeper(sweep, memory, [&](Sweeper&& own) { own.run(worker, round); });
+      for (const Sweep& sweep : plan.sweeps) {
+        sweeper(sweep, memory, [&](Sweeper&& own) {
+          if (sweep.shares_products) {
+            own.share_products(worker, round);
+            worker.barrier();
+          }
+          own.run(worker, round);
+        });
+      }
     }
   };
-  phases.barriers = plan.shares_source ? 2 * plan.rounds - 1 : 0;
+  phases.barriers = plan.barriers();
   if (call.grad_weight && call.grouping.chunks > 1) {
     phases.afterwards = [&](Worker worker, float* /*scratch*/) { add_chunks(call, worker); };
   }
@@ -135,6 +142,7 @@ Split split_of(Plan plan, const fused::Image& target) {
         });
       }
     }
+    shares[index].has_shared_products = plan.sweeps.back().shares_products;
     shares[index].work = static_cast<Index>(cycles);
   }
   return shares;

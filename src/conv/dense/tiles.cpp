@@ -72,7 +72,7 @@ void SourceTiles::fill_offsets(Offset* to, const Patch& patch, Index index) cons
 }
 
 TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
-                         Scratch& scratch)
+                         Scratch& store, Scratch& scratch)
     : has_own_ring(pass.transforms() || pass.axes[1].phases * pass.axes[2].phases > 1),
       pass_(pass),
       kernels_(kernels),
@@ -80,7 +80,7 @@ TargetTiles::TargetTiles(const Pass& pass, const Kernels& kernels, Index strips,
       phase_(padded(strips * strip_)),
       point_(padded(pass.phases * phase_)),
       pitch_(pass.largest.target[2].length() * pass.lanes),
-      points_(scratch.take(pass.links.points * point_)),
+      points_(store.take(pass.links.points * point_)),
       ring_(scratch.take(pass.largest.target[1].length() * pitch_)),
       band_(scratch.take(points(pass.axes[1].algorithm()) * pitch_)),
       in_band_(scratch.take<Offset>(pass.largest.tiles[2] * pass.axes[2].phases)),

@@ -46,10 +46,11 @@ class SourceTiles {
   Offset* in_points_;
 };
 
-// One panel of the target, as [point][phase][strip][tile].
+// Some strips of the target, as [point][phase][strip][tile].
 class TargetTiles {
  public:
-  TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
+  // The points lie in `store`, which a team may share.
+  TargetTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches, Scratch& store,
               Scratch& scratch);
 
   // Where one plane of one strip of a patch lies. `first` is the block's tiles before the patch.
