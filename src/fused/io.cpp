@@ -26,12 +26,16 @@ Tensor in_parts(const Image& image, const Parts& parts) {
   return {image, parts.front().data, false, &parts};
 }
 
-// Null unless they are float32 in channels-last, in one piece, with whole runs of `lanes` channels.
-float* values_of(const Tensor& tensor, Index lanes = 1) {
+bool is_plain(const Tensor& tensor) {
+  return tensor.image.dtype == DType::float32 && !tensor.parts;
+}
+
+// Null unless they are plain, in channels-last, and in whole runs of `lanes` channels.
+float* values_of(const Tensor& tensor, Index lanes) {
   const Image& image = tensor.image;
-  const bool is_plain = !image.planar && image.dtype == DType::float32 && !tensor.parts &&
-                        !tensor.stream && image.channels % lanes == 0;
-  return is_plain ? static_cast<float*>(const_cast<void*>(tensor.data)) : nullptr;
+  const bool suits =
+      is_plain(tensor) && !image.planar && !tensor.stream && image.channels % lanes == 0;
+  return suits ? static_cast<float*>(const_cast<void*>(tensor.data)) : nullptr;
 }
 
 void add(Lookahead& ahead, Region region) {
@@ -104,6 +108,10 @@ void Io::run(Index scratch_floats, const Phases& phases) {
     store_totals(worker);
     if (phases.afterwards) phases.afterwards(worker, nullptr);
   });
+}
+
+const Tensor* Io::plain_input() const {
+  return !has_prologue && is_plain(input) ? &input : nullptr;
 }
 
 void Io::keep_activated(Ring from, Origin to, Rows rows) const {
@@ -180,8 +188,6 @@ void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare
   kernels.finish(from, y, rows, output_constants(to), moment_sums(group, to.strip));
   if (!y.in_tensor) output_kernels_.store(from, rows, strip(output, to));
 }
-
-const float* ForwardIo::plain_source() const { return has_prologue ? nullptr : values_of(input); }
 
 float* ForwardIo::plain_target() const {
   return call_.moments || call_.epilogue ? nullptr : values_of(output, kernels.width);
@@ -284,8 +290,8 @@ void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare)
   }
 }
 
-const float* BackwardIo::plain_source() const {
-  return output_.data ? nullptr : values_of(grad_output_);
+const Tensor* BackwardIo::plain_source() const {
+  return !output_.data && is_plain(grad_output_) ? &grad_output_ : nullptr;
 }
 
 float* BackwardIo::plain_target() const {

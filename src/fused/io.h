@@ -69,10 +69,13 @@ class Io {
   virtual void read(Origin from, Rows rows, Ring to, Ring spare) const = 0;
   // Takes rows of the op's result, and may overwrite them.
   virtual void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const = 0;
-  // The tensor's own values, if they are float32 in channels-last and `read` would only copy them.
+  // The tensor that `read` reads, if it is float32, in one piece, and would only be copied.
   // Otherwise null.
-  [[nodiscard]] virtual const float* plain_source() const = 0;
-  // The same for `write`, which may also add the bias. The tensor must have whole strips.
+  [[nodiscard]] virtual const Tensor* plain_source() const = 0;
+  // The same for `read_activated`.
+  [[nodiscard]] const Tensor* plain_input() const;
+  // The values that `write` would only copy, and add the bias to, if they are float32 in
+  // channels-last and in whole strips. Otherwise null.
   [[nodiscard]] virtual float* plain_target() const = 0;
   // Adds to `ahead` the memory that the call will touch for these strips, on one side of the op.
   virtual void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
@@ -195,7 +198,7 @@ class ForwardIo final : public Io {
   [[nodiscard]] const Image& target() const override { return stage_.output; }
   void read(Origin from, Rows rows, Ring to, Ring spare) const override;
   void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
-  [[nodiscard]] const float* plain_source() const override;
+  [[nodiscard]] const Tensor* plain_source() const override { return plain_input(); }
   [[nodiscard]] float* plain_target() const override;
   void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
   void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
@@ -225,7 +228,7 @@ class BackwardIo final : public Io {
   [[nodiscard]] const Image& target() const override { return stage_.input; }
   void read(Origin from, Rows rows, Ring to, Ring spare) const override;
   void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
-  [[nodiscard]] const float* plain_source() const override;
+  [[nodiscard]] const Tensor* plain_source() const override;
   [[nodiscard]] float* plain_target() const override;
   void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
   void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;

@@ -26,7 +26,9 @@ const float* source_of(const Call& call, const Schedule& schedule) {
   const bool suits = call.pass.backward == call.io.is_backward() && !schedule.makes.source_sums &&
                      !schedule.shares_source && has_plain_tiles(call.pass) &&
                      std::all_of(slides.begin(), slides.end(), is_pointwise);
-  return suits && offsets_reach(call.io.source()) ? call.io.plain_source() : nullptr;
+  const fused::Tensor* plain = suits ? call.io.plain_source() : nullptr;
+  if (!plain || plain->image.planar || !offsets_reach(plain->image)) return nullptr;
+  return static_cast<const float*>(plain->data);
 }
 
 float* target_of(const Call& call, const Sweep& sweep) {

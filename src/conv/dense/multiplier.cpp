@@ -6,9 +6,9 @@ namespace mkldnn_bn::dense {
 namespace {
 
 // How many of a group's channels at a time lie side by side in the source.
-Index adjacent_channels(const Pass& pass) {
-  if (pass.source_width() % pass.lanes == 0) return pass.lanes;
-  return pass.source_strips == 1 ? pass.source_width() : 1;
+Index adjacent_channels(const Pass& pass, Index lanes) {
+  if (pass.source_width() % lanes == 0) return lanes;
+  return pass.shape.source_channels <= lanes ? pass.source_width() : 1;
 }
 
 }  // namespace
@@ -46,7 +46,8 @@ void Multiplier::start(const Task& task) {
     const bool has_all = schedule_.shares_source || in_place.source;
     const Index begin = group * width + channels_.begin - (has_all ? 0 : first);
     pass_.links.fill_offsets(term_offsets_ + group * pass_.links.count() * channels_.size(),
-                             {begin, begin + channels_.size()}, pass_.lanes,
+                             {begin, begin + channels_.size()},
+                             in_place.source ? pass_.lanes : source_.lanes,
                              in_place.source ? pass_.lanes : source_.strip);
   }
 }
@@ -148,7 +149,7 @@ Product Multiplier::target_product(const Part& part) const {
             part.strips.size(),
             part.lanes.begin,
             part.lanes.end};
-  p.terms.adjacent = adjacent_channels(pass_);
+  p.terms.adjacent = adjacent_channels(pass_, source_.lanes);
   p.terms_per_sum = pass_.terms_per_sum();
   p.next_scalars = source_.ahead();
   return p;
@@ -163,7 +164,7 @@ Product Multiplier::gradient_product(const Panel& panel, const Part& part) const
             part.strips.size(),
             part.lanes.begin,
             part.lanes.end};
-  p.rows.adjacent = adjacent_channels(pass_);
+  p.rows.adjacent = adjacent_channels(pass_, source_.lanes);
   p.add = panel.adds_gradient;
   p.next_scalars = source_.ahead();
   p.terms_per_sum = pass_.tiles_per_sum();

@@ -160,9 +160,13 @@ Index Pass::choose_block_tiles(bool planar) const {
   }
   // In NCHW, a long patch reads each channel in long runs. With few channels, a short one would not
   // repay working it out.
-  if ((planar || channels <= kPanelChannels) && views == 1) return kMaxBlockTiles;
-  return std::max(std::min(kBlockBytes / tile_bytes, kMinBlockTiles),
-                  kMinBlockTiles / std::min(views, Index{4}));
+  const bool is_long = (planar || channels <= kPanelChannels) && views == 1;
+  const Index usual = is_long ? kMaxBlockTiles
+                              : std::max(std::min(kBlockBytes / tile_bytes, kMinBlockTiles),
+                                         kMinBlockTiles / std::min(views, Index{4}));
+  if (!has_narrow_source()) return usual;
+  const Index packed_bytes = tile_bytes - 4 * views * (lanes - shape.source_channels);
+  return std::max(usual, kSmallBlockBytes / packed_bytes);
 }
 
 // Large patches spread the cost of starting each, but many threads need many.

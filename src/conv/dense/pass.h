@@ -81,6 +81,10 @@ class Pass {
   // With `per_sample`, no group spans two samples.
   [[nodiscard]] Grouping grouping(bool per_sample) const;
   [[nodiscard]] bool transforms() const { return !axes[1].is_direct() || !axes[2].is_direct(); }
+  // Whether it is direct, and its source's channels do not fill a vector.
+  [[nodiscard]] bool has_narrow_source() const {
+    return !transforms() && shape.source_channels < lanes;
+  }
   // After a spike, every further term rounds at the spike's size. The most points magnify that
   // twice as much as one fewer, which a sum of a quarter the length makes up for.
   [[nodiscard]] Index terms_per_sum() const {

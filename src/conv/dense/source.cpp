@@ -1,5 +1,7 @@
 #include "source.h"
 
+#include <cstring>
+
 namespace mkldnn_bn::dense {
 namespace {
 
@@ -9,11 +11,25 @@ Index own_length(const Axis& axis, const Span& span, const Line& line) {
   return last ? line.length() : span.tiles * axis.algorithm().tile * line.inner;
 }
 
+const fused::Tensor* packed_source(const Call& call) {
+  if (!call.pass.has_narrow_source()) return nullptr;
+  if (!call.pass.backward) return call.io.plain_input();
+  return call.bias_sums ? nullptr : call.io.plain_source();  // those sums take whole vectors
+}
+
+// A packed strip has the channels that lie side by side in the tensor.
+Index lanes_of(const Pass& pass, const fused::Tensor* packed) {
+  if (!packed) return pass.lanes;
+  return packed->image.planar ? 1 : packed->image.channels;
+}
+
 }  // namespace
 
 Source::Source(const Call& call, const Kernels& kernels, const Tensors& tensors, Room room,
                Scratch& store, Scratch& scratch)
-    : tiles(call.pass, kernels, room.strips, room.patches, store, scratch),
+    : packed(packed_source(call)),
+      tiles(call.pass, kernels, {room.strips, room.patches, lanes_of(call.pass, packed)}, store,
+            scratch),
       call_(call),
       tensors_(tensors) {
   if (room.for_target && call.pass.transforms()) {
@@ -22,6 +38,7 @@ Source::Source(const Call& call, const Kernels& kernels, const Tensors& tensors,
 }
 
 void Source::read(const Patch& patch, Index index, Index group, Range strips, bool owns) const {
+  if (packed) return copy_packed(patch, index);
   const Pass& pass = call_.pass;
   const auto own = [&](std::size_t axis) {
     return own_length(pass.axes[axis], patch.spans[axis], patch.source[axis]);
@@ -45,6 +62,25 @@ void Source::read(const Patch& patch, Index index, Index group, Range strips, bo
     }
   }
   if (locality) locality->examine(patch, index, strips);
+}
+
+void Source::copy_packed(const Patch& patch, Index index) const {
+  const Index lanes = tiles.lanes;
+  for (Index plane = 0; plane < patch.source[0].length(); ++plane) {
+    const Plane from = tensors_.source(patch, plane);
+    for (Index strip = 0; strip * lanes < packed->image.channels; ++strip) {
+      const Ring ring = tiles.ring(index, plane, strip);
+      clear_padding(from, ring, patch.source[1].length(), lanes);
+      for (const Rectangle* r = from.begin; r != from.end; ++r) {
+        const fused::Strip rows = call_.io.strip(*packed, r->origin);
+        const char* values = rows.data + strip * rows.step;
+        float* to = ring.data + r->row * ring.pitch + r->column * lanes;
+        for (Index row = 0; row < r->rows.end; ++row)
+          std::memcpy(to + row * ring.pitch, values + row * rows.pitch,
+                      r->rows.width * lanes * sizeof(float));
+      }
+    }
+  }
 }
 
 }  // namespace mkldnn_bn::dense

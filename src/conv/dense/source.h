@@ -38,10 +38,15 @@ class Source {
   // `owns` them also adds them to the bias's gradient, or stores them for a shortcut.
   void read(const Patch& patch, Index index, Index group, Range strips, bool owns) const;
 
+  // The tensor, if it is narrow and needs no arithmetic on its way in. Its rows are then copied as
+  // they lie, and not widened to vectors. Otherwise null.
+  const fused::Tensor* const packed;
   const SourceTiles tiles;
   std::optional<Locality> locality;
 
  private:
+  void copy_packed(const Patch& patch, Index index) const;
+
   const Call& call_;
   const Tensors& tensors_;
 };

@@ -11,19 +11,26 @@ Index line_start(const Axis& axis, Index slot, Index inner) {
                     : slot / inner * axis.algorithm().tile * inner + slot % inner;
 }
 
+// The floats of a source's strip of whole vectors.
+Index vector_strip(const Pass& pass, Index patches) {
+  return padded(patches * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes);
+}
+
 }  // namespace
 
-SourceTiles::SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches,
-                         Scratch& store, Scratch& scratch)
-    : strip(padded(patches * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes)),
+SourceTiles::SourceTiles(const Pass& pass, const Kernels& kernels, Sizes sizes, Scratch& store,
+                         Scratch& scratch)
+    : lanes(sizes.lanes),
+      strip(vector_strip(pass, sizes.patches) / pass.lanes * lanes),
       pass_(pass),
       kernels_(kernels),
-      point_(padded(strips * strip)),
-      pitch_(pass.largest.source[2].length() * pass.lanes),
+      point_(padded(sizes.strips * vector_strip(pass, sizes.patches))),
+      pitch_(pass.largest.source[2].length() * lanes),
       points_(store.take(pass.links.points * point_)),
       // The sums of magnitudes read a few vectors too many.
-      ring_(scratch.take(pass.largest.source[1].length() * pitch_ + pass.lanes * pass.lanes)),
-      band_(scratch.take(points(pass.axes[1].algorithm()) * pitch_)),
+      ring_(scratch.take(
+          pass.transforms() ? pass.largest.source[1].length() * pitch_ + lanes * lanes : 0)),
+      band_(scratch.take(pass.transforms() ? points(pass.axes[1].algorithm()) * pitch_ : 0)),
       in_band_(scratch.take<Offset>(pass.slots[2])),
       in_points_(scratch.take<Offset>(pass.slots[2])) {}
 
@@ -40,7 +47,7 @@ Ring SourceTiles::ring(Index index, Index plane, Index which) const {
 
 void SourceTiles::transform(const Patch& patch, Index index, Index plane, Index which) const {
   const Axis &rows = pass_.axes[1], &columns = pass_.axes[2];
-  const Index lanes = pass_.lanes, inner = patch.source[1].inner;
+  const Index inner = patch.source[1].inner;
   float* to = points_ + which * strip + start(index, plane);
   for (Index slot = 0; slot < rows.slots(patch.spans[1].tiles); ++slot) {
     float* band = ring_ + line_start(rows, slot, inner) * pitch_;
@@ -60,11 +67,11 @@ void SourceTiles::transform(const Patch& patch, Index index, Index plane, Index 
 
 void SourceTiles::fill_offsets(Offset* to, const Patch& patch, Index index) const {
   const Axes& axes = pass_.axes;
-  const auto step = static_cast<Offset>(axes[2].views * pass_.lanes);
+  const auto step = static_cast<Offset>(axes[2].views * lanes);
   for (Index plane = 0; plane < patch.tiles[0]; ++plane) {
     for (Index row = 0; row < patch.tiles[1]; ++row, to += patch.tiles[2]) {
       const Offset first =
-          start(index, plane * axes[0].views) + row * axes[1].views * pass_.slots[2] * pass_.lanes;
+          start(index, plane * axes[0].views) + row * axes[1].views * pass_.slots[2] * lanes;
 #pragma omp simd
       for (Offset column = 0; column < patch.tiles[2]; ++column) to[column] = first + column * step;
     }

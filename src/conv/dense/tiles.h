@@ -10,8 +10,15 @@ namespace mkldnn_bn::dense {
 // The source, as [point][strip][slot].
 class SourceTiles {
  public:
-  // The points of some patches lie in `store`, which a team may share.
-  SourceTiles(const Pass& pass, const Kernels& kernels, Index strips, Index patches, Scratch& store,
+  struct Sizes {
+    Index strips;  // of whole vectors, which it has room for
+    Index patches;
+    // It takes as much memory for any, since calls that differ in these share a plan.
+    Index lanes;
+  };
+
+  // The points lie in `store`, which a team may share.
+  SourceTiles(const Pass& pass, const Kernels& kernels, Sizes sizes, Scratch& store,
               Scratch& scratch);
 
   void prepare() const;
@@ -28,11 +35,14 @@ class SourceTiles {
     return 4 * pass_.links.points * point_ > kBlockBytes ? point_ : 0;
   }
 
+  // The channels of one of its strips. Without a transform they may be fewer than a vector's, since
+  // a product reads the source one value at a time.
+  const Index lanes;
   const Index strip;  // floats from one to the next
 
  private:
   [[nodiscard]] Index start(Index index, Index plane) const {
-    return (index * pass_.slots[0] + plane) * pass_.slots[1] * pass_.slots[2] * pass_.lanes;
+    return (index * pass_.slots[0] + plane) * pass_.slots[1] * pass_.slots[2] * lanes;
   }
 
   const Pass& pass_;
