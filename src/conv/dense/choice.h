@@ -3,6 +3,7 @@
 #pragma once
 
 #include "axis.h"
+#include "kernels.h"
 
 namespace mkldnn_bn::dense {
 
@@ -16,9 +17,8 @@ struct Convolution {
 
   // Whether each group is a convolution of its own, which shares no cache line with another.
   [[nodiscard]] bool has_separate_groups() const {
-    constexpr Index kLineChannels = 16;
-    return source_channels % (channel_groups * kLineChannels) == 0 &&
-           target_channels % (channel_groups * kLineChannels) == 0;
+    return source_channels % (channel_groups * kLineFloats) == 0 &&
+           target_channels % (channel_groups * kLineFloats) == 0;
   }
 };
 

@@ -10,6 +10,8 @@ namespace mkldnn_bn::dense {
 using fused::Lookahead;
 using fused::Ring;
 
+constexpr Index kLineFloats = fused::kLine / sizeof(float);
+
 using Offset = std::int32_t;  // in floats
 
 // Short sums round less, which a transform magnifies. Their vectors also stay in the first-level

@@ -7,8 +7,6 @@
 
 namespace mkldnn_bn::dense {
 
-constexpr Index kLineFloats = fused::kLine / sizeof(float);
-
 // A stride of an odd number of cache lines, which keeps neighbouring arrays in different sets.
 static constexpr Index padded(Index floats) {
   return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
