@@ -140,10 +140,10 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
                                     [](const Axis& a) { return a.has_empty_windows(); })),
       costs(costs_of(shape, axes)) {}
 
-// A wide source fits no cache anyway, so it is shared or cut into parts, and long sums cost less.
+// A wide source fits no cache anyway, so it is shared or cut into parts, and whole sums cost less.
 Index Pass::gradient_block_tiles() const {
   constexpr Index kWide = 256;
-  return transforms() && source_width() >= kWide ? kTransformedTermsPerSum : block_tiles;
+  return transforms() && source_width() >= kWide ? tiles_per_sum() : block_tiles;
 }
 
 Index Pass::choose_block_tiles(bool planar) const {
