@@ -63,3 +63,13 @@ def test_one_plan_serves_calls_with_and_without_a_norm(layout):
     first, second = (nn.Conv2d(3, 3, 3, padding=1, bias=False) for _ in range(2))
     model = nn.Sequential(first, *around(second))
     check(*pair(model, (4, 3, 60, 70), layout), "direct", "direct")
+
+
+def test_filter_as_large_as_its_image_needs_little_scratch():
+    """Each of its patches is one tile, and a whole image of the source."""
+    conv, x = nn.Conv2d(1, 16, 28), torch.randn(2048, 1, 28, 28)
+    torch.set_num_threads(2)
+    with mkldnn_bn.enable():
+        mkldnn_bn.empty_cache()
+        conv(x).sum().backward()
+        assert mkldnn_bn.cache_info().idle_bytes < 5 * x.nbytes

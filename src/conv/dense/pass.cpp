@@ -160,13 +160,18 @@ Index Pass::choose_block_tiles(bool planar) const {
   }
   // In NCHW, a long patch reads each channel in long runs. With few channels, a short one would not
   // repay working it out.
-  const bool is_long = (planar || channels <= kPanelChannels) && views == 1;
-  const Index usual = is_long ? kMaxBlockTiles
-                              : std::max(std::min(kBlockBytes / tile_bytes, kMinBlockTiles),
-                                         kMinBlockTiles / std::min(views, Index{4}));
-  if (!has_narrow_source()) return usual;
-  const Index packed_bytes = tile_bytes - 4 * views * (lanes - shape.source_channels);
-  return std::max(usual, kSmallBlockBytes / packed_bytes);
+  if ((planar || channels <= kPanelChannels) && views == 1) return kMaxBlockTiles;
+  return std::max(std::min(kBlockBytes / tile_bytes, kMinBlockTiles),
+                  kMinBlockTiles / std::min(views, Index{4}));
+}
+
+// A narrow source has so few products that one patch may be longer than a usual block. Packed, it
+// should stay small, and even in whole vectors it must fit the cache.
+Index Pass::most_narrow_tiles() const {
+  const Index views = product_over(axes, [](const Axis& a) { return a.views; });
+  const Index targets = phases * std::min(target_strips * lanes, kPanelChannels);
+  return std::min(kSmallBlockBytes / (4 * (views * shape.source_channels + targets)),
+                  kBlockBytes / (4 * (views * lanes + targets)));
 }
 
 // Large patches spread the cost of starting each, but many threads need many.
@@ -183,7 +188,7 @@ Index Pass::most_patch_tiles() const {
   const Index least = transforms() ? ceil_div(kItemProducts, products) : kLeastDirectTiles;
   return std::min(std::max({tiles * target_strips / kItems,
                             std::min(wanted, tiles * target_lines / kLeastItems), least}),
-                  block_tiles);
+                  std::max(block_tiles, has_narrow_source() ? most_narrow_tiles() : 0));
 }
 
 // The patches that read the least.

@@ -16,7 +16,8 @@ namespace mkldnn_bn::dense {
 constexpr Index kPanelChannels = 64;
 // A block's points should fit the second-level cache, beside the weights that stream past them.
 constexpr Index kBlockBytes = Index{768} << 10;
-// More would push a panel's sums out of the first-level cache between two runs of terms.
+// More would push a panel's sums out of the first-level cache between two runs of terms. Only
+// a narrow source, which has few terms, takes more.
 constexpr Index kMaxBlockTiles = 192;
 
 // Some tiles of one sample of the target, and the lines of the rings that hold them.
@@ -85,8 +86,8 @@ class Pass {
   [[nodiscard]] bool has_narrow_source() const {
     return !transforms() && shape.source_channels < lanes;
   }
-  // After a spike, every further term rounds at the spike's size. The most points magnify that
-  // twice as much as one fewer, which a sum of a quarter the length makes up for.
+  // After a spike, every further term rounds at the spike's size. Nine points magnify that
+  // twice as much as eight, which a sum of a quarter the length makes up for.
   [[nodiscard]] Index terms_per_sum() const {
     if (!transforms()) return kTermsPerSum;
     return kTransformedTermsPerSum / (most_points() == kMaxPoints ? 4 : 1);
@@ -149,6 +150,7 @@ class Pass {
   }
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
   [[nodiscard]] Index gradient_block_tiles() const;
+  [[nodiscard]] Index most_narrow_tiles() const;
   [[nodiscard]] Index most_patch_tiles() const;
   [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
   [[nodiscard]] Index parts(std::size_t axis) const {
