@@ -282,7 +282,7 @@ double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round)
   const Costs& each = pass->costs;
   const Index tiles = pass->tiles_in(grouping.of_groups(groups(round))).size();
   double total = 0;
-  for (const PointTask& task : sweep.point_tasks(worker, tiles)) {
+  sweep.for_each_point_task(worker, tiles, [&](const PointTask& task) {
     const auto pairs = static_cast<double>(task.strips.size() * pass->source_width());
     // A point's panels follow one another, and only the first finds its source far away.
     const double reads = 1 + from_afar * ratio(task.strips.size(), pass->target_strips);
@@ -290,7 +290,7 @@ double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round)
         each.product * pairs + each.reread * reads * static_cast<double>(pass->source_strips);
     total += ratio(pass->links.count_in(task.runs), pass->links.products) *
              (ratio(task.tiles.size(), pass->tiles) * of_tiles + from_afar * each.fetch * pairs);
-  }
+  });
   sweep.for_each_task(worker, groups(round), [&](const Task& task) {
     total += ratio(patches(sweep, task.units).size() * task.strips.size(), pass->patches) *
              (each.target + 2 * from_afar * each.rewrite);

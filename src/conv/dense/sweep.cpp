@@ -10,30 +10,6 @@ Range Shares::of(Worker worker, Index items) const {
   return {edge(worker.index), edge(worker.index + 1)};
 }
 
-std::vector<PointTask> Sweep::point_tasks(Worker worker, Index tiles) const {
-  const Links& links = pass->links;
-  // The work is counted in terms. Storing a sum counts as one, since a point may have no others.
-  const Index width = pass->source_width();
-  const Index all_terms = links.products * width + links.points * pass->phases;
-  const Range own = shares.of(worker, all_terms * pass->target_strips * tiles);
-  std::vector<PointTask> tasks;
-  Index done = 0;
-  for (Range runs = links.runs_from(0); runs.size() > 0; runs = links.runs_from(runs.end)) {
-    const Index terms = links.count_in(runs) * width + 1;
-    for (Index first = 0; first < pass->target_strips && done < own.end; first += panel()) {
-      const Range strips{first, std::min(first + panel(), pass->target_strips)};
-      const Index of_tile = terms * strips.size(), end = done + of_tile * tiles;
-      const auto tile = [&](Index at) {
-        return ceil_div(std::clamp(at, done, end) - done, of_tile);
-      };
-      if (end > own.begin && tile(own.begin) < tile(own.end))
-        tasks.push_back({runs, strips, {tile(own.begin), tile(own.end)}});
-      done = end;
-    }
-  }
-  return tasks;
-}
-
 Range Sweep::items_of(Worker worker, Index units) const {
   const Index lines = pass->target_lines, per_line = units * parts;
   const Index grain = whole_slices ? ceil_div(slice, pass->strips_per_line) : 1;

@@ -78,7 +78,8 @@ struct Sweep {
   }
 
   // A worker's part of the shared products, in a round that has that many tiles.
-  [[nodiscard]] std::vector<PointTask> point_tasks(Worker worker, Index tiles) const;
+  template <class Visit>
+  void for_each_point_task(Worker worker, Index tiles, Visit visit) const;
 
   // The most strips of the source in a task, and the most channels of those in one group.
   [[nodiscard]] Index sources() const { return ceil_div(pass->task_sources(), parts); }
@@ -106,7 +107,7 @@ struct Sweep {
   bool shares_products = false;
   Index slice = 1;  // strips of the target
   Index parts = 1;  // of the source's strips, which only a sweep that makes no target can cut
-  Index block = 1;  // the patches that go through the products together
+  Index block = 1;  // the patches that a task works on together
   // A run of items then starts with a slice's first line. Threads repeat less of each other's work,
   // but their shares are less even.
   bool whole_slices = false;
@@ -117,6 +118,29 @@ struct Sweep {
   [[nodiscard]] Range strips_in(Range lines) const;
   [[nodiscard]] Range sources_of(Range strips, Index part) const;
 };
+
+template <class Visit>
+void Sweep::for_each_point_task(Worker worker, Index tiles, Visit visit) const {
+  const Links& links = pass->links;
+  // The work is counted in terms. Storing a sum counts as one, since a point may have no others.
+  const Index width = pass->source_width();
+  const Index all_terms = links.products * width + links.points * pass->phases;
+  const Range own = shares.of(worker, all_terms * pass->target_strips * tiles);
+  Index done = 0;
+  for (Range runs = links.runs_from(0); runs.size() > 0; runs = links.runs_from(runs.end)) {
+    const Index terms = links.count_in(runs) * width + 1;
+    for (Index first = 0; first < pass->target_strips && done < own.end; first += panel()) {
+      const Range strips{first, std::min(first + panel(), pass->target_strips)};
+      const Index of_tile = terms * strips.size(), end = done + of_tile * tiles;
+      const auto tile = [&](Index at) {
+        return ceil_div(std::clamp(at, done, end) - done, of_tile);
+      };
+      if (end > own.begin && tile(own.begin) < tile(own.end))
+        visit(PointTask{runs, strips, {tile(own.begin), tile(own.end)}});
+      done = end;
+    }
+  }
+}
 
 // The groups that have channels in some strips of the target.
 Range groups_in(const Pass& pass, Range strips);

@@ -72,14 +72,14 @@ void Sweeper::share_products(Worker worker, Index round) {
   open(round);
   const Range all{0, pass_.target_strips};
   start({all, {}, {0, pass_.source_strips}, all});
-  for (const PointTask& task : sweep_.point_tasks(worker, round_tiles_.size())) {
+  sweep_.for_each_point_task(worker, round_tiles_.size(), [&](const PointTask& task) {
     const Index blocks = ceil_div(task.tiles.size(), kMaxBlockTiles);
     for (Index i = 0; i < blocks; ++i) {
       const Range tiles = part_of(task.tiles, i, blocks);
       multiplier_.multiply({task.strips, tiles, task.runs, false, false, multiplier_.channels()},
                            ahead_);
     }
-  }
+  });
 }
 
 void Sweeper::run(Worker worker, Index round) {
