@@ -14,28 +14,32 @@ struct Coefficients {
   Index rows = 0;
   Index columns = 0;
   double at[kMaxPoints][kMaxPoints]{};
-  // Set where a row holds the even columns, and the next the odd ones, of two true rows that are
+  // Set where a row holds every other column, and the next the rest, of two true rows that are
   // their sum and their difference. That halves the multiplications.
   bool paired[kMaxPoints]{};
 };
 
 constexpr bool is_near(double a, double b) { return (a - b) * (a - b) <= 1e-28 * a * a; }
 
-constexpr Coefficients with_pairs(Coefficients m) {
+// Pairs each row with the next, if that negates its columns of one parity and keeps the others.
+constexpr Coefficients with_pairs(Coefficients m, Index parity) {
   for (Index row = 0; row + 1 < m.rows; ++row) {
-    bool mirrored = true;
+    bool mirrored = !m.paired[row] && !m.paired[row + 1] && (row == 0 || !m.paired[row - 1]);
     for (Index k = 0; k < m.columns; ++k) {
-      mirrored = mirrored && is_near(m.at[row + 1][k], k % 2 ? -m.at[row][k] : m.at[row][k]);
+      mirrored =
+          mirrored && is_near(m.at[row + 1][k], k % 2 == parity ? -m.at[row][k] : m.at[row][k]);
     }
     if (!mirrored) continue;
     for (Index k = 0; k < m.columns; ++k) {
-      m.at[row + 1][k] = k % 2 ? m.at[row][k] : 0;
-      if (k % 2) m.at[row][k] = 0;
+      m.at[row + 1][k] = k % 2 == parity ? m.at[row][k] : 0;
+      if (k % 2 == parity) m.at[row][k] = 0;
     }
-    m.paired[row++] = true;
+    m.paired[row] = true;
   }
   return m;
 }
+
+constexpr Coefficients with_pairs(const Coefficients& m) { return with_pairs(with_pairs(m, 1), 0); }
 
 // Evaluates a polynomial at each point. If `scaled`, it also divides by the point's distances
 // from the others.
