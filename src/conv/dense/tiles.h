@@ -13,7 +13,7 @@ class SourceTiles {
   struct Sizes {
     Index strips;  // of whole vectors, which it has room for
     Index patches;
-    // It takes as much memory for any, since calls that differ in these share a plan.
+    // Of a strip. Its memory must not depend on them, since calls that differ in them share a plan.
     Index lanes;
   };
 
