@@ -87,8 +87,8 @@ void Sweeper::run(Worker worker, Index round) {
   target_.prepare();
   open(round);
   sweep_.for_each_task(worker, schedule_.units(sweep_, round), [&](const Task& task) {
+    if (sweep_.shares_products) return take_back(task.strips, call_.grouping.of_groups(task.units));
     start(task);
-    if (sweep_.shares_products) return take_back(call_.grouping.of_groups(task.units));
     if (!sweep_.makes.gradient) return walk(call_.grouping.of_groups(task.units), 0);
     for (Index chunk = task.units.begin; chunk < task.units.end; ++chunk) {
       walk(call_.grouping.of_chunks({chunk, chunk + 1}), chunk);
@@ -153,12 +153,12 @@ void Sweeper::walk(Range patches, Index chunk) {
   }
 }
 
-void Sweeper::take_back(Range patches) {
+void Sweeper::take_back(Range strips, Range patches) {
   const Index blocks = ceil_div(patches.size(), sweep_.block);
   for (Index i = 0; i < blocks; ++i) {
     list_next(part_of(patches, i, blocks));
     std::swap(patches_, next_patches_);
-    write_target(task_.strips, next_);
+    write_target(strips, next_);
   }
 }
 

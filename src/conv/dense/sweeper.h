@@ -29,7 +29,7 @@ class Sweeper {
   void start(const Task& task);
   void weigh(Index strip, Range channels, Points to) const;
   void walk(Range patches, Index chunk);
-  void take_back(Range patches);
+  void take_back(Range strips, Range patches);
   void list_next(Range patches);
   void look_ahead(Range patches, Index tiles);
   Index take_source(Range patches);
