@@ -55,7 +55,7 @@ struct Block {
     }
 #pragma GCC unroll 16
     for (Index row = 0; row < Rows; ++row) {
-      if constexpr (Rows > kMaxRows) {
+      if constexpr (Strips == 1) {
         add_scaled(sums[row][0], rows[row][offset], factors[0]);
         continue;
       }
