@@ -37,21 +37,31 @@ Index source_bytes(const Pass& pass) {
   return 4 * pass.links.points * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes;
 }
 
+Index target_bytes(const Pass& pass) {
+  return 4 * pass.links.points * pass.phases * pass.largest.tile_count() * pass.lanes;
+}
+
 // Of the weights and their gradient, as one thread holds them.
 Index slice_bytes(const Sweep& sweep) {
   const bool holds_weights = sweep.makes.target && sweep.weighing != Weighing::shared;
   return 4 * sweep.slice * sweep.strip() * (holds_weights + sweep.makes.gradient);
 }
 
+// Of one patch at its points: the source's strips unless they are shared, and a panel's.
+Index patch_bytes(const Schedule& schedule, const Sweep& sweep) {
+  const Pass& pass = *sweep.pass;
+  return (schedule.shares_source ? 0 : source_bytes(pass) * sweep.sources()) +
+         target_bytes(pass) * sweep.panel();
+}
+
 // The larger parts of what a team needs for a sweep.
 Index scratch_bytes(const Schedule& schedule, const Sweep& sweep, int threads) {
   const Pass& pass = *sweep.pass;
-  const Index target = 4 * pass.links.points * pass.phases * pass.largest.tile_count() * pass.lanes;
-  const Index source = schedule.shares_source ? 0 : source_bytes(pass) * sweep.sources();
   const Index shared =
       sweep.weighing == Weighing::shared ? 4 * pass.target_strips * sweep.strip() : 0;
-  if (sweep.shares_products) return shared + schedule.most_patches() * target * pass.target_strips;
-  return shared + threads * (slice_bytes(sweep) + sweep.block * (source + target * sweep.panel()));
+  if (sweep.shares_products)
+    return shared + schedule.most_patches() * target_bytes(pass) * pass.target_strips;
+  return shared + threads * (slice_bytes(sweep) + sweep.block * patch_bytes(schedule, sweep));
 }
 
 // 1, 2, 3, 4, 6, 8, 12 and so on.
@@ -177,8 +187,6 @@ class Planner {
 
   [[nodiscard]] Index block(const Sweep& sweep) const {
     if (sweep.makes.gradient) return pass_.patches_per_gradient_block;
-    const Index long_block =
-        std::max(kMaxBlockTiles / pass_.largest.tile_count(), pass_.patches_per_block);
     double share = ratio(1, threads_);
     const std::vector<double>& edges = sweep.shares.edges;
     for (std::size_t i = 1; i < edges.size(); ++i) share = std::max(share, edges[i] - edges[i - 1]);
@@ -186,8 +194,24 @@ class Planner {
     const Index all = pass_.patches * ceil_div(pass_.target_strips, sweep.slice);
     const Index own = std::lround(std::ceil(share * static_cast<double>(all))) +
                       ceil_div(pass_.patches, schedule_.grouping.groups);
-    return std::min({sweep.weighing == Weighing::transient ? long_block : pass_.patches_per_block,
-                     own, pass_.patches});
+    Index wanted = pass_.patches_per_block;
+    if (sweep.weighing == Weighing::transient) {
+      wanted = std::max(wanted, kMaxBlockTiles / pass_.largest.tile_count());
+    } else if (!sweep.shares_products) {
+      wanted = std::min(wanted, cheapest_block(sweep, own));
+    }
+    return std::min({wanted, own, pass_.patches});
+  }
+
+  // A thread's first block finds its scratch memory outside the cache, and every block starts each
+  // product and reads its weights. The two costs are least where they are equal, so a thread that
+  // has few patches takes them in small blocks.
+  [[nodiscard]] Index cheapest_block(const Sweep& sweep, Index own_patches) const {
+    constexpr Index kStartCycles = 80, kWeightCycles = 2, kColdLineCycles = 12;
+    const Index weights = pass_.links.products * sweep.slice * pass_.source_width();
+    const Index of_block = kStartCycles * pass_.links.all_runs().size() + kWeightCycles * weights;
+    const Index of_patch = kColdLineCycles * ceil_div(patch_bytes(schedule_, sweep), fused::kLine);
+    return std::max<Index>(std::lround(std::sqrt(ratio(own_patches * of_block, of_patch))), 1);
   }
 
   [[nodiscard]] Loads loads(const Sweep& sweep) const {
