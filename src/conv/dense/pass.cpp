@@ -125,8 +125,7 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
                                      ? ceil_div(block_tiles, largest.tile_count())
                                      : std::max(block_tiles / largest.tile_count(), Index{1}),
                                  patches)),
-      patches_per_gradient_block(
-          std::clamp(gradient_block_tiles() / largest.tile_count(), patches_per_block, patches)),
+      patches_per_gradient_block(std::min(choose_gradient_block(), patches)),
       segment(
           std::min(round_up(std::max(kSegmentTaps / weight.taps, kPanelChannels), kPanelChannels),
                    round_up(source_width(), lanes))),
@@ -141,9 +140,14 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       costs(costs_of(shape, axes)) {}
 
 // A wide source fits no cache anyway, so it is shared or cut into parts, and whole sums cost less.
-Index Pass::gradient_block_tiles() const {
+// A narrow layer's chunks are short, so a large block would mostly meet cold scratch memory.
+Index Pass::choose_gradient_block() const {
   constexpr Index kWide = 256;
-  return transforms() && source_width() >= kWide ? tiles_per_sum() : block_tiles;
+  if (!transforms()) return patches_per_block;
+  if (source_width() >= kWide)
+    return std::max(tiles_per_sum() / largest.tile_count(), patches_per_block);
+  if (std::max(source_width(), target_width()) > kPanelChannels) return patches_per_block;
+  return std::max(kMinNarrowBlockTiles / largest.tile_count(), Index{1});
 }
 
 Index Pass::choose_block_tiles(bool planar) const {

@@ -149,7 +149,7 @@ class Pass {
     return std::max(points(axes[1].algorithm()), points(axes[2].algorithm()));
   }
   [[nodiscard]] Index choose_block_tiles(bool planar) const;
-  [[nodiscard]] Index gradient_block_tiles() const;
+  [[nodiscard]] Index choose_gradient_block() const;
   [[nodiscard]] Index most_narrow_tiles() const;
   [[nodiscard]] Index most_patch_tiles() const;
   [[nodiscard]] std::array<Cut, 3> choose_cuts(bool planar);
