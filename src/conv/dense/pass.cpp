@@ -33,11 +33,11 @@ constexpr Index kRunCost = 2, kPlanarRunCost = 16;
 constexpr double kPatchCost = 32;  // the same for a whole patch
 // Threads share out the weight's gradient in squares of a panel's channels on each side, since with
 // fewer they would mostly repeat each other's transforms. Each chunk makes more squares, but
-// storing its part costs as much as about 15 tiles. So the more squares there are, the more tiles a
-// chunk must have.
+// storing its part costs as much as the products of about 15 tiles. So the more squares there are,
+// the more work a chunk must have, counted in such tiles.
 struct Chunking {
   Index squares;
-  Index tiles;
+  double tiles;
 };
 constexpr Chunking kChunkings[] = {{8, 96}, {40, 192}, {128, 768}};
 // Of all the chunks' parts.
@@ -271,10 +271,15 @@ Grouping Pass::grouping(bool per_sample) const {
       transforms() ? product_over(axes, [](const Axis& a) { return a.pieces; }) : 1;
   const Index squares = separate_groups * ceil_div(task_targets() * lanes, kPanelChannels) *
                         ceil_div(source_width() * pieces, kPanelChannels);
+  // Moves and transforms count twice, since they wait for memory and the products do not.
+  const auto times = [](double cost, Index count) { return cost * static_cast<double>(count); };
+  const double around = times(costs.source, source_strips) + times(costs.target, target_strips);
+  const double products = times(costs.product, target_strips * source_width());
+  const double work = times(1 + 2 * around / std::max(products, 1.0), tiles);
   Index worthwhile = 1;
   for (const Chunking& each : kChunkings) {
-    worthwhile =
-        std::max(worthwhile, std::min(ceil_div(each.squares, squares), tiles / each.tiles));
+    const auto enough = static_cast<double>(ceil_div(each.squares, squares));
+    worthwhile = std::max(worthwhile, static_cast<Index>(std::min(enough, work / each.tiles)));
   }
   const Index chunks = std::min({worthwhile, wanted, 1 + kChunksBytes / (4 * weight.size())});
   // Groups of one or two patches would be too unlike.
