@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -171,6 +172,17 @@ def median_of(rows: list[Row]) -> Row:
     return lines[0]._replace(surprises=surprises), medians(speed_ups)
 
 
+def blended(lines: list[routing.Timed], table: Path) -> list[routing.Timed]:
+    """Each line's mean with the one that `table` has for the same shape, if it has one."""
+    earlier = {line[:2]: line for line in map(routing.Timed.parse, table.read_text().splitlines())}
+
+    def mean(line: routing.Timed) -> routing.Timed:
+        pairs = zip(line.surprises, earlier.get(line[:2], line).surprises, strict=True)
+        return line._replace(surprises=tuple(round(statistics.mean(each), 2) for each in pairs))
+
+    return list(map(mean, lines))
+
+
 def report(rows: list[Row]) -> None:
     taken: list[float] = []
     left: list[float] = []
@@ -191,6 +203,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, default=1800, metavar="N", help="random shapes")
     parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
+    parser.add_argument(
+        "--blend", action="store_true", help="average with the table's timings, from another CPU"
+    )
     arguments = parser.parse_args()
     count = arguments.random
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
@@ -215,8 +230,10 @@ def main() -> None:
             if (row := timed(shape, memory_format)) is not None:
                 found[row[0][:2]].append(row)
     rows = list(map(median_of, found.values()))
-    lines = sorted(row.line() + "\n" for row, _ in rows)
-    (routing.FOLDER / f"{library.isa()}.csv").write_text("".join(lines))
+    table, lines = routing.FOLDER / f"{library.isa()}.csv", [line for line, _ in rows]
+    if arguments.blend:
+        lines = blended(lines, table)
+    table.write_text("".join(sorted(line.line() + "\n" for line in lines)))
     report(rows)
 
 
