@@ -40,15 +40,18 @@ def is_cat(callee: object) -> bool:
     return any(callee is each for _, _, each in _ORIGINALS) and originals.intact(_ORIGINALS)
 
 
-def layout_of(
+def plain_dim(
     parts: Sequence[Any], args: tuple[object, ...], kwargs: dict[str, object]
-) -> Layout | None:
-    """None unless `cat(parts, *args, **kwargs)` is a concatenation that stages can read."""
-    if len(args) + len(kwargs) != 1:
+) -> int | None:
+    """That of `cat(parts, *args, **kwargs)`, if the call only reads ordinary CPU tensors."""
+    if len(args) + len(kwargs) != 1 or not parts or not all(map(is_dense_cpu, parts)):
         return None
     dim = args[0] if args else kwargs.get("dim")
-    if type(dim) is not int or not parts or not all(map(is_dense_cpu, parts)):
-        return None
+    return dim if type(dim) is int else None
+
+
+def layout_of(parts: Sequence[Tensor], dim: int) -> Layout | None:
+    """None unless stages can read this concatenation in parts."""
     if sum(part.numel() for part in parts) <= SMALL_PART * len(parts):
         return None
     return _decide(dim, *[(part.shape, part.stride(), part.dtype) for part in parts])

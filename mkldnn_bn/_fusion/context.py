@@ -23,7 +23,7 @@ from ..modules import Layer, Norm
 from . import concatenation, derived, executor, nodes, ops, originals, reasons, recording
 from .nodes import Node
 from .ordering import Ordering
-from .planner import ANYTHING, KNOWN_OP
+from .planner import ANYTHING, KNOWN_OP, LOOKS
 from .surroundings import Surroundings
 from .tape import Lazy, force, peek, pending
 
@@ -280,15 +280,18 @@ class FusionContext(Ordering):
     def _concatenate(
         self, callee: Any, parts: Any, args: Arguments, kwargs: Keywords, surroundings: Surroundings
     ) -> object:
+        dim = None
         if concatenation.is_cat(callee):
             parts = [surroundings.as_it_first_lay(part) for part in parts]
-            if layout := concatenation.layout_of(parts, args, kwargs):
-                self._snapshots = self._snapshots or concatenation.Snapshots()
-                whole = concatenation.Concatenation(
-                    tuple(parts), layout, self._snapshots, surroundings
-                )
-                return self.tape.record(recording.cat(whole))
-        return self._run(callee, parts, args, kwargs)
+            dim = concatenation.plain_dim(parts, args, kwargs)
+        if dim is None:
+            return self._run(callee, parts, args, kwargs)
+        if not (layout := concatenation.layout_of(parts, dim)):
+            self.tape.before(LOOKS)  # it runs none of the user's code, so the surroundings hold
+            return callee(parts, dim)
+        self._snapshots = self._snapshots or concatenation.Snapshots()
+        whole = concatenation.Concatenation(tuple(parts), layout, self._snapshots, surroundings)
+        return self.tape.record(recording.cat(whole))
 
     # Unknown code.
 

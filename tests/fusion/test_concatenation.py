@@ -177,6 +177,33 @@ def test_any_other_use_gets_the_real_tensor(cls):
     assert run(*pair(cls(), SHAPE)) == (0, [])
 
 
+@pytest.mark.parametrize("options", [{}, {"out": torch.empty(0)}])
+def test_joining_running_statistics_sees_their_update(options):
+    class Joining(Pair):
+        def forward(self, x):
+            statistics = [self.norm.running_mean, self.norm.running_var]
+            y = self.norm(x)
+            joined = torch.cat(statistics, 0, **options)
+            return self.conv(y), joined.clone()
+
+    ours, stock, x = pair(Joining(), (4, 32, 6, 7))
+    for actual, expected in zip(ours(x), stock.float()(x), strict=True):
+        assert_close(actual, expected.double(), "simd")
+
+
+def test_joining_into_the_input_of_a_waiting_norm_changes_no_result():
+    class Overwriting(Pair):
+        def forward(self, x):
+            source = x.clone()
+            y = self.norm(source)
+            torch.cat([x.sin()], 0, out=source)
+            return self.conv(y)
+
+    ours, stock, x = pair(Overwriting(), (4, 32, 6, 7))
+    with torch.no_grad():
+        assert_close(ours(x), stock(x.double()), "simd")
+
+
 def test_list_may_change_after_the_call():
     assert run(*pair(ListChanged(), SHAPE)) == (2, [2])
 
