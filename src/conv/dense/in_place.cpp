@@ -17,7 +17,14 @@ bool has_plain_tiles(const Pass& pass) {
   return std::all_of(pass.axes.begin(), pass.axes.end(), is_plain) && !skips_padding(pass.axes);
 }
 
-const float* source_of(const Call& call, const Schedule& schedule) {
+// The weight's gradient walks the source across its positions. With vectors shorter than a cache
+// line it comes back to each line often, and a wide tensor's lines evict each other meanwhile.
+bool gradient_needs_copy(const Pass& pass) {
+  constexpr Index kWide = 512;
+  return pass.lanes < kLineFloats && pass.shape.source_channels >= kWide;
+}
+
+const float* source_of(const Call& call, const Schedule& schedule, const Sweep& sweep) {
   const auto is_pointwise = [](const Slide& s) {
     return s.size == 1 && s.padding == 0 && (s.target - 1) * s.stride < s.source;
   };
@@ -25,7 +32,8 @@ const float* source_of(const Call& call, const Schedule& schedule) {
   // In backward, forward's pass has the input as its source, and the Io the output's gradient.
   const bool suits = call.pass.backward == call.io.is_backward() && !schedule.makes.source_sums &&
                      !schedule.shares_source && has_plain_tiles(call.pass) &&
-                     std::all_of(slides.begin(), slides.end(), is_pointwise);
+                     std::all_of(slides.begin(), slides.end(), is_pointwise) &&
+                     !(sweep.makes.gradient && gradient_needs_copy(call.pass));
   const fused::Tensor* plain = suits ? call.io.plain_source() : nullptr;
   if (!plain || plain->image.planar || !offsets_reach(plain->image)) return nullptr;
   return static_cast<const float*>(plain->data);
@@ -56,7 +64,7 @@ void list_tiles(const Patch& patch, std::array<Index, 3> along, std::array<Index
 }  // namespace
 
 InPlace::InPlace(const Call& call, const Schedule& schedule, const Sweep& sweep, Scratch& scratch)
-    : source(source_of(call, schedule)),
+    : source(source_of(call, schedule, sweep)),
       target(target_of(call, sweep)),
       call_(call),
       in_source_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())),
