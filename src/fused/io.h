@@ -163,8 +163,13 @@ inline Strip Io::strip(const Tensor& whole, Origin origin) const {
   char* data = static_cast<char*>(const_cast<void*>(tensor.data)) +
                origin.image * image.channels * plane + channel * (image.planar ? plane : size) +
                (origin.row * image.width + origin.column) * position;
-  return {data, std::min(kernels.width, image.channels - channel), image.planar ? plane : position,
-          image.width * position, tensor.stream};
+  const Index left = image.channels - channel;
+  return {data,
+          std::min(kernels.width, left),
+          image.planar ? plane : position,
+          image.width * position,
+          tensor.stream,
+          left <= kernels.width};
 }
 
 inline Place Io::place(const Tensor& whole, Origin origin, Ring ring) const {

@@ -31,6 +31,7 @@ struct Strip {
   Index step;   // bytes to the next position in channels-last, and to the next channel in NCHW
   Index pitch;  // bytes to the next row
   bool stream;  // write past the cache; vectors must then be whole, aligned cache lines
+  bool is_last = false;  // of its image, so there is no next one to fetch
 };
 
 // Where a kernel finds or leaves rows: in a ring, or in the tensor itself if that holds whole

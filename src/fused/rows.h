@@ -114,7 +114,7 @@ void load_planar(const Strip& source, Rows rows, Ring ring) {
     V square[kLanes];
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) {
-      prefetch(from, (i + kLanes) * strip.step);
+      if (!strip.is_last) prefetch(from, (i + kLanes) * strip.step);
       square[i] = i < lanes ? read<T>(from + i * strip.step, count) : V{};
     }
     transpose(square, std::make_index_sequence<kLanes>{});
@@ -137,7 +137,7 @@ void store_planar(Ring ring, Rows rows, const Strip& target) {
     transpose(square, std::make_index_sequence<kLanes>{});
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) {
-      prefetch<3>(to, (i + kLanes) * strip.step);
+      if (!strip.is_last) prefetch<3>(to, (i + kLanes) * strip.step);
       if (i < lanes) write<T>(to + i * strip.step, square[i], count);
     }
   };
