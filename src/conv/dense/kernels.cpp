@@ -10,7 +10,7 @@ namespace {
 
 void multiply(const Product& p, Lookahead& ahead) {
   if (multiply_adjacent(p, ahead)) return;
-  if (p.strips <= kMaxStrips && p.terms.count <= p.terms_per_sum) return multiply_piece(p, ahead);
+  if (p.strips <= kMaxStrips && p.terms.count <= terms_of_piece(p)) return multiply_piece(p, ahead);
   multiply_in_pieces(p, ahead);
 }
 

@@ -17,6 +17,7 @@ using Offset = std::int32_t;  // in floats
 // Short sums round less, which a transform magnifies. Their vectors also stay in the first-level
 // cache while the rows pass.
 constexpr Index kTermsPerSum = 256, kTransformedTermsPerSum = 128;
+constexpr Index kShortestSum = kTransformedTermsPerSum / 4;
 
 struct Offsets {
   const Offset* data;

@@ -90,13 +90,13 @@ class Pass {
   // twice as much as eight, which a sum of a quarter the length makes up for.
   [[nodiscard]] Index terms_per_sum() const {
     if (!transforms()) return kTermsPerSum;
-    return kTransformedTermsPerSum / (most_points() == kMaxPoints ? 4 : 1);
+    return most_points() == kMaxPoints ? kShortestSum : kTransformedTermsPerSum;
   }
   // The terms of the weight's gradient may be a spike and then a flat background, whose roundings
   // all go one way. So its sums are shorter, most of all where the transform magnifies most.
   [[nodiscard]] Index tiles_per_sum() const {
     if (!transforms()) return kTermsPerSum;
-    return kTransformedTermsPerSum / (most_points() > kMaxPointsOnTwoAxes ? 4 : 2);
+    return most_points() > kMaxPointsOnTwoAxes ? kShortestSum : 2 * kShortestSum;
   }
   template <class Visit>
   void for_each_segment(Range channels, Visit visit) const {

@@ -22,6 +22,7 @@ constexpr Index kUsualStrips = 2;
 #endif
 constexpr Index kMaxRows = kRows[1], kMaxStrips = sizeof kRows / sizeof kRows[0] - 1;
 constexpr Index kTermsPerFetch = 32;
+static_assert(kShortestSum % kTermsPerFetch == 0);
 
 // In the register that holds the sum. Left to itself, GCC moves the sums about and spills some when
 // nearly all registers are in use.
@@ -79,8 +80,8 @@ struct Block {
 
   // `place(row, strip)` is a sum's place in the result.
   template <class Place>
-  MKLDNN_BN_INLINE void finish(const Product& p, const float* bias, Place place) {
-    if (p.add) {
+  MKLDNN_BN_INLINE void finish(const Product& p, bool add, const float* bias, Place place) {
+    if (add) {
       for_each_sum([&](V& sum, Index row, Index strip)
                        MKLDNN_BN_INLINED { sum += load<V>(place(row, strip)); });
     }
@@ -99,7 +100,8 @@ struct Block {
 };
 
 // Some rows of a product that has just this many strips. There must be a multiple of `Rows`.
-template <Index Rows, Index Strips>
+// With `SeveralSums`, the result has no `places`, and a sum's terms are those of whole fetches.
+template <Index Rows, Index Strips, bool SeveralSums>
 void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& ahead) {
   const Index next_strip = p.vectors.strip;
   for (Index first = first_row; first < end_row; first += Rows) {
@@ -127,7 +129,16 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
     const Index to_next_rows = 4 * (next_row - p.rows.data[first]);
     const float* vectors = p.vectors.data;
     const Offset* term = p.terms.data;
-    for (Index left = p.terms.count; left > 0; left -= kTermsPerFetch) {
+    bool add = p.add;
+    for (Index left = p.terms.count, room = p.terms_per_sum; left > 0;
+         left -= kTermsPerFetch, room -= kTermsPerFetch) {
+      if (SeveralSums && room == 0) {
+        block.finish(p, add, nullptr, in_order);
+        block.for_each_sum([](V& sum, Index /*row*/, Index /*strip*/)
+                               MKLDNN_BN_INLINED { sum = V{}; });
+        add = true;
+        room = p.terms_per_sum;
+      }
       fetch(ahead);
       for (Index i = 0; p.next_scalars != 0 && i < lesser(left, kTermsPerFetch); i += kLanes) {
         const Index distance = to_next_rows + term[i] * Index{sizeof(float)};
@@ -144,17 +155,18 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
       }
       for (; term != end; ++term, vectors += kLanes) block.add_term(*term, vectors, next_strip);
     }
-    places ? block.finish(p, p.bias, as_listed) : block.finish(p, nullptr, in_order);
+    places ? block.finish(p, add, p.bias, as_listed) : block.finish(p, add, nullptr, in_order);
   }
 }
 
 using MicroKernel = void (*)(const Product&, Index, Index, Lookahead&);
 
-template <std::size_t... I>
+template <bool SeveralSums, std::size_t... I>
 MKLDNN_BN_INLINE MicroKernel micro_kernel_for(Index rows, Index strips,
                                               std::index_sequence<I...> /*sizes*/) {
   static constexpr MicroKernel kKernels[] = {
-      micro_kernel<lesser(I % kMaxRows + 1, kRows[I / kMaxRows + 1]), I / kMaxRows + 1>...};
+      micro_kernel<lesser(I % kMaxRows + 1, kRows[I / kMaxRows + 1]), I / kMaxRows + 1,
+                   SeveralSums>...};
   return kKernels[(strips - 1) * kMaxRows + rows - 1];
 }
 
@@ -164,7 +176,11 @@ template <Index Most>
 MKLDNN_BN_INLINE void run_rows(const Product& p, Lookahead& ahead) {
   const auto run = [&](Index size, Index first, Index end) {
     constexpr auto sizes = std::make_index_sequence<kMaxRows * kMaxStrips>{};
-    if (first < end) micro_kernel_for(size, p.strips, sizes)(p, first, end, ahead);
+    if (first >= end) return;
+    const MicroKernel kernel = p.terms.count > p.terms_per_sum
+                                   ? micro_kernel_for<true>(size, p.strips, sizes)
+                                   : micro_kernel_for<false>(size, p.strips, sizes);
+    kernel(p, first, end, ahead);
   };
   const Index rows = p.rows.count, blocks = ceil_div(rows, Most);
   Index size = Most;
@@ -174,10 +190,15 @@ MKLDNN_BN_INLINE void run_rows(const Product& p, Lookahead& ahead) {
   run(size - 1, in_longer, rows);
 }
 
-// A product whose strips fit a block, and whose terms make one sum.
+// A product whose strips fit a block, and whose terms fit a piece.
 void multiply_piece(const Product& p, Lookahead& ahead) {
   const Index most = kRows[p.strips];
   most == 8 ? run_rows<8>(p, ahead) : most == 6 ? run_rows<6>(p, ahead) : run_rows<4>(p, ahead);
+}
+
+// A very short sum would not repay setting up a block of rows, so a piece may hold several.
+Index terms_of_piece(const Product& p) {
+  return p.terms_per_sum < kTransformedTermsPerSum ? kTransformedTermsPerSum : p.terms_per_sum;
 }
 
 Index strips_of_piece(Index left) { return left <= kMaxStrips ? left : kUsualStrips; }
@@ -190,7 +211,7 @@ void multiply_in_pieces(const Product& whole, Lookahead& ahead) {
   Product p = whole;
   Index term = 0;
   do {  // with no terms, the result is zero
-    p.terms = {whole.terms.data + term, lesser(whole.terms_per_sum, whole.terms.count - term)};
+    p.terms = {whole.terms.data + term, lesser(terms_of_piece(whole), whole.terms.count - term)};
     const bool is_last = term + p.terms.count == whole.terms.count;
     p.next_vectors = is_last ? whole.next_vectors - term * kLanes : p.terms.count * kLanes;
     Index next_scalars = 0;
