@@ -140,12 +140,15 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       costs(costs_of(shape, axes)) {}
 
 // A wide source fits no cache anyway, so it is shared or cut into parts, and whole sums cost less.
-// A narrow layer's chunks are short, so a large block would mostly meet cold scratch memory.
+// A tile along one axis has so few points that a long block stays small. Otherwise a narrow layer's
+// chunks are short, so a large block would mostly meet cold scratch memory.
 Index Pass::choose_gradient_block() const {
   constexpr Index kWide = 256;
   if (!transforms()) return patches_per_block;
   if (source_width() >= kWide)
     return std::max(tiles_per_sum() / largest.tile_count(), patches_per_block);
+  if (axes[1].is_direct() || axes[2].is_direct())
+    return std::max(kTransformedTermsPerSum / largest.tile_count(), patches_per_block);
   if (std::max(source_width(), target_width()) > kPanelChannels) return patches_per_block;
   return std::max(kMinNarrowBlockTiles / largest.tile_count(), Index{1});
 }
