@@ -144,16 +144,19 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
 // tile along one axis has so few points that a long block stays small.
 Index Pass::choose_gradient_block() const {
   constexpr Index kWide = 256;
-  if (!transforms()) return patches_per_block;
+  // Under a large filter, a patch holds many more tiles of the source than of the target.
+  Index held = 1;
+  for (std::size_t i = 0; i < axes.size(); ++i) held *= axes[i].slots(cuts[i].tiles);
+  if (!transforms()) {
+    if (!has_narrow_source()) return patches_per_block;
+    return std::clamp(kMaxBlockBytes / (4 * held * lanes), Index{1}, patches_per_block);
+  }
   if (source_width() >= kWide)
     return std::max(tiles_per_sum() / largest.tile_count(), patches_per_block);
   const Index usual = std::max(source_width(), target_width()) > kPanelChannels
                           ? patches_per_block
                           : std::max(kMinNarrowBlockTiles / largest.tile_count(), Index{1});
   if (!axes[1].is_direct() && !axes[2].is_direct()) return usual;
-  // Under a large filter, a patch holds many more tiles of the source than of the target.
-  Index held = 1;
-  for (std::size_t i = 0; i < axes.size(); ++i) held *= axes[i].slots(cuts[i].tiles);
   return std::max(kTransformedTermsPerSum / held, usual);
 }
 
