@@ -120,6 +120,8 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       block_tiles(choose_block_tiles(image.planar)),
       cuts(choose_cuts(image.planar)),
       largest(patch_of(0, {{{0, cuts[0].tiles, 0}, {0, cuts[1].tiles, 0}, {0, cuts[2].tiles, 0}}})),
+      slots{axes[0].slots(cuts[0].tiles), axes[1].slots(cuts[1].tiles),
+            axes[2].slots(cuts[2].tiles)},
       patches(shape.batch * parts(0) * parts(1) * parts(2)),
       patches_per_block(std::min(transforms()
                                      ? ceil_div(block_tiles, largest.tile_count())
@@ -129,8 +131,6 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
       segment(
           std::min(round_up(std::max(kSegmentTaps / weight.taps, kPanelChannels), kPanelChannels),
                    round_up(source_width(), lanes))),
-      slots{axes[0].slots(cuts[0].tiles), axes[1].slots(cuts[1].tiles),
-            axes[2].slots(cuts[2].tiles)},
       links(axes, {slots[1] * slots[2], slots[2], 1}),
       direct_links(direct_axes(axes), {largest.source[1].length() * largest.source[2].length(),
                                        largest.source[2].length(), 1}),
@@ -145,8 +145,7 @@ Pass::Pass(const Convolution& convolution, const Axes& chosen, const fused::Imag
 Index Pass::choose_gradient_block() const {
   constexpr Index kWide = 256;
   // Under a large filter, a patch holds many more tiles of the source than of the target.
-  Index held = 1;
-  for (std::size_t i = 0; i < axes.size(); ++i) held *= axes[i].slots(cuts[i].tiles);
+  const Index held = slots[0] * slots[1] * slots[2];
   if (!transforms()) {
     if (!has_narrow_source()) return patches_per_block;
     return std::clamp(kMaxBlockBytes / (4 * held * lanes), Index{1}, patches_per_block);

@@ -130,7 +130,8 @@ class Pass {
   const Index phases;
   const Index block_tiles;  // about how many go through the products together
   const std::array<Cut, 3> cuts;
-  const Patch largest;  // in its sizes
+  const Patch largest;               // in its sizes
+  const std::array<Index, 3> slots;  // that a patch has room for
   const Index patches;
   const Index patches_per_block;
   // Those whose part of the weight's gradient is summed in registers.
@@ -138,7 +139,6 @@ class Pass {
   // The source channels whose weights pass through the cache together, on their way to or from the
   // points.
   const Index segment;
-  const std::array<Index, 3> slots;  // that a patch has room for
   const Links links;
   const Links direct_links;  // on the source's ring, as it is before the transform
   const bool has_empty_windows;
