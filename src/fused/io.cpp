@@ -114,7 +114,7 @@ const Tensor* Io::plain_input() const {
   return !has_prologue && is_plain(input) ? &input : nullptr;
 }
 
-void Io::keep_activated(Ring from, Origin to, Rows rows) const {
+void Io::keep_activated(const Ring& from, const Origin& to, const Rows& rows) const {
   kernels.store(from, rows, strip(activated, to));
 }
 
@@ -125,7 +125,7 @@ Tensor Io::written(const Image& image, void* data) const {
   return {image, data, whole_lines && bytes(image) > simd::kStreamBytesPerThread * threads};
 }
 
-void Io::will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows rows,
+void Io::will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, const Rows& rows,
                     Index strips) const {
   const Image& image = tensor.image;
   if (!tensor.data || tensor.stream || rows.begin >= rows.end) return;
@@ -177,13 +177,15 @@ ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)
       call_(call),
       residual_{stage.input, call.residual} {}
 
-void ForwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
+void ForwardIo::read(const Origin& from, const Rows& rows, const Ring& to,
+                     const Ring& spare) const {
   if (!residual_.data) return read_activated(from, rows, to);
   kernels.activate_sum(loaded(input, from, rows, to), loaded(residual_, from, rows, spare), to,
                        rows, input_constants(from));
 }
 
-void ForwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring /*spare*/) const {
+void ForwardIo::write(const Ring& from, const Origin& to, const Rows& rows, Index group,
+                      const Ring& /*spare*/) const {
   const Place y = place(output, to, from);
   kernels.finish(from, y, rows, output_constants(to), moment_sums(group, to.strip));
   if (!y.in_tensor) output_kernels_.store(from, rows, strip(output, to));
@@ -193,12 +195,14 @@ float* ForwardIo::plain_target() const {
   return call_.moments || call_.epilogue ? nullptr : values_of(output, kernels.width);
 }
 
-void ForwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+void ForwardIo::will_use_input(Lookahead& ahead, const Origin& at, const Rows& rows,
+                               Index strips) const {
   for (const Tensor& each : {input, residual_, activated})
     will_touch(ahead, each, at, rows, strips);
 }
 
-void ForwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+void ForwardIo::will_use_output(Lookahead& ahead, const Origin& at, const Rows& rows,
+                                Index strips) const {
   will_touch(ahead, output, at, rows, strips);
 }
 
@@ -258,7 +262,8 @@ BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
       grad_residual_(written(stage.input, call.grad_residual)),
       gate_sums_(call.grad_gate ? groups : 0, stage.input.channels, kernels.width, 1) {}
 
-void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
+void BackwardIo::read(const Origin& from, const Rows& rows, const Ring& to,
+                      const Ring& spare) const {
   if (!output_.data) return output_kernels_.load(strip(grad_output_, from), rows, to);
   const Place y = loaded(output_, from, rows, spare);
   if (call_.grad_moments) {
@@ -270,7 +275,8 @@ void BackwardIo::read(Origin from, Rows rows, Ring to, Ring spare) const {
   if (call_.epilogue) kernels.through_epilogue(to, y, rows, output_constants(from));
 }
 
-void BackwardIo::write(Ring from, Origin to, Rows rows, Index group, Ring spare) const {
+void BackwardIo::write(const Ring& from, const Origin& to, const Rows& rows, Index group,
+                       const Ring& spare) const {
   if (activated.data) {
     const Ring second{spare.data + rows.end * spare.pitch, spare.pitch};
     const Place other = grad_activated_.data ? loaded(grad_activated_, to, rows, spare) : Place{};
@@ -298,12 +304,14 @@ float* BackwardIo::plain_target() const {
   return has_prologue ? nullptr : values_of(grad_input, kernels.width);
 }
 
-void BackwardIo::will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+void BackwardIo::will_use_output(Lookahead& ahead, const Origin& at, const Rows& rows,
+                                 Index strips) const {
   will_touch(ahead, grad_output_, at, rows, strips);
   will_touch(ahead, output_, at, rows, strips);
 }
 
-void BackwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const {
+void BackwardIo::will_use_input(Lookahead& ahead, const Origin& at, const Rows& rows,
+                                Index strips) const {
   if (has_prologue || call_.grad_weight) will_touch(ahead, input, at, rows, strips);
   for (const Tensor& each : {grad_input, grad_residual_, grad_activated_}) {
     will_touch(ahead, each, at, rows, strips);
@@ -311,7 +319,8 @@ void BackwardIo::will_use_input(Lookahead& ahead, Origin at, Rows rows, Index st
   will_touch(ahead, {activated.image, activated.data}, at, rows, strips);
 }
 
-void BackwardIo::add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const {
+void BackwardIo::add_to_bias(const Ring& gradient, const Rows& rows, Index group,
+                             Index strip) const {
   if (call_.grad_bias) kernels.sum(gradient, rows, output_sums.of(group, strip));
 }
 

@@ -66,9 +66,11 @@ class Io {
   // Reads rows of the tensor that the op is applied to: the activated input in forward, and the
   // output's whole gradient in backward. `spare` must have room for the same rows, and twice that
   // if there is a residual.
-  virtual void read(Origin from, Rows rows, Ring to, Ring spare) const = 0;
+  virtual void read(const Origin& from, const Rows& rows, const Ring& to,
+                    const Ring& spare) const = 0;
   // Takes rows of the op's result, and may overwrite them.
-  virtual void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const = 0;
+  virtual void write(const Ring& from, const Origin& to, const Rows& rows, Index group,
+                     const Ring& spare) const = 0;
   // The tensor that `read` reads, if it is float32, in one piece, and would only be copied.
   // Otherwise null.
   [[nodiscard]] virtual const Tensor* plain_source() const = 0;
@@ -78,22 +80,25 @@ class Io {
   // channels-last and in whole strips. Otherwise null.
   [[nodiscard]] virtual float* plain_target() const = 0;
   // Adds to `ahead` the memory that the call will touch for these strips, on one side of the op.
-  virtual void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
-  virtual void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const = 0;
+  virtual void will_use_input(Lookahead& ahead, const Origin& at, const Rows& rows,
+                              Index strips) const = 0;
+  virtual void will_use_output(Lookahead& ahead, const Origin& at, const Rows& rows,
+                               Index strips) const = 0;
 
   // With a residual, forward must call `read` instead.
-  void read_activated(Origin from, Rows rows, Ring to) const;
+  void read_activated(const Origin& from, const Rows& rows, const Ring& to) const;
   // Stores rows that forward's `read` gave, if there is a residual. Each position must come once.
-  void keep_activated(Ring from, Origin to, Rows rows) const;
+  void keep_activated(const Ring& from, const Origin& to, const Rows& rows) const;
   // The rows where they lie, if kernels can use them there, and otherwise `ring`.
-  [[nodiscard]] Place place(const Tensor& tensor, Origin origin, Ring ring) const;
+  [[nodiscard]] Place place(const Tensor& tensor, const Origin& origin, const Ring& ring) const;
   // The same, having loaded the rows into `ring` if that is needed.
-  [[nodiscard]] Place loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const;
-  [[nodiscard]] Strip strip(const Tensor& tensor, Origin origin) const;
-  [[nodiscard]] const float* input_constants(Origin origin) const {
+  [[nodiscard]] Place loaded(const Tensor& tensor, const Origin& origin, const Rows& rows,
+                             const Ring& ring) const;
+  [[nodiscard]] Strip strip(const Tensor& tensor, const Origin& origin) const;
+  [[nodiscard]] const float* input_constants(const Origin& origin) const {
     return input_constants_.of(origin.image, origin.strip);
   }
-  [[nodiscard]] const float* output_constants(Origin origin) const {
+  [[nodiscard]] const float* output_constants(const Origin& origin) const {
     return output_constants_.of(origin.image, origin.strip);
   }
 
@@ -118,7 +123,7 @@ class Io {
   // The part that holds a strip. `origin` then counts strips from that part's first.
   [[nodiscard]] Tensor part_of(const Tensor& tensor, Origin& origin) const;
   [[nodiscard]] Tensor written(const Image& image, void* data) const;
-  void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, Rows rows,
+  void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, const Rows& rows,
                   Index strips) const;
 
   // Those whose `load` and `store` suit it.
@@ -136,13 +141,14 @@ class Io {
   const Sums output_sums;
 };
 
-// These run for every few rows of a strip, where a call would take longer than they do.
+// These run for every few rows of a strip, where a call would take longer than they do. So would
+// a copy of a record that was just written, which waits for all the stores of the kernel before.
 
-inline const Kernels& Io::kernels_of(const Tensor& tensor) const {
+[[gnu::always_inline]] inline const Kernels& Io::kernels_of(const Tensor& tensor) const {
   return tensor.image.planar == input.image.planar ? kernels : output_kernels_;
 }
 
-inline Tensor Io::part_of(const Tensor& tensor, Origin& origin) const {
+[[gnu::always_inline]] inline Tensor Io::part_of(const Tensor& tensor, Origin& origin) const {
   if (!tensor.parts) return tensor;
   const Index channel = origin.strip * kernels.width;
   const auto ends_before = [&](const Part& part) { return part.first + part.channels <= channel; };
@@ -153,7 +159,8 @@ inline Tensor Io::part_of(const Tensor& tensor, Origin& origin) const {
   return result;
 }
 
-inline Strip Io::strip(const Tensor& whole, Origin origin) const {
+[[gnu::always_inline]] inline Strip Io::strip(const Tensor& whole, const Origin& at) const {
+  Origin origin = at;
   const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   const Index size = size_of(image.dtype);
@@ -172,7 +179,9 @@ inline Strip Io::strip(const Tensor& whole, Origin origin) const {
           left <= kernels.width};
 }
 
-inline Place Io::place(const Tensor& whole, Origin origin, Ring ring) const {
+[[gnu::always_inline]] inline Place Io::place(const Tensor& whole, const Origin& at,
+                                              const Ring& ring) const {
+  Origin origin = at;
   const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   if (!tensor.data || image.planar || image.dtype != DType::float32 ||
@@ -183,13 +192,15 @@ inline Place Io::place(const Tensor& whole, Origin origin, Ring ring) const {
   return {{data, image.width * image.channels}, image.channels, true, tensor.stream};
 }
 
-inline Place Io::loaded(const Tensor& tensor, Origin origin, Rows rows, Ring ring) const {
+[[gnu::always_inline]] inline Place Io::loaded(const Tensor& tensor, const Origin& origin,
+                                               const Rows& rows, const Ring& ring) const {
   const Place result = place(tensor, origin, ring);
   if (!result.in_tensor) kernels_of(tensor).load(strip(tensor, origin), rows, ring);
   return result;
 }
 
-inline void Io::read_activated(Origin from, Rows rows, Ring to) const {
+[[gnu::always_inline]] inline void Io::read_activated(const Origin& from, const Rows& rows,
+                                                      const Ring& to) const {
   if (activated.data) return kernels.load(strip(activated, from), rows, to);
   if (!has_prologue) return kernels.load(strip(input, from), rows, to);
   kernels.activate(loaded(input, from, rows, to), to, rows, input_constants(from));
@@ -201,12 +212,15 @@ class ForwardIo final : public Io {
 
   [[nodiscard]] const Image& source() const override { return stage_.input; }
   [[nodiscard]] const Image& target() const override { return stage_.output; }
-  void read(Origin from, Rows rows, Ring to, Ring spare) const override;
-  void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
+  void read(const Origin& from, const Rows& rows, const Ring& to, const Ring& spare) const override;
+  void write(const Ring& from, const Origin& to, const Rows& rows, Index group,
+             const Ring& spare) const override;
   [[nodiscard]] const Tensor* plain_source() const override { return plain_input(); }
   [[nodiscard]] float* plain_target() const override;
-  void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
-  void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
+  void will_use_input(Lookahead& ahead, const Origin& at, const Rows& rows,
+                      Index strips) const override;
+  void will_use_output(Lookahead& ahead, const Origin& at, const Rows& rows,
+                       Index strips) const override;
 
   // Null unless the call asks for moments.
   [[nodiscard]] double* moment_sums(Index group, Index strip) const;
@@ -231,15 +245,18 @@ class BackwardIo final : public Io {
 
   [[nodiscard]] const Image& source() const override { return stage_.output; }
   [[nodiscard]] const Image& target() const override { return stage_.input; }
-  void read(Origin from, Rows rows, Ring to, Ring spare) const override;
-  void write(Ring from, Origin to, Rows rows, Index group, Ring spare) const override;
+  void read(const Origin& from, const Rows& rows, const Ring& to, const Ring& spare) const override;
+  void write(const Ring& from, const Origin& to, const Rows& rows, Index group,
+             const Ring& spare) const override;
   [[nodiscard]] const Tensor* plain_source() const override;
   [[nodiscard]] float* plain_target() const override;
-  void will_use_input(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
-  void will_use_output(Lookahead& ahead, Origin at, Rows rows, Index strips) const override;
+  void will_use_input(Lookahead& ahead, const Origin& at, const Rows& rows,
+                      Index strips) const override;
+  void will_use_output(Lookahead& ahead, const Origin& at, const Rows& rows,
+                       Index strips) const override;
 
   // Counts rows that `read` gave towards the bias's gradient. Each position must come once.
-  void add_to_bias(Ring gradient, Rows rows, Index group, Index strip) const;
+  void add_to_bias(const Ring& gradient, const Rows& rows, Index group, Index strip) const;
 
   const Tensor grad_input;
 
