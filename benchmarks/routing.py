@@ -207,7 +207,9 @@ def main() -> None:
         "--blend", action="store_true", help="average with the table's timings, from another CPU"
     )
     arguments = parser.parse_args()
-    count = arguments.random
+    count, table = arguments.random, routing.FOLDER / f"{library.isa()}.csv"
+    if arguments.blend and not table.exists():
+        parser.error(f"there is no table for {library.isa()} to blend with")
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
     arena.serve_torch(True, keep_idle=False)
     planning.least_gain = Gain.ALONE
@@ -230,7 +232,7 @@ def main() -> None:
             if (row := timed(shape, memory_format)) is not None:
                 found[row[0][:2]].append(row)
     rows = list(map(median_of, found.values()))
-    table, lines = routing.FOLDER / f"{library.isa()}.csv", [line for line, _ in rows]
+    lines = [line for line, _ in rows]
     if arguments.blend:
         lines = blended(lines, table)
     table.write_text("".join(sorted(line.line() + "\n" for line in lines)))
