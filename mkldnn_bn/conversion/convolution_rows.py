@@ -18,7 +18,8 @@ from .._stages.interface import AS_FAST, LEFT, StagePlan
 from .report import ConvolutionRow
 from .time_shares import Shares
 
-ENABLE_WOULD = "enable() would run it"
+_ENABLE_WOULD = "enable() would run it"
+_UNSAFE = f"torch can crash or be wrong on it, and {_ENABLE_WOULD}"
 CLASSES: tuple[type[nn.Module], ...] = tuple(convolution.RANKS)
 
 
@@ -29,18 +30,26 @@ class Call(NamedTuple):
     cls: type  # of the input
     layout: str
     engine: str  # of the first kernel that ran inside it
-    alone: str  # of a convolution: why `enable()` would not run it
+    plan: StagePlan | str  # of a convolution: the one that `enable()` has, or why it has none
+
+    @property
+    def alone(self) -> str:
+        """Why `enable()` would not run it on our kernels. Empty if it would."""
+        if isinstance(self.plan, str):
+            return self.plan
+        return "" if self.plan.passes.forward else AS_FAST
 
 
-def why_not_alone(module: Any, x: Tensor) -> str:
-    """Why `enable()` would not run this call on our kernels. Empty if it would."""
-    padding = [0] if isinstance(module.padding, str) else module.padding
+def plan_alone(module: Any, x: Tensor) -> StagePlan | str:
+    padding = module.padding
+    if isinstance(padding, str):
+        axes = zip(module.kernel_size, module.dilation, strict=True)
+        padding = [d * (k - 1) // 2 * (padding == "same") for k, d in axes]
     geometry = (module.stride, padding, module.dilation, module.transposed, module.output_padding)
     x, weight = x if x.dim() == module.weight.dim() else x[None], module.weight
     if (cast := _compat.autocast_dtype()) is not None and x.dtype != torch.float64:
         x, weight = x.to(cast), weight.to(cast)
-    plan = planning.plan_convolution(x, weight, None, (*geometry, module.groups))
-    return plan if not isinstance(plan, StagePlan) else "" if plan.passes.forward else AS_FAST
+    return planning.plan_convolution(x, weight, None, (*geometry, module.groups))
 
 
 def row(name: str, stage: str | None, call: Call | None, why: str) -> ConvolutionRow:
@@ -51,8 +60,10 @@ def row(name: str, stage: str | None, call: Call | None, why: str) -> Convolutio
     elif call is None:
         found = ConvolutionRow(name, LEFT, "it was not called")
     else:
-        remedy = call.alone or ENABLE_WOULD
+        is_unsafe = isinstance(call.plan, StagePlan) and call.plan.op.breaks_torch
+        remedy = _UNSAFE if is_unsafe else call.alone or _ENABLE_WOULD
         found = ConvolutionRow(name, LEFT, why if why == remedy else f"{why}; {remedy}")
+        found.is_unsafe = is_unsafe
     found.shape = call.shape if call else None
     return found
 

@@ -40,6 +40,8 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     """
     inputs = (example_inputs, keyword_inputs)
     report = survey(model, inputs)
+    if torch.is_grad_enabled() and any(row.is_unsafe for row in report.convolutions):
+        return report
     if (shares := time_shares.measure(model, inputs)) is None:
         return report
     convolution_rows.add_shares(report.convolutions, model, shares)
@@ -104,8 +106,8 @@ def _calls(
     def note(module: nn.Module, x: Tensor, inside: list[Record]) -> None:
         is_convolution = isinstance(module, convolution_rows.CLASSES)
         engine = next((r.engine for r in inside if r.is_convolution), "torch")
-        alone = convolution_rows.why_not_alone(module, x) if is_convolution else ""
-        calls.setdefault(module, Call(tuple(x.shape), type(x), _layout(x), engine, alone))
+        plan = convolution_rows.plan_alone(module, x) if is_convolution else ""
+        calls.setdefault(module, Call(tuple(x.shape), type(x), _layout(x), engine, plan))
 
     watched = [m for m in model.modules() if isinstance(m, convolution_rows.CLASSES)]
     _run(model, inputs, [*watched, *norms], note, [])

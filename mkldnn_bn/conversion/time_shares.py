@@ -16,7 +16,7 @@ from .. import _compat, process
 from .._compat import profiling
 from .._compat.profiling import Event
 from .._native import stages
-from . import hazards, trial
+from . import trial
 
 _QUICK_SECONDS = 1.0  # a quicker step is repeated, since its first run is mostly set-up
 TORCHS_CONVOLUTIONS = "torch's convolutions"
@@ -53,8 +53,6 @@ class Shares(NamedTuple):
 def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
     """A step has a backward pass if the caller's mode has gradients."""
     if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
-        return None
-    if torch.is_grad_enabled() and _may_crash(model, inputs):
         return None
     try:
         events, ours, seconds = _profiled_step(model, inputs)
@@ -117,14 +115,6 @@ def _shapes(op: list[Event]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
             shapes = event.shapes()
             return tuple(shapes[first]), tuple(shapes[first + 1])
     return None
-
-
-def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
-    tensors = (*model.parameters(), *trial.tensors_in(inputs))
-    strided = (each for each in tensors if each.layout == torch.strided and not each.is_nested)
-    return hazards.channels_last_hazard(model) is not None and any(
-        _compat.suggest_memory_format(each) != torch.contiguous_format for each in strided
-    )
 
 
 @cache

@@ -120,8 +120,26 @@ def test_time_shares_are_left_out_where_they_cannot_be_measured():
         assert mkldnn_bn.explain(model, x).time_shares == {}
     model[0].weight.register_hook(lambda _: 1 / 0)
     assert mkldnn_bn.explain(model, x).time_shares == {}
-    hazard = nn.Conv2d(3, 8, 1, 2)
-    assert mkldnn_bn.explain(hazard, x.to(memory_format=torch.channels_last)).time_shares == {}
+
+
+@pytest.mark.parametrize(
+    ("conv", "shape", "memory_format"),
+    [
+        (nn.Conv2d(3, 8, 1, 2), (4, 3, 40, 40), torch.channels_last),
+        (nn.Conv2d(16, 16, (31, 3), 2, (15, 1)), (2, 16, 31, 20), torch.contiguous_format),
+        (nn.Conv2d(16, 16, (11, 3), padding="same"), (2, 16, 8, 20), torch.contiguous_format),
+        (nn.Conv3d(16, 16, (7, 3, 3), 2, (3, 1, 1)), (2, 16, 5, 8, 8), torch.contiguous_format),
+    ],
+)
+def test_no_backward_runs_on_torch_where_that_can_crash(conv, shape, memory_format):
+    x = torch.randn(shape).contiguous(memory_format=memory_format)
+    report = mkldnn_bn.explain(conv, x)
+    assert report.time_shares == {}
+    assert "torch can crash or be wrong on it" in report.convolutions[0].reason
+    with torch.no_grad():
+        assert mkldnn_bn.explain(conv, x).time_shares
+    with mkldnn_bn.enable():
+        assert mkldnn_bn.explain(conv, x).our_share > 0
 
 
 def wide_net():
