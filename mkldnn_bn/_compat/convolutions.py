@@ -61,7 +61,7 @@ _BELOW_TILES = ("AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX10_1_512", "AVX10_2_
 
 
 @cache
-def products_in(dtype: torch.dtype) -> Products:
+def products_in(dtype: torch.dtype, is_depthwise: bool) -> Products:
     if dtype == torch.float16:  # which oneDNN runs only where it has instructions for it
         has_kernels = torch.ops.mkldnn._is_mkldnn_fp16_supported()
         return Products.TILES if has_kernels else Products.UNFOLDED
@@ -71,7 +71,8 @@ def products_in(dtype: torch.dtype) -> Products:
     if cap in _BELOW_PAIRS or not torch.cpu._is_avx512_bf16_supported():
         return Products.WIDENED
     has_tiles = cap not in _BELOW_TILES and torch.cpu._is_amx_tile_supported()
-    return Products.TILES if has_tiles else Products.PAIRS
+    # One channel cannot fill a tile.
+    return Products.TILES if has_tiles and not is_depthwise else Products.PAIRS
 
 
 def runs_depthwise_backward_as_dense(
@@ -79,9 +80,8 @@ def runs_depthwise_backward_as_dense(
 ) -> bool:
     """Whether oneDNN gives each channel a whole vector, which takes 7 to 55 times our time. With
     instructions for bfloat16, it does so for a filter that is strided or more than 3 wide."""
-    if dtype != torch.bfloat16 or products_in(dtype) not in (Products.PAIRS, Products.TILES):
-        return False
-    return max(stride) > 1 or spans[-1] > 3
+    has_pairs = dtype == torch.bfloat16 and products_in(dtype, True) == Products.PAIRS
+    return has_pairs and (max(stride) > 1 or spans[-1] > 3)
 
 
 def overruns_in_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:

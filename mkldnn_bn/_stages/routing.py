@@ -170,10 +170,7 @@ def _slowness(op: Convolution, engine: str) -> float:
     """torch's time in this dtype, over that in float32."""
     if op.input.dtype == torch.float32:
         return 1.0
-    products = convolutions.products_in(op.input.dtype)
-    if products == Products.TILES and engine == "depthwise" and op.input.dtype == torch.bfloat16:
-        products = Products.PAIRS  # one channel cannot fill a tile
-    return _IN_HALF[products]
+    return _IN_HALF[convolutions.products_in(op.input.dtype, engine == "depthwise")]
 
 
 def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, Passes]:
