@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_close, error
+from helpers import assert_close, error, to_layout
 from odd_cases import rectified
 from tolerances import TOLERANCES
 from torch.nn import functional as F
@@ -271,6 +271,27 @@ def test_spike_in_a_long_filters_window_leaves_the_output_accurate():
     x[range(len(x)), torch.randint(8, (len(x),)), torch.randint(20, (len(x),))] = 1000
     (actual,), (expected,) = (run(x, weight, padding=7) for run in (ours, exact))
     assert max(map(error, actual, expected)) < TOLERANCES["simd"]
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [((3,), "contiguous"), ((5,), "contiguous"), ((3, 3), "contiguous"), ((3, 3), "channels_last")],
+)
+def test_filter_that_repeats_across_channels_is_accurate_on_data_that_does(
+    size, layout, dim, noise
+):
+    """A sum's terms are then equal. Forward sums along one of the weight's first two axes, and
+    backward along the other. The first 32 channels are small, and unlike one another."""
+    sides = [400] if len(size) == 1 else [20, 20]
+    x, dy = torch.randn(2, 2, 1, *sides).expand(2, 2, 256, *sides).contiguous()
+    weight = torch.randn(256, 1, *size) * (1 + noise * torch.randn(256, 256, *size))
+    weight[:, :32] = 0.01 * torch.randn(256, 32, *size)
+    weight = to_layout(weight.transpose(1, dim), layout)
+    found = (run(x, weight, dy, padding=size[0] // 2) for run in (ours, exact))
+    for got, expected in zip(*found, strict=True):
+        assert error(got, expected) < 5e-6  # as a direct sum is
 
 
 def test_log_normal_data_leaves_the_weights_gradient_accurate():

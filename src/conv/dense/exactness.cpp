@@ -18,6 +18,10 @@ constexpr float kLargestWeight = 0x1p16F;
 constexpr double kLargestSpike = 256;
 // A weight is zero by chance far less often than once in this many.
 constexpr Index kWeightsPerHole = Index{1} << 14;
+// The roundings of a sum's equal terms all go one way, and a transform magnifies that. It takes
+// about this many channels in a row, whose weights differ by less than this part.
+constexpr Index kLeastAlike = 32;
+constexpr float kLikeness = 0x1p-8F;
 
 bool is_fixed_point(Values values, Index first) {
   const Index end = std::min(first + kRun, values.count);
@@ -35,6 +39,33 @@ bool is_fixed_point(Values values, Index first) {
     if (std::isnan(scaled) || scaled != static_cast<int>(scaled)) return false;
   }
   return true;
+}
+
+// Whether kLeastAlike filters are alike, which lie `step` weights apart from the one at `first` on.
+bool are_alike(const WeightLayout& layout, const void* weight, Index first, Index step) {
+  for (Index other = 1; other < kLeastAlike; ++other) {
+    for (Index tap = 0; tap < layout.taps; ++tap) {
+      const Index place = first + tap * layout.tap_step();
+      const auto value = read_as<float>(weight, place);
+      const float distance = std::abs(read_as<float>(weight, place + other * step) - value);
+      if (distance >= kLikeness * std::abs(value)) return false;
+    }
+  }
+  return true;
+}
+
+// Whether such filters start in one outer channel. Forward sums along one side, and backward along
+// the other.
+bool starts_alike(const WeightLayout& layout, const void* weight, Index outer) {
+  const Index length = layout.inner * layout.taps, step = layout.inner_step();
+  for (Index inner = 0; inner + kLeastAlike <= layout.inner; inner += kLeastAlike) {
+    if (are_alike(layout, weight, outer * length + inner * step, step)) return true;
+  }
+  if (outer % kLeastAlike != 0 || outer + kLeastAlike > layout.outer) return false;
+  for (Index inner = 0; inner < layout.inner; ++inner) {
+    if (are_alike(layout, weight, outer * length + inner * step, length)) return true;
+  }
+  return false;
 }
 
 // A hole is a tap that is zero, in a filter whose other taps are not all zero.
@@ -96,6 +127,7 @@ FilterKind classify(const WeightLayout& layout, const void* weight, int threads)
   const Index length = layout.inner * layout.taps;
   std::vector<Spread> rows(layout.outer);
   Holes holes(layout, weight);
+  std::atomic<bool> repeats = false;
   // One thread reads this little sooner than a team starts.
   constexpr Index kCheapness = 4;
   parallel(threads_for(layout.size() * 4 / kCheapness, threads), [&](Worker worker) {
@@ -103,6 +135,7 @@ FilterKind classify(const WeightLayout& layout, const void* weight, int threads)
     for (Index outer = own.begin; outer < own.end; ++outer) {
       rows[outer] = kernels.spread(static_cast<const float*>(weight) + outer * length, length);
       if (rows[outer].least == 0 && rows[outer].largest > 0) holes.look_at(outer);
+      if (!repeats && starts_alike(layout, weight, outer)) repeats = true;
     }
   });
   double sum = 0, largest = 0;
@@ -113,7 +146,7 @@ FilterKind classify(const WeightLayout& layout, const void* weight, int threads)
   const double others = (sum - largest) / static_cast<double>(layout.size() - 1);
   if (!std::isfinite(sum)) return FilterKind::not_finite;
   const bool has_spike = largest > kLargestWeight || largest > kLargestSpike * others;
-  return holes.are_meant() || has_spike ? FilterKind::delicate : FilterKind::ordinary;
+  return holes.are_meant() || has_spike || repeats ? FilterKind::delicate : FilterKind::ordinary;
 }
 
 }  // namespace mkldnn_bn::dense

@@ -19,8 +19,8 @@ bool are_fixed_point(Values first, Values second = {nullptr, 0});
 
 enum class FilterKind : std::uint8_t {
   ordinary,
-  // It must run directly: it is fixed-point, masked or pruned, or one value is so large that its
-  // rounding would drown the others.
+  // It must run directly: it is fixed-point, masked or pruned, it is the same for many channels, or
+  // one value is so large that its rounding would drown the others.
   delicate,
   not_finite,
 };
