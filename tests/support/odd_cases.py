@@ -46,6 +46,11 @@ def striped(shape, draw):
     return torch.randn((along := along_an_axis(shape, draw)).shape) + channelwise(shape) + 0 * along
 
 
+def repeated(shape, draw):
+    """The same for every sample, every channel, or both."""
+    return torch.randn(*draw.choice([(1, shape[1]), (shape[0], 1), (1, 1)]), *shape[2:])
+
+
 def masked(shape, draw):
     """Of a weight, this masks taps. Half of the channels may be spared."""
     kept = torch.rand(1, 1, *shape[2:]) < 0.6
@@ -89,6 +94,7 @@ DATA = {
         * (along_an_axis(shape, draw) <= torch.rand(shape[0], *[1] * (len(shape) - 1)))
     ),
     "striped": striped,
+    "repeated": repeated,
     "sparse": lambda shape, draw: (
         torch.randn(shape) * (torch.rand(shape) < draw.choice([0.003, 0.03, 0.3]))
     ),
