@@ -9,13 +9,26 @@ namespace {
 
 using namespace fused;
 
-// Calls `visit(output, its columns)` for each window of the row.
-template <class Visit>
-MKLDNN_BN_INLINE void for_each_window(const Crossing& c, Lookahead& ahead, Visit visit) {
+// Calls `visit(output, its columns)` for each window of the row. Unless `Size` is 0, it is the
+// windows' width, which is then a constant for those that lie inside the row.
+template <Index Size, class Visit>
+MKLDNN_BN_INLINE void visit_windows(const Crossing& c, Lookahead& ahead, Visit visit) {
   for (Index output = 0; output < c.columns.outputs; ++output) {
     if (output % 8 == 0) fetch(ahead);
-    visit(output, extent(c.columns, output));
+    const Index first = output * c.columns.stride - c.columns.padding;
+    if (Size > 0 && first >= 0 && first + Size <= c.columns.inputs) {
+      visit(output, Extent{first, first + Size, Size});
+    } else {
+      visit(output, extent(c.columns, output));
+    }
   }
+}
+
+template <class Visit>
+MKLDNN_BN_INLINE void for_each_window(const Crossing& c, Lookahead& ahead, Visit visit) {
+  if (c.columns.size == 2) return visit_windows<2>(c, ahead, visit);
+  if (c.columns.size == 3) return visit_windows<3>(c, ahead, visit);
+  visit_windows<0>(c, ahead, visit);
 }
 
 // The number of the row's first place in a window.
@@ -42,10 +55,11 @@ void reduce_maximum(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
   const bool starts = c.row == 0;
   const V first = first_place(c);
-  for_each_window(c, ahead, [&](Index output, Extent columns) {
+  for_each_window(c, ahead, [&](Index output, Extent columns) MKLDNN_BN_INLINED {
     V best = starts ? splat<V>(-__builtin_inf()) : at(c.outputs, output);
     V winner = starts || !c.notes ? V{} : at(c.notes, output);
     V place = first;
+#pragma GCC unroll 3
     for (Index x = columns.first; x < columns.end; ++x, place += 1) {
       const V value = at(c.inputs, x);
       const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression)
@@ -60,9 +74,10 @@ void reduce_maximum(const Crossing& shared, Lookahead& ahead) {
 void spread_maximum(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
   const V first = first_place(c);
-  for_each_window(c, ahead, [&](Index output, Extent columns) {
+  for_each_window(c, ahead, [&](Index output, Extent columns) MKLDNN_BN_INLINED {
     const V gradient = at(c.outputs, output), winner = at(c.notes, output);
     V place = first;
+#pragma GCC unroll 3
     for (Index x = columns.first; x < columns.end; ++x, place += 1) {
       store(c.inputs + x * kLanes, at(c.inputs, x) + (winner == place ? gradient : V{}));
     }
@@ -81,7 +96,7 @@ void reduce_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
   const Share share{c.divisor, c.columns.size};
   const bool is_long = c.rows * c.columns.size > 2 * kMaxFloatTerms;
-  for_each_window(c, ahead, [&](Index output, Extent columns) {
+  for_each_window(c, ahead, [&](Index output, Extent columns) MKLDNN_BN_INLINED {
     V sum = c.row > 0 ? at(c.outputs, output) : V{};
     V lost = c.row > 0 && is_long ? at(c.notes, output) : V{};
     for (Index first = columns.first; first < columns.end; first += kMaxFloatTerms) {
@@ -100,8 +115,9 @@ void reduce_average(const Crossing& shared, Lookahead& ahead) {
 void spread_average(const Crossing& shared, Lookahead& ahead) {
   const Crossing c = shared;
   const Share share{c.divisor, c.columns.size};
-  for_each_window(c, ahead, [&](Index output, Extent columns) {
+  for_each_window(c, ahead, [&](Index output, Extent columns) MKLDNN_BN_INLINED {
     const V gradient = at(c.outputs, output) * share(columns);
+#pragma GCC unroll 3
     for (Index x = columns.first; x < columns.end; ++x) {
       store(c.inputs + x * kLanes, at(c.inputs, x) + gradient);
     }
