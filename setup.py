@@ -47,7 +47,7 @@ if SANITIZE:
     SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # We call torch's allocator through our own declaration of its class.
     SANITIZERS.append("-fno-sanitize=vptr")
-    COMPILE_FLAGS += [*SANITIZERS, "-O1", "-g1"]
+    COMPILE_FLAGS += [*SANITIZERS, "-O1", "-g1", "-UNDEBUG"]
     LINK_FLAGS += SANITIZERS
 
 if SANITIZE:

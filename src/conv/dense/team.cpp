@@ -1,5 +1,6 @@
 #include "team.h"
 
+#include <cassert>
 #include <limits>
 #include <stdexcept>
 
@@ -75,26 +76,29 @@ void run(fused::Io& io, const Call& call, const Plan& plan) {
   const arena::Scratch shared = arena::scratch(plan.shared_floats * sizeof(float));
   const auto sweeper = [&](const Sweep& sweep, float* memory, auto use) {
     Scratch ours(static_cast<float*>(shared.get())), own(memory);
-    use(Sweeper(call, plan, sweep, ours, own));
+    Sweeper made(call, plan, sweep, ours, own);
+    // The plan was measured with an earlier call, whose tensors may have lain otherwise.
+    assert(ours.floats() <= plan.shared_floats && own.floats() <= plan.own_floats);
+    use(made);
   };
   fused::Io::Phases phases;
   if (plan.shares_weights() && !plan.shares_source) {
     phases.before = [&](Worker worker, float* memory) {
-      sweeper(plan.sweeps.back(), memory, [&](Sweeper&& own) { own.share_weights(worker); });
+      sweeper(plan.sweeps.back(), memory, [&](Sweeper& own) { own.share_weights(worker); });
     };
   }
   phases.work = [&](Worker worker, float* memory) {
     for (Index round = 0; round < plan.rounds; ++round) {
       if (round > 0) worker.barrier();
       if (plan.shares_source) {
-        sweeper(plan.sweeps.back(), memory, [&](Sweeper&& own) {
+        sweeper(plan.sweeps.back(), memory, [&](Sweeper& own) {
           own.share_source(worker, round);
           if (round == 0 && plan.shares_weights()) own.share_weights(worker);
         });
         worker.barrier();
       }
       for (const Sweep& sweep : plan.sweeps) {
-        sweeper(sweep, memory, [&](Sweeper&& own) {
+        sweeper(sweep, memory, [&](Sweeper& own) {
           if (sweep.shares_products) {
             own.share_products(worker, round);
             worker.barrier();
