@@ -32,7 +32,8 @@ def plan_convolution(
     """For the arguments of `aten::convolution`. As torch does, this plan takes the input and the
     weight into the output's layout, and gives them gradients that lie so."""
     stride, padding, dilation, transposed, extra, groups = geometry
-    axes = (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups)
+    padding = padding if isinstance(padding, str) else tuple(padding)  # a module's may be a name
+    axes = (tuple(stride), padding, tuple(dilation), transposed, tuple(extra), groups)
     outlines = (Outline.of(weight), None if bias is None else Outline.of(bias))
     if type(settings := convolution.settings_for(weight, outlines, (True, *axes))) is str:
         return settings

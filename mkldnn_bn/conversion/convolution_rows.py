@@ -41,15 +41,12 @@ class Call(NamedTuple):
 
 
 def plan_alone(module: Any, x: Tensor) -> StagePlan | str:
-    padding = module.padding
-    if isinstance(padding, str):
-        axes = zip(module.kernel_size, module.dilation, strict=True)
-        padding = [d * (k - 1) // 2 * (padding == "same") for k, d in axes]
-    geometry = (module.stride, padding, module.dilation, module.transposed, module.output_padding)
+    window = (module.stride, module.padding, module.dilation)
+    geometry = (*window, module.transposed, module.output_padding, module.groups)
     x, weight = x if x.dim() == module.weight.dim() else x[None], module.weight
     if (cast := _compat.autocast_dtype()) is not None and x.dtype != torch.float64:
         x, weight = x.to(cast), weight.to(cast)
-    return planning.plan_convolution(x, weight, None, (*geometry, module.groups))
+    return planning.plan_convolution(x, weight, None, geometry)
 
 
 def row(name: str, stage: str | None, call: Call | None, why: str) -> ConvolutionRow:
