@@ -90,11 +90,11 @@ class Io {
   // Stores rows that forward's `read` gave, if there is a residual. Each position must come once.
   void keep_activated(const Ring& from, const Origin& to, const Rows& rows) const;
   // The rows where they lie, if kernels can use them there, and otherwise `ring`.
-  [[nodiscard]] Place place(const Tensor& tensor, const Origin& origin, const Ring& ring) const;
+  [[nodiscard]] Place place(const Tensor& tensor, Origin origin, const Ring& ring) const;
   // The same, having loaded the rows into `ring` if that is needed.
   [[nodiscard]] Place loaded(const Tensor& tensor, const Origin& origin, const Rows& rows,
                              const Ring& ring) const;
-  [[nodiscard]] Strip strip(const Tensor& tensor, const Origin& origin) const;
+  [[nodiscard]] Strip strip(const Tensor& tensor, Origin origin) const;
   [[nodiscard]] const float* input_constants(const Origin& origin) const {
     return input_constants_.of(origin.image, origin.strip);
   }
@@ -159,8 +159,7 @@ class Io {
   return result;
 }
 
-[[gnu::always_inline]] inline Strip Io::strip(const Tensor& whole, const Origin& at) const {
-  Origin origin = at;
+[[gnu::always_inline]] inline Strip Io::strip(const Tensor& whole, Origin origin) const {
   const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   const Index size = size_of(image.dtype);
@@ -179,9 +178,8 @@ class Io {
           left <= kernels.width};
 }
 
-[[gnu::always_inline]] inline Place Io::place(const Tensor& whole, const Origin& at,
+[[gnu::always_inline]] inline Place Io::place(const Tensor& whole, Origin origin,
                                               const Ring& ring) const {
-  Origin origin = at;
   const Tensor tensor = part_of(whole, origin);
   const Image& image = tensor.image;
   if (!tensor.data || image.planar || image.dtype != DType::float32 ||
