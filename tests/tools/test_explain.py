@@ -142,6 +142,27 @@ def test_no_backward_runs_on_torch_where_that_can_crash(conv, shape, memory_form
         assert mkldnn_bn.explain(conv, x).our_share > 0
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda conv, x: conv(x.contiguous()) + conv(x),
+        lambda conv, x: torch.conv2d(x, conv.weight, stride=2),
+    ],
+    ids=["second call", "function"],
+)
+def test_no_backward_runs_on_torch_where_a_call_without_a_row_can_crash(use):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, 8, 1, 2)
+
+        def forward(self, x):
+            return use(self.conv, x)
+
+    x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
+    assert mkldnn_bn.explain(Model(), x).time_shares == {}
+
+
 def wide_net():
     convolutions = (nn.Conv2d(32, 32, 3), nn.ConvTranspose2d(32, 32, 4, 2))
     return nn.Sequential(
