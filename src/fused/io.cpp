@@ -160,7 +160,7 @@ void Io::will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, const
 
 void reset(Lookahead& ahead) {
   ahead.count = ahead.current = 0;
-  ahead.done = 0;
+  ahead.left = 0;
 }
 
 void pace(Lookahead& ahead, Index steps) {

@@ -56,9 +56,10 @@ struct Lookahead {
   static constexpr int kCapacity = 64;
   Region regions[kCapacity];
   int count = 0;
-  int current = 0;
-  Index done = 0;   // bytes of the current run
-  Index lines = 0;  // for each step of the kernel
+  int current = 0;          // the first that has runs which are not begun
+  std::uintptr_t next = 0;  // in the run that was begun last
+  Index left = 0;           // the lines of that run
+  Index lines = 0;          // for each step of the kernel
 };
 
 // The constants of a strip of the input, a vector each.

@@ -24,19 +24,24 @@ MKLDNN_BN_INLINE void put(const Place& place, float* to, V value) {
   store(to, value);
 }
 
+// One step's lines. They usually lie within a run.
 MKLDNN_BN_INLINE void fetch(Lookahead& ahead) {
-  for (Index left = ahead.lines; left > 0 && ahead.current < ahead.count;) {
+  Index lines = ahead.lines, left = ahead.left;
+  std::uintptr_t next = ahead.next;
+  while (__builtin_expect(lines >= left, 0)) {
+    for (lines -= left; left > 0; --left, next += kLine) prefetch(nullptr, next);
+    ahead.left = 0;
+    if (ahead.current == ahead.count) return;
     Region& region = ahead.regions[ahead.current];
-    Index byte = ahead.done;
-    for (; left > 0 && byte < region.run_bytes; byte += kLine, --left) {
-      prefetch(nullptr, region.run + byte);
-    }
-    ahead.done = byte;
-    if (byte < region.run_bytes) return;
-    prefetch(nullptr, region.run + region.run_bytes - 1);  // a run need not start on a line
-    ahead.done = 0;
+    next = region.run, left = ceil_div(region.run_bytes, kLine);
+    prefetch(nullptr, next + region.run_bytes - 1);  // a run need not start on a line
     region.run += region.stride;
     if (--region.runs == 0) ++ahead.current;
+  }
+  ahead.next = next + lines * kLine, ahead.left = left - lines;
+  for (; lines > 0; lines -= 2, next += 2 * kLine) {
+    prefetch(nullptr, next);
+    prefetch(nullptr, next + kLine);
   }
 }
 
