@@ -19,8 +19,9 @@ MKLDNN_BN_INLINE V at(const float* vectors, Index index) {
   return load<V>(vectors + index * kLanes);
 }
 
+// Only whole lines are streamed.
 MKLDNN_BN_INLINE void put(const Place& place, float* to, V value) {
-  if (place.stream) return store_streaming(to, value);
+  if (kBytes == kLine && place.stream) return store_streaming(to, value);
   store(to, value);
 }
 
