@@ -46,6 +46,20 @@ def test_dilated_filters(isa, size, dilation, layout):
         check(*pair(model, (2, 18, 26, 29), layout), "depthwise")
 
 
+@pytest.mark.parametrize("dilation", [1, 2, 3])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_each_row_meets_the_right_rows_of_the_filter(isa, size, stride, dilation):
+    """Unlike the columns, the rows may be both strided and dilated."""
+    span = (size - 1) * dilation + 1
+    for padding in range(span):
+        least = max(span - 2 * padding, 1)
+        for height in (least, least + 1, least + 6):
+            settings = ((size, 3), (stride, 1), (padding, 1), (dilation, 1))
+            model = around(nn.Conv2d(8, 8, *settings, groups=8), after=False)
+            check(*pair(model, (2, 8, height, 21)), "depthwise")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_large_mean_that_the_next_layer_removes_costs_no_more_than_in_stock(layout):
     """The output is rounded to float32, mean and all, before the layer removes that mean."""
