@@ -214,6 +214,14 @@ MKLDNN_BN_INLINE V in_register(V value) {
   return value;
 }
 
+// Makes it count from this address. It would keep one for each access of an unrolled loop, in
+// memory.
+template <class T>
+MKLDNN_BN_INLINE T* in_register(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Hardware prefetchers stop at every page, and lose track of short runs.
 // A `Locality` of 3 fetches into the first-level cache, and 2 into the second.
 template <int Locality = 2>

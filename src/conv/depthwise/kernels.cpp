@@ -11,23 +11,24 @@ using namespace fused;
 
 // K columns of the filter, which moves S positions at a time. Every loop over a block is unrolled,
 // so that its indices are constants and its vectors registers, and neighbouring positions share
-// what they read.
+// what they read. A block's last column comes first, which keeps the products of one sum apart.
 template <Index K, Index S>
 struct Piece {
+  static constexpr Index kTaps = K;
   // The output columns before the first that a block of input columns reaches, and all that it
   // does.
-  static constexpr Index kTaps = K;
   static constexpr Index kBefore = (K - 1) / S;
   static constexpr Index kReached = kBefore + (kBlock - 1) / S + 1;
 
   // Calls `pair(t, k, a)` for each output column of a block and each tap.
   template <class Pair>
   MKLDNN_BN_INLINE static void for_each_input(const float* input, Pair pair) {
+    input = in_register(input);
 #pragma GCC unroll 32
     for (Index j = 0; j < (kBlock - 1) * S + K; ++j) {
       const V value = in_register(at(input, j));
 #pragma GCC unroll 8
-      for (Index t = 0; t < kBlock; ++t) {
+      for (Index t = kBlock - 1; t >= 0; --t) {
         const Index k = j - t * S;
         if (k >= 0 && k < K) pair(t, k, value);
       }
@@ -38,11 +39,12 @@ struct Piece {
   // `gradient` is the output's column that the first tap joins to the block's first.
   template <class Pair>
   MKLDNN_BN_INLINE static void for_each_output(const float* gradient, Pair pair) {
+    gradient = in_register(gradient);
 #pragma GCC unroll 16
     for (Index j = 0; j < kReached; ++j) {
       const V dy = in_register(at(gradient, j - kBefore));
 #pragma GCC unroll 8
-      for (Index t = 0; t < kBlock; ++t) {
+      for (Index t = kBlock - 1; t >= 0; --t) {
         const Index k = t - (j - kBefore) * S;
         if (k >= 0 && k < K) pair(t, k, dy);
       }
@@ -50,11 +52,71 @@ struct Piece {
   }
 };
 
+// Calls `visit(t)` for the columns [first, end) of a block, where `first` is at most 1.
+template <class Visit>
+MKLDNN_BN_INLINE void for_each_column(Index first, Index end, Visit visit) {
+#pragma GCC unroll 8
+  for (Index t = 0; t < kBlock; ++t) {
+    if (t == end) break;
+    if (t > 0 || first <= 0) visit(t);
+  }
+}
+
+// The rows of the filter that join one row of an image to rows of the other, which lie evenly
+// apart.
+struct Joined {
+  Index count;
+  Index filter_row;  // the first
+  Index filter_step;
+  Index row;  // that the first joins it to
+  Index step;
+};
+
+MKLDNN_BN_INLINE Index in_steps(Index length, Index step) {
+  return step == 1 ? length : ceil_div(length, step);
+}
+
+MKLDNN_BN_INLINE Joined joined_to_output(const Convolution& c, Index row) {
+  const Index top = row * c.rows.stride - c.rows.padding, step = c.rows.dilation;
+  const Index first = top < 0 ? in_steps(-top, step) : 0;
+  return {lesser(in_steps(c.limit - top, step), c.rows.size) - first, first, 1, top + first * step,
+          step};
+}
+
+// The stride is 1 or 2, so that a shift divides by it.
+MKLDNN_BN_INLINE Joined joined_to_input(const Convolution& c, Index row) {
+  const Index halved = c.rows.stride - 1, dilation = c.rows.dilation;
+  const Index moved = row + c.rows.padding, beyond = moved - (c.limit - 1) * c.rows.stride;
+  const Index skips = halved & dilation;  // every second filter row lies between two outputs
+  Index first = beyond > 0 ? in_steps(beyond, dilation) : 0;
+  first += (moved - first) & skips;
+  const Index end = lesser(in_steps(moved + 1, dilation), c.rows.size);
+  const Index reached = moved - first * dilation;
+  return {reached & halved ? 0 : (end - first + skips) >> skips, first, 1 + skips,
+          reached >> halved, -(dilation << skips >> halved)};
+}
+
+// Calls `visit(input's row, output's row)` for those of `rows` that filter row `i` joins to one.
+template <class Visit>
+MKLDNN_BN_INLINE void for_each_joined(const Convolution& c, Rows rows, Index i, Visit visit) {
+  const Index halved = c.rows.stride - 1, offset = c.rows.padding - i * c.rows.dilation;
+  const Index first = (rows.begin + offset + halved) >> halved;
+  const Index end = lesser((rows.end + offset + halved) >> halved, c.limit);
+  for (Index row = first < 0 ? 0 : first; row < end; ++row) {
+    visit(row_of(c.input, (row << halved) - offset), row_of(c.output, row));
+  }
+}
+
 // The usual filters, with K columns, are one piece. With K = 0 a filter has any number, which are
 // cut into pieces as it runs.
 template <Index K, Index S>
 struct Filter {
   MKLDNN_BN_INLINE static Index columns(const Convolution& c) { return K ? K : c.columns.size; }
+
+  // The column of the output's ring that the first tap joins to the input's first.
+  MKLDNN_BN_INLINE static Index first_reached(const Convolution& c) {
+    return c.columns.padding / S + (span(c.columns) - 1) / S;
+  }
 
   // Calls `visit(piece, its first tap, that tap's distance from the filter's first)`. The distance
   // is a multiple of S.
@@ -71,6 +133,32 @@ struct Filter {
     }
   }
 
+  // Applies the filter to one block, whose first tap reads `column`: to the input, or in backward
+  // to the output's gradient.
+  template <bool Backward>
+  MKLDNN_BN_INLINE static void add_products(const Convolution& c, const Joined& joined,
+                                            Index column, V (&sums)[kBlock]) {
+    const Ring& source = Backward ? c.output : c.input;
+    const float* start = source.data + column * kLanes;
+    const float* filter = c.taps + joined.filter_row * columns(c) * kLanes;
+    for (Index left = joined.count, row = joined.row; left > 0; --left, row += joined.step) {
+      const float* values = start + (row & source.mask) * source.pitch;
+      for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
+        V taps[piece.kTaps];
+#pragma GCC unroll 7
+        for (Index k = 0; k < piece.kTaps; ++k) taps[k] = at(filter, tap + k);
+        const auto add = [&](Index t, Index k, V value)
+                             MKLDNN_BN_INLINED { sums[t] = multiply_add(taps[k], value, sums[t]); };
+        if constexpr (Backward) {
+          piece.for_each_output(values - distance / S * kLanes, add);
+        } else {
+          piece.for_each_input(values + distance * kLanes, add);
+        }
+      });
+      filter += joined.filter_step * columns(c) * kLanes;
+    }
+  }
+
   // y[r, t] = bias + sum(w[i, k] * a[r * stride + i * dilation, t * S + k * dilation])
   static void convolve(const Convolution& shared, Rows rows, Place output, double* totals,
                        Lookahead& ahead) {
@@ -78,51 +166,22 @@ struct Filter {
     const V bias = output.in_tensor ? at(c.constants, kBias) : V{};
     MomentSums<float> found;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const Index top = row * c.rows.stride - c.rows.padding;
-      const Index first = top < 0 ? in_steps(-top, c.rows.dilation) : 0;
-      const Index end = lesser(in_steps(c.limit - top, c.rows.dilation), c.rows.size);
+      const Joined joined = joined_to_output(c, row);
+      float* to = row_of(output.rows, row);
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
         V sums[kBlock];
 #pragma GCC unroll 8
         for (V& sum : sums) sum = bias;
-        for (Index i = first; i < end; ++i) {
-          const float* input = row_of(c.input, top + i * c.rows.dilation) + x * S * kLanes;
-          for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
-            V taps[piece.kTaps];
-#pragma GCC unroll 7
-            for (Index k = 0; k < piece.kTaps; ++k) taps[k] = at(c.taps, i * columns(c) + tap + k);
-            piece.for_each_input(input + distance * kLanes,
-                                 [&](Index t, Index k, V a) MKLDNN_BN_INLINED {
-                                   sums[t] = multiply_add(taps[k], a, sums[t]);
-                                 });
-          });
-        }
-        float* to = row_of(output.rows, row) + x * output.step;
-#pragma GCC unroll 8
-        for (Index t = 0; t < kBlock; ++t, to += output.step) {
-          if (x + t == rows.width) break;
+        add_products<false>(c, joined, x * S, sums);
+        for_each_column(0, rows.width - x, [&](Index t) MKLDNN_BN_INLINED {
           put(output, to, sums[t]);
+          to = in_register(to + output.step);
           if (totals) found.add(Wide<float>::of(sums[t]));
-        }
+        });
       }
     }
     if (totals) found.move_sums_to(totals, totals + kLanes);
-  }
-
-  MKLDNN_BN_INLINE static Index in_steps(Index length, Index step) {
-    return step == 1 ? length : ceil_div(length, step);
-  }
-
-  // The gradient of the output's row that filter row `i` joins to an input row, from the column
-  // that the first tap joins to the input's first. Null if there is no such row.
-  MKLDNN_BN_INLINE static const float* reached(const Convolution& c, Index row, Index i) {
-    const Index moved = row + c.rows.padding - i * c.rows.dilation;
-    const Index halved = c.rows.stride == 2;  // or else it is 1
-    if (moved < 0 || (moved & halved) != 0 || moved >> halved >= c.limit) return nullptr;
-    if (!c.output.data) __builtin_unreachable();
-    return row_of(c.output, moved >> halved) +
-           (c.columns.padding / S + (span(c.columns) - 1) / S) * kLanes;
   }
 
   // da[t] = sum(w[k] * dy)
@@ -131,46 +190,36 @@ struct Filter {
     const Convolution c = shared;
     const InputNorm layer = shared_layer;
     const V gain = at(c.constants, kGain);
-    const Index shift = c.columns.padding % S;
+    const Index shift = c.columns.padding % S, reached = first_reached(c);
     CentredSums<float> found(at(c.constants, kCentre), at(c.constants, kUnit));
     Index terms = 0;
     for (Index row = rows.begin; row < rows.end; ++row) {
+      const Joined joined = joined_to_input(c, row);
+      float* to = row_of(output.rows, row);
+      const float* input = row_of(layer.input.rows, row);
       for (Index x = 0; x < rows.width; x += kBlock) {
         fetch(ahead);
         V sums[kBlock]{};
-        for (Index i = 0; i < c.rows.size; ++i) {
-          const float* gradient = reached(c, row, i);
-          if (!gradient) continue;
-          for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
-            V taps[piece.kTaps];
-#pragma GCC unroll 7
-            for (Index k = 0; k < piece.kTaps; ++k) taps[k] = at(c.taps, i * columns(c) + tap + k);
-            piece.for_each_output(gradient + (x / S - distance / S) * kLanes,
-                                  [&](Index t, Index k, V dy) MKLDNN_BN_INLINED {
-                                    sums[t] = multiply_add(taps[k], dy, sums[t]);
-                                  });
-          });
+        add_products<true>(c, joined, reached + x / S, sums);
+        const auto put_next = [&](V value) MKLDNN_BN_INLINED {
+          put(output, to, value);
+          to = in_register(to + output.step);
+        };
+        if (!layer.sums) {
+          for_each_column(shift - x, rows.width - x,
+                          [&](Index t) MKLDNN_BN_INLINED { put_next(sums[t]); });
+          continue;
         }
-        float* to = row_of(output.rows, row);
-        const float* input = row_of(layer.input.rows, row);
-        const float* slopes = row_of(layer.slopes, row);
-#pragma GCC unroll 8
-        for (Index t = 0; t < kBlock; ++t) {
-          if (x + t == rows.width) break;
-          const Index column = x + t - shift;
-          if (t == 0 && column < 0) continue;
-          if (layer.sums) {
-            const V slope = at(slopes, column);
-            const V g = slope == 0 ? V{} : sums[t] * slope;  // a flat part stops inf and NaN too
-            found.add(g, load<V>(input + column * layer.input.step));
-            sums[t] = g * gain;
-          }
-          put(output, to + column * output.step, sums[t]);
-        }
+        const float* slopes = in_register(row_of(layer.slopes, row) + (x - shift) * kLanes);
+        for_each_column(shift - x, rows.width - x, [&](Index t) MKLDNN_BN_INLINED {
+          const V slope = at(slopes, t);
+          const V g = slope == 0 ? V{} : sums[t] * slope;  // a flat part stops inf and NaN too
+          found.add(g, load<V>(input));
+          input = in_register(input + layer.input.step);
+          put_next(g * gain);
+        });
         terms += kBlock;
-        if (layer.sums && terms % kMaxFloatTerms == 0) {
-          found.move_sums_to(layer.sums, layer.sums + kLanes);
-        }
+        if (terms % kMaxFloatTerms == 0) found.move_sums_to(layer.sums, layer.sums + kLanes);
       }
     }
     if (layer.sums) found.move_sums_to(layer.sums, layer.sums + kLanes);
@@ -190,24 +239,25 @@ struct Filter {
       }
       terms = 0;
     };
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const float* gradient = reached(c, row, i);
-      if (!gradient) continue;
+    const Index reached = first_reached(c) - distance / S;
+    for_each_joined(c, rows, i, [&](const float* input, const float* gradient) MKLDNN_BN_INLINED {
+      gradient += reached * kLanes;
       for (Index x = 0; x < rows.width; x += kBlock) {
         if (ahead) fetch(*ahead);
-        V input[kBlock];
+        V values[kBlock];
 #pragma GCC unroll 8
-        for (Index t = 0; t < kBlock; ++t) input[t] = at(row_of(c.input, row), x + t);
+        for (Index t = 0; t < kBlock; ++t) values[t] = in_register(at(input, t));
         V block[P::kTaps]{};  // summed apart, so that one block need not wait for the last
-        P::for_each_output(gradient + (x / S - distance / S) * kLanes,
-                           [&](Index t, Index k, V dy) MKLDNN_BN_INLINED {
-                             block[k] = multiply_add(input[t], dy, block[k]);
-                           });
+        P::for_each_output(gradient, [&](Index t, Index k, V dy) MKLDNN_BN_INLINED {
+          block[k] = multiply_add(values[t], dy, block[k]);
+        });
 #pragma GCC unroll 7
         for (Index k = 0; k < P::kTaps; ++k) sums[k] += block[k];
         if (++terms == kMaxFloatTerms) flush();
+        input = in_register(input + kBlock * kLanes);
+        gradient += kBlock / S * kLanes;
       }
-    }
+    });
     if (terms > 0) flush();
   }
 
@@ -225,18 +275,18 @@ struct Filter {
 
   static void exact_filter_gradient(const Convolution& c, Rows rows, double* totals,
                                     Lookahead& /*ahead*/) {
-    const Index skipped = c.columns.padding / S;  // `reached` starts at this output
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      for (Index tap = 0; tap < c.rows.size * c.columns.size; ++tap) {
-        const float* gradient = reached(c, row, tap / c.columns.size);
-        const Index first = tap % c.columns.size * c.columns.dilation - skipped * S;
-        for (Index x = 0; gradient && x < c.outputs; ++x) {
-          const Index column = first + x * S;
-          if (column < c.columns.padding % S || column >= rows.width) continue;
-          const V product = at(row_of(c.input, row), column) * at(gradient, x - skipped);
-          Wide<float>::of(product).add_to(totals + tap * kLanes);
-        }
-      }
+    const Index before = (span(c.columns) - 1) / S, shift = c.columns.padding % S;
+    for (Index tap = 0; tap < c.rows.size * c.columns.size; ++tap) {
+      const Index first = tap % c.columns.size * c.columns.dilation - c.columns.padding + shift;
+      for_each_joined(c, rows, tap / c.columns.size,
+                      [&](const float* input, const float* gradient) {
+                        for (Index x = 0; x < c.outputs; ++x) {
+                          const Index column = first + x * S;
+                          if (column < shift || column >= rows.width) continue;
+                          Wide<float>::of(at(input, column) * at(gradient, before + x))
+                              .add_to(totals + tap * kLanes);
+                        }
+                      });
     }
   }
 
