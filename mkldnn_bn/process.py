@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -64,16 +64,25 @@ def switch(
     return restore
 
 
-@contextmanager
-def convolutions_whole() -> Iterator[None]:
+def convolutions_whole() -> AbstractContextManager[None]:
     """The profiler sees each of this thread's convolutions as one op, even if torch runs it."""
+    return _under_convolutions(gates.hide_inner_ops)
+
+
+def convolutions_recorded() -> AbstractContextManager[None]:
+    """Each of this thread's convolutions leaves a record, even without `enable`."""
+    return _under_convolutions(gates.let_idle_gates_report)
+
+
+@contextmanager
+def _under_convolutions(set_flag: Callable[[bool], None]) -> Iterator[None]:
     with _lock:
         _overrides.install("convolutions")
-    gates.hide_inner_ops(True)
+    set_flag(True)
     try:
         yield
     finally:
-        gates.hide_inner_ops(False)
+        set_flag(False)
 
 
 def enable(

@@ -33,6 +33,7 @@ class Record(NamedTuple):
     kind: str = "batch"  # of its statistics, or "convolution", "pool" or "mask"
     gated: bool = False  # a stage scaled its input for each sample and channel
     parts: int = 0  # of the concatenation that a stage read
+    is_unsafe: bool = False  # torch ran a convolution on which it can crash or be wrong
 
     @property
     def is_stage(self) -> bool:

@@ -11,7 +11,7 @@ Route = _C.Route
 Transforms = _C.Transforms
 norm_route, bernoulli_route = _C.norm_route, _C.bernoulli_route
 allow_transforms = _C.allow_transforms
-hide_inner_ops = _C.hide_inner_ops
+hide_inner_ops, let_idle_gates_report = _C.hide_inner_ops, _C.let_idle_gates_report
 # While anyone watches, the gates report each call.
 watch_thread, watch_everywhere = _C.watch_thread, _C.watch_everywhere
 

@@ -15,7 +15,6 @@ from .. import _compat, process
 from .._core import settings
 from .._core.settings import Record
 from .._fusion import derived, reasons, stock_norms
-from .._stages.interface import LEFT
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, Layer
 from . import convolution_rows, frozen, fusion, hazards, layers, time_shares, trial
@@ -41,7 +40,7 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     """
     inputs = (example_inputs, keyword_inputs)
     report = survey(model, inputs)
-    if torch.is_grad_enabled() and _may_crash(model, inputs, report):
+    if torch.is_grad_enabled() and _may_crash(model, inputs):
         return report
     if (shares := time_shares.measure(model, inputs)) is None:
         return report
@@ -49,17 +48,10 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     return replace(report, time_shares=shares.kinds, enabled_share=shares.enabled)
 
 
-def _may_crash(model: nn.Module, inputs: tuple[Any, Any], report: Report) -> bool:
-    """Whether torch's own backward may. A row knows only its module's first call, so a weight that
-    is a hazard in channels-last counts wherever some tensor lies so."""
-    left = [row for row in report.convolutions if row.engine == LEFT]
-    if any(row.is_unsafe for row in left):
-        return True
-    if not left or hazards.channels_last_hazard(model) is None:
-        return False
-    tensors = (*model.parameters(), *trial.tensors_in(inputs))
-    strided = (each for each in tensors if each.layout == torch.strided and not each.is_nested)
-    return any(_compat.suggest_memory_format(each) != torch.contiguous_format for each in strided)
+def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
+    """Whether torch's own backward may, for any convolution that forward gives to torch."""
+    with process.convolutions_recorded():
+        return any(record.is_unsafe for record in _observe(model, inputs, [])[0])
 
 
 def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:

@@ -78,9 +78,10 @@ void Gate::forget_routes() {
 }
 
 bool Gate::call(libtorch::Stack& stack) {
-  if (!serving.load(std::memory_order_relaxed)) return false;
+  const bool serves = serving.load(std::memory_order_relaxed);
+  if (!serves && !idle_gates_report) return false;
   Value* arguments = stack.end() - signature.size();
-  const SharedRoute route = route_for(arguments);
+  const SharedRoute route = serves ? route_for(arguments) : nullptr;
   Outcome outcome;
   bool ran = false;
   try {

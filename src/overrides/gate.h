@@ -17,6 +17,8 @@ inline std::atomic<Transforms> transforms{Transforms::all};
 // While one of these is positive, each call is reported.
 inline std::atomic<int> watchers_everywhere{0};
 inline thread_local int watchers_of_thread = 0;
+// A gate that does not serve is silent, unless this is set.
+inline thread_local bool idle_gates_report = false;
 
 class Gate : public libtorch::Kernel {
  public:

@@ -128,6 +128,7 @@ void bind_overrides(py::module_& module) {
       .value("by_weight", Transforms::by_weight);
   module.def("allow_transforms", [](Transforms allowed) { overrides::transforms = allowed; });
   module.def("watch_thread", [](int change) { overrides::watchers_of_thread += change; });
+  module.def("let_idle_gates_report", [](bool on) { overrides::idle_gates_report = on; });
   module.def("hide_inner_ops", [](bool on) { libtorch::hides_inner_ops = on; });
   module.def("watch_everywhere", [] { ++overrides::watchers_everywhere; });
 }

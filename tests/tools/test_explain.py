@@ -147,20 +147,28 @@ def test_no_backward_runs_on_torch_where_that_can_crash(conv, shape, memory_form
     [
         lambda conv, x: conv(x.contiguous()) + conv(x),
         lambda conv, x: torch.conv2d(x, conv.weight, stride=2),
+        lambda conv, x: torch.conv2d(x[:, :, :8], conv.weight.repeat(1, 1, 11, 3), padding=(5, 1)),
     ],
-    ids=["second call", "function"],
+    ids=["second call", "function", "tall filter"],
 )
-def test_no_backward_runs_on_torch_where_a_call_without_a_row_can_crash(use):
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv = nn.Conv2d(3, 8, 1, 2)
-
-        def forward(self, x):
-            return use(self.conv, x)
-
+def test_no_backward_runs_on_torch_where_any_call_can_crash(use):
     x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
-    assert mkldnn_bn.explain(Model(), x).time_shares == {}
+    assert mkldnn_bn.explain(UsesConvolution(use), x).time_shares == {}
+
+
+def test_backward_is_timed_where_no_call_can_crash():
+    """Its weight could, in the layout that its input comes in."""
+    x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
+    assert mkldnn_bn.explain(UsesConvolution(lambda conv, x: conv(x.contiguous())), x).time_shares
+
+
+class UsesConvolution(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.conv, self.use = nn.Conv2d(3, 8, 1, 2), use
+
+    def forward(self, x):
+        return self.use(self.conv, x)
 
 
 def wide_net():
