@@ -18,7 +18,7 @@ from .._norm import eager, recompute
 from .._norm.eager import PreparedNorm
 from .._stages import function, planning, snapshots
 from ..layout import PLAIN_TYPES
-from . import planner
+from . import planner, upsampling
 from .nodes import Node, NormCall
 from .planner import Chain, Schedule, Step
 
@@ -155,6 +155,7 @@ def _run_stage(step: Step, places: list[Any], run: Run) -> None:
     stage: Any = None if step.stage is None else places[step.stage]
     if chain is None:
         (source,) = stage.inputs
+        upsampling.watch_parts_of(source.tensor)
         # A node can forget only the first tensor that it has saved.
         if forgets := step.owns_input and source.rebuild is not None:
             run.close()
