@@ -45,14 +45,29 @@ struct Cursor {
   float* at = row_of(ring, row);
   Index left = width;
 
-  MKLDNN_BN_INLINE float* next() {
-    float* result = at;
-    at += kLanes;
-    if (--left == 0) {
-      at = row_of(ring, ++row);
-      left = width;
+  // They must not reach past the row.
+  MKLDNN_BN_INLINE void pass(Index positions) {
+    at += positions * kLanes;
+    left -= positions;
+    if (left > 0) return;
+    at = row_of(ring, ++row);
+    left = width;
+  }
+
+  // Calls `visit(i, position)` for the next `count`, which is at most a vector's lanes.
+  template <class Visit>
+  MKLDNN_BN_INLINE void for_next(Index count, Visit visit) {
+    if (count == kLanes && left >= kLanes) {
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) visit(i, at + i * kLanes);
+      return pass(kLanes);
     }
-    return result;
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) {
+      if (i == count) break;
+      visit(i, at);
+      pass(1);
+    }
   }
 };
 
@@ -109,19 +124,17 @@ MKLDNN_BN_INLINE void for_each_square(const Strip& strip, Rows rows, Move move) 
 template <class T>
 void load_planar(const Strip& source, Rows rows, Ring ring) {
   const Strip strip = source;
+  const Index to_next = strip.is_last ? 0 : kLanes * strip.step;
   Cursor to{ring, rows.begin, rows.width};
   const auto move = [&](const char* from, Index count, Index lanes) __attribute__((always_inline)) {
     V square[kLanes];
 #pragma GCC unroll 16
-    for (Index i = 0; i < kLanes; ++i) {
-      if (!strip.is_last) prefetch(from, (i + kLanes) * strip.step);
-      square[i] = i < lanes ? read<T>(from + i * strip.step, count) : V{};
+    for (Index i = 0; i < kLanes; ++i, from = in_register(from + strip.step)) {
+      if (i < lanes) prefetch(from, to_next);
+      square[i] = i < lanes ? read<T>(from, count) : V{};
     }
     transpose(square, std::make_index_sequence<kLanes>{});
-#pragma GCC unroll 16
-    for (Index i = 0; i < kLanes; ++i) {
-      if (i < count) store(to.next(), square[i]);
-    }
+    to.for_next(count, [&](Index i, float* at) MKLDNN_BN_INLINED { store(at, square[i]); });
   };
   for_each_square<T>(strip, rows, move);
 }
@@ -129,16 +142,19 @@ void load_planar(const Strip& source, Rows rows, Ring ring) {
 template <class T>
 void store_planar(Ring ring, Rows rows, const Strip& target) {
   const Strip strip = target;
+  const Index to_next = strip.is_last ? 0 : kLanes * strip.step;
   Cursor from{ring, rows.begin, rows.width};
   const auto move = [&](char* to, Index count, Index lanes) __attribute__((always_inline)) {
     V square[kLanes];
 #pragma GCC unroll 16
-    for (Index i = 0; i < kLanes; ++i) square[i] = i < count ? load<V>(from.next()) : V{};
+    for (V& each : square) each = V{};
+    from.for_next(count, [&](Index i, float* at) MKLDNN_BN_INLINED { square[i] = load<V>(at); });
     transpose(square, std::make_index_sequence<kLanes>{});
 #pragma GCC unroll 16
-    for (Index i = 0; i < kLanes; ++i) {
-      if (!strip.is_last) prefetch<3>(to, (i + kLanes) * strip.step);
-      if (i < lanes) write<T>(to + i * strip.step, square[i], count);
+    for (Index i = 0; i < kLanes; ++i, to = in_register(to + strip.step)) {
+      if (i == lanes) break;
+      prefetch<3>(to, to_next);
+      write<T>(to, square[i], count);
     }
   };
   for_each_square<T>(strip, rows, move);
