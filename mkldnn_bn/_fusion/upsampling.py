@@ -2,7 +2,7 @@
 
 A concatenation hands each part a slice of its gradient. Given a slice in channels-last, torch's
 upsampling goes through NCHW and back, which takes about seven times as long as copying the slice
-and going on from there. Its result has the same values and strides either way.
+and going on from there. Its result has the same values and layout either way.
 """
 
 from __future__ import annotations

@@ -58,7 +58,7 @@ struct Lookahead {
   int count = 0;
   int current = 0;          // the first that has runs which are not begun
   std::uintptr_t next = 0;  // in the run that was begun last
-  Index left = 0;           // the lines of that run
+  Index left = 0;           // the lines of that run that are still to fetch
   Index lines = 0;          // for each step of the kernel
 };
 

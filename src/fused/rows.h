@@ -45,7 +45,7 @@ struct Cursor {
   float* at = row_of(ring, row);
   Index left = width;
 
-  // They must not reach past the row.
+  // `positions` must not reach past the end of the row.
   MKLDNN_BN_INLINE void pass(Index positions) {
     at += positions * kLanes;
     left -= positions;

@@ -214,8 +214,8 @@ MKLDNN_BN_INLINE V in_register(V value) {
   return value;
 }
 
-// Makes it count from this address. It would keep one for each access of an unrolled loop, in
-// memory.
+// Makes the compiler count offsets from this pointer. Otherwise it keeps an address for each access
+// of an unrolled loop, and runs out of registers.
 template <class T>
 MKLDNN_BN_INLINE T* in_register(T* pointer) {
   asm("" : "+r"(pointer));

@@ -83,17 +83,20 @@ MKLDNN_BN_INLINE Joined joined_to_output(const Convolution& c, Index row) {
           step};
 }
 
-// The stride is 1 or 2, so that a shift divides by it.
+// The stride is 1 or 2. So `halved` is 0 or 1: a shift by it divides by the stride, and as a mask
+// it gives the remainder.
 MKLDNN_BN_INLINE Joined joined_to_input(const Convolution& c, Index row) {
   const Index halved = c.rows.stride - 1, dilation = c.rows.dilation;
   const Index moved = row + c.rows.padding, beyond = moved - (c.limit - 1) * c.rows.stride;
-  const Index skips = halved & dilation;  // every second filter row lies between two outputs
+  // With a stride of 2 and an odd dilation, every second filter row falls between two outputs.
+  const Index skips = halved & dilation, filter_step = 1 + skips;
   Index first = beyond > 0 ? in_steps(beyond, dilation) : 0;
   first += (moved - first) & skips;
   const Index end = lesser(in_steps(moved + 1, dilation), c.rows.size);
   const Index reached = moved - first * dilation;
-  return {reached & halved ? 0 : (end - first + skips) >> skips, first, 1 + skips,
-          reached >> halved, -(dilation << skips >> halved)};
+  // With an even dilation, all of them do or none.
+  const Index count = reached & halved ? 0 : (end - first + skips) >> skips;
+  return {count, first, filter_step, reached >> halved, -(filter_step * dilation >> halved)};
 }
 
 // Calls `visit(input's row, output's row)` for those of `rows` that filter row `i` joins to one.
