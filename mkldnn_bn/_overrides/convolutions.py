@@ -15,9 +15,7 @@ from .override import Outcome, Override
 
 
 def _forward_plan(input: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> StagePlan | None:
-    if input is None or weight is None:  # which only C++ can pass
-        return None
-    plan = planning.plan_convolution(input, weight, bias, geometry)
+    plan = None if input is None else planning.plan_convolution(input, weight, bias, geometry)
     return plan if type(plan) is StagePlan and plan.passes.forward else None
 
 
@@ -25,7 +23,7 @@ def _backward_plan(
     dy: Tensor, input: Tensor, weight: Tensor, bias_shape: object, *rest: Any
 ) -> StagePlan | None:
     *geometry, needs = rest
-    if dy is None or input is None or weight is None:
+    if dy is None or input is None:  # which only C++ can pass
         return None
     plan = planning.plan_convolution(input, weight, None, tuple(geometry))
     if type(plan) is not StagePlan or len(needs) != 3 or not any(needs):
@@ -44,17 +42,17 @@ def _backward(*arguments: Any) -> Route | None:
     return plan.native.route(True) if plan else None
 
 
-def _record(direction: str, plan: StagePlan | None, ran: bool, input: Tensor) -> None:
+def _record(direction: str, plan: StagePlan | None, input: Tensor, is_unsafe: bool = False) -> None:
     if (records := settings.current.records) is not None:
-        engine, layout = (plan.name, plan.op.input.layout) if plan and ran else (LEFT, "dense")
+        engine, layout = (plan.name, plan.op.input.layout) if plan else (LEFT, "dense")
         call = (direction, engine, layout, tuple(input.shape), None, False, None, "convolution")
-        is_unsafe = plan is not None and not ran and plan.op.breaks_torch
         records.append(settings.Record(*call, is_unsafe=is_unsafe))
 
 
 def _watch_forward(outcome: Outcome | None, *arguments: Any) -> None:
-    plan, (input, weight, bias) = _forward_plan(*arguments), arguments[:3]
-    _record("forward", plan, outcome is not None, input)
+    plan, (input, weight, bias) = outcome and _forward_plan(*arguments), arguments[:3]
+    is_left = outcome is None and weight is not None  # only C++ can pass no weight
+    _record("forward", plan, input, is_left and planning.breaks_torch(input, weight, arguments[3:]))
     if (verifier := settings.current.verifier) is None:
         return
     if outcome and plan:
@@ -65,8 +63,8 @@ def _watch_forward(outcome: Outcome | None, *arguments: Any) -> None:
 
 
 def _watch_backward(outcome: Outcome | None, *arguments: Any) -> None:
-    plan, (dy, input, weight) = _backward_plan(*arguments), arguments[:3]
-    _record("backward", plan, outcome is not None, input)
+    plan, (dy, input, weight) = outcome and _backward_plan(*arguments), arguments[:3]
+    _record("backward", plan, input)
     if outcome and plan and (verifier := settings.current.verifier) is not None:
         dx, dw, db = outcome[0]
         leaves, found = Leaves(input, weight=weight), Leaves(dx, weight=dw, bias=db)

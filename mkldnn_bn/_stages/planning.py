@@ -31,13 +31,35 @@ def plan_convolution(
 ) -> StagePlan | str:
     """For the arguments of `aten::convolution`. As torch does, this plan takes the input and the
     weight into the output's layout, and gives them gradients that lie so."""
+    fields = _fields_of_convolution(input, weight, bias, geometry)
+    return fields if isinstance(fields, str) else decide(convolution, *fields)
+
+
+def breaks_torch(input: Tensor, weight: Tensor, geometry: tuple[Any, ...]) -> bool:
+    """Whether torch can crash or be wrong on that call, even if no back end could run it."""
+    fields = _fields_of_convolution(input, weight, None, geometry)
+    return not isinstance(fields, str) and _breaks_torch(*fields)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _breaks_torch(*fields: object) -> bool:
+    with _compat.outside_transforms():
+        op = convolution.describe(*fields)
+    return not isinstance(op, str) and op.breaks_torch
+
+
+def _fields_of_convolution(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
+) -> tuple[object, ...] | str:
+    """The arguments of `convolution.describe`, or why the call is torch's."""
     stride, padding, dilation, transposed, extra, groups = geometry
     padding = padding if isinstance(padding, str) else tuple(padding)  # a module's may be a name
     axes = (tuple(stride), padding, tuple(dilation), transposed, tuple(extra), groups)
     outlines = (Outline.of(weight), None if bias is None else Outline.of(bias))
-    if type(settings := convolution.settings_for(weight, outlines, (True, *axes))) is str:
+    settings = convolution.settings_for(weight, outlines, (True, *axes))
+    if isinstance(settings, str):
         return settings
-    return decide(convolution, input.shape, input.stride(), False, input.dtype, None, *settings)
+    return input.shape, input.stride(), False, input.dtype, None, *settings
 
 
 def plan_copy(input: Tensor, as_planar: bool) -> StagePlan | None:

@@ -60,6 +60,7 @@ def row(name: str, stage: str | None, call: Call | None, why: str) -> Convolutio
         is_unsafe = isinstance(call.plan, StagePlan) and call.plan.op.breaks_torch
         remedy = _UNSAFE if is_unsafe else call.alone or _ENABLE_WOULD
         found = ConvolutionRow(name, LEFT, why if why == remedy else f"{why}; {remedy}")
+        found.is_unsafe = is_unsafe
     found.shape = call.shape if call else None
     return found
 

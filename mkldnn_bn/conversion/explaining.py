@@ -40,18 +40,13 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
     """
     inputs = (example_inputs, keyword_inputs)
     report = survey(model, inputs)
-    if torch.is_grad_enabled() and _may_crash(model, inputs):
+    # `measure` makes a like check of every call, but cannot see those on other threads.
+    if torch.is_grad_enabled() and any(row.is_unsafe for row in report.convolutions):
         return report
     if (shares := time_shares.measure(model, inputs)) is None:
         return report
     convolution_rows.add_shares(report.convolutions, model, shares)
     return replace(report, time_shares=shares.kinds, enabled_share=shares.enabled)
-
-
-def _may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
-    """Whether torch's own backward may, for any convolution that forward gives to torch."""
-    with process.convolutions_recorded():
-        return any(record.is_unsafe for record in _observe(model, inputs, [])[0])
 
 
 def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
@@ -238,16 +233,13 @@ def _run(
             note(module, x, inside)
 
     with ExitStack() as stack:
-        stack.enter_context(trial.undone(model))
+        args, kwargs = stack.enter_context(trial.alone(model, inputs))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(settings.recording(records))
         obstacles = stack.enter_context(settings.noting_obstacles())
-        trial.isolate(model)
         for module in watched:
             stack.enter_context(module.register_forward_pre_hook(enter))
             stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
-        args, kwargs = trial.copied(inputs)
         model(*args, **kwargs)
     return obstacles
 

@@ -59,6 +59,7 @@ class ConvolutionRow(_ConvolutionFields):
     route: str = "torch"  # or "fused", or "enable"
     shape: tuple[int, ...] | None = None  # of its input; None if it was not called
     is_split: bool = False  # its backward is torch's if its forward is ours, or the other way
+    is_unsafe: bool = False  # it is torch's, which can crash or be wrong on it
     share: float = 0.0  # of a step's time, forward and backward
 
 

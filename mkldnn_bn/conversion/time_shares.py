@@ -15,6 +15,7 @@ from torch import nn
 from .. import _compat, process
 from .._compat import profiling
 from .._compat.profiling import Event
+from .._core import settings
 from .._native import stages
 from . import trial
 
@@ -51,10 +52,12 @@ class Shares(NamedTuple):
 
 
 def measure(model: nn.Module, inputs: tuple[Any, Any]) -> Shares | None:
-    """A step has a backward pass if the caller's mode has gradients."""
+    """A step has a backward pass if the caller's mode has gradients. None if it cannot be timed."""
     if _compat.profiler._is_profiler_enabled:  # a second one would end the caller's
         return None
     try:
+        if torch.is_grad_enabled() and _backward_may_crash(model, inputs):
+            return None
         events, ours, seconds = _profiled_step(model, inputs)
         if seconds < _QUICK_SECONDS:
             events, ours, seconds = _profiled_step(model, inputs)
@@ -122,12 +125,21 @@ def _kind(name: str) -> str:
     return next(kind for pattern, kind in _KINDS.items() if re.match(pattern, name))
 
 
+def _backward_may_crash(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
+    """Whether this thread's forward gives torch a convolution on which it can."""
+    with (
+        trial.alone(model, inputs) as (args, kwargs),
+        process.convolutions_recorded(),
+        settings.recording() as records,
+    ):
+        model(*args, **kwargs)
+    return any(record.is_unsafe for record in records)
+
+
 def _profiled_step(
     model: nn.Module, inputs: tuple[Any, Any]
 ) -> tuple[list[Event], stages.Seconds, float]:
-    with trial.undone(model), torch.compiler.set_stance("force_eager"):
-        trial.isolate(model)
-        args, kwargs = trial.copied(inputs)
+    with trial.alone(model, inputs) as (args, kwargs):
         leaves = [each for each in model.parameters() if each.requires_grad]
         with (
             process.convolutions_whole(),

@@ -94,6 +94,14 @@ def undone(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def alone(model: nn.Module, inputs: tuple[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """For a pass that is undone, uncompiled and on this rank only. Gives copies of the inputs."""
+    with undone(model), torch.compiler.set_stance("force_eager"):
+        isolate(model)
+        yield copied(inputs)
+
+
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
     """A copy of a tensor, array or generator, or a container of those. What was shared stays so."""
     if id(value) in copies or isinstance(value, nn.Parameter):

@@ -1,6 +1,7 @@
 """`explain` changes nothing, and says only what is true of the model."""
 
 from collections import OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -142,14 +143,22 @@ def test_no_backward_runs_on_torch_where_that_can_crash(conv, shape, memory_form
         assert mkldnn_bn.explain(conv, x).our_share > 0
 
 
+def on_another_thread(conv, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(conv, x).result()
+
+
 @pytest.mark.parametrize(
     "use",
     [
         lambda conv, x: conv(x.contiguous()) + conv(x),
         lambda conv, x: torch.conv2d(x, conv.weight, stride=2),
         lambda conv, x: torch.conv2d(x[:, :, :8], conv.weight.repeat(1, 1, 11, 3), padding=(5, 1)),
+        lambda conv, x: torch.conv2d(x[:, :, :8], conv.weight.repeat(1, 1, 33, 33), padding=16),
+        lambda conv, x: conv(x) if torch.is_grad_enabled() else x,
+        on_another_thread,
     ],
-    ids=["second call", "function", "tall filter"],
+    ids=["second call", "function", "tall", "too large for us", "only with gradients", "thread"],
 )
 def test_no_backward_runs_on_torch_where_any_call_can_crash(use):
     x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
@@ -157,7 +166,7 @@ def test_no_backward_runs_on_torch_where_any_call_can_crash(use):
 
 
 def test_backward_is_timed_where_no_call_can_crash():
-    """Its weight could, in the layout that its input comes in."""
+    """The input comes in channels-last, where this weight could crash torch."""
     x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
     assert mkldnn_bn.explain(UsesConvolution(lambda conv, x: conv(x.contiguous())), x).time_shares
 
