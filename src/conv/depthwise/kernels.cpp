@@ -86,7 +86,7 @@ MKLDNN_BN_INLINE Joined joined_to_output(const Convolution& c, Index row) {
 // The stride is 1 or 2. So `halved` is 0 or 1: a shift by it divides by the stride, and as a mask
 // it gives the remainder.
 MKLDNN_BN_INLINE Joined joined_to_input(const Convolution& c, Index row) {
-  const Index halved = c.rows.stride - 1, dilation = c.rows.dilation;
+  const Index halved = c.rows.stride == 2, dilation = c.rows.dilation;
   const Index moved = row + c.rows.padding, beyond = moved - (c.limit - 1) * c.rows.stride;
   // With a stride of 2 and an odd dilation, every second filter row falls between two outputs.
   const Index skips = halved & dilation, filter_step = 1 + skips;
@@ -102,7 +102,7 @@ MKLDNN_BN_INLINE Joined joined_to_input(const Convolution& c, Index row) {
 // Calls `visit(input's row, output's row)` for those of `rows` that filter row `i` joins to one.
 template <class Visit>
 MKLDNN_BN_INLINE void for_each_joined(const Convolution& c, Rows rows, Index i, Visit visit) {
-  const Index halved = c.rows.stride - 1, offset = c.rows.padding - i * c.rows.dilation;
+  const Index halved = c.rows.stride == 2, offset = c.rows.padding - i * c.rows.dilation;
   const Index first = (rows.begin + offset + halved) >> halved;
   const Index end = lesser((rows.end + offset + halved) >> halved, c.limit);
   for (Index row = first < 0 ? 0 : first; row < end; ++row) {
