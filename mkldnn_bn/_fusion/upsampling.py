@@ -16,11 +16,16 @@ from .. import _compat
 from .._core.call import Gradients
 from ..layout import is_eager_cpu
 
+# The quick backward gives each sample to one thread, and the slow one uses them all.
+_MOST_THREADS_PER_SAMPLE = 4
+
 
 def watch_parts_of(input: Tensor) -> None:
     """If torch has concatenated `input`, each upsampled part will get a dense gradient."""
     node: Any = input.grad_fn
-    if type(node).__name__ == "CatBackward0" and not input.is_contiguous():
+    if type(node).__name__ != "CatBackward0" or input.is_contiguous():
+        return
+    if torch.get_num_threads() <= _MOST_THREADS_PER_SAMPLE * len(input):
         for part, _ in node.next_functions:
             if type(part).__name__.startswith("Upsample"):
                 part.register_prehook(_dense)

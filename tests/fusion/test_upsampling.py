@@ -9,7 +9,14 @@ from helpers import assert_close
 from torch import nn
 from torch.nn import functional as F
 
+from mkldnn_bn._fusion import upsampling
+
 pytestmark = pytest.mark.usefixtures("any_size")
+
+
+@pytest.fixture(autouse=True)
+def on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(upsampling, "_MOST_THREADS_PER_SAMPLE", torch.get_num_threads())
 
 
 class Decoder(nn.Module):
@@ -52,6 +59,15 @@ def test_upsampling_gets_no_slice_in_channels_last(mode, shape):
     assert actual["input"].stride() == theirs["input"].stride()
     for name, expected in step(stock, x.double()).items():
         assert_close(actual[name], expected, "simd", name)
+
+
+def test_slice_stays_where_a_thread_for_each_sample_would_leave_most_idle(monkeypatch):
+    monkeypatch.setattr(upsampling, "_MOST_THREADS_PER_SAMPLE", 4)
+    ours, _, x = pair(WatchedDecoder(), (2, 8, 5, 6), "channels_last")
+    for threads, stride in ((8, 8), (9, 16)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        step(ours, x)
+        assert ours.position_strides == [stride]
 
 
 def second_derivative(model, x):
