@@ -51,8 +51,10 @@ def _record(direction: str, plan: StagePlan | None, input: Tensor, is_unsafe: bo
 
 def _watch_forward(outcome: Outcome | None, *arguments: Any) -> None:
     plan, (input, weight, bias) = outcome and _forward_plan(*arguments), arguments[:3]
-    is_left = outcome is None and weight is not None  # only C++ can pass no weight
-    _record("forward", plan, input, is_left and planning.breaks_torch(input, weight, arguments[3:]))
+    if settings.current.records is not None:
+        is_left = outcome is None and weight is not None  # only C++ can pass no weight
+        is_unsafe = is_left and planning.breaks_torch(input, weight, arguments[3:])
+        _record("forward", plan, input, is_unsafe)
     if (verifier := settings.current.verifier) is None:
         return
     if outcome and plan:
