@@ -1,4 +1,5 @@
-// Reads and makes torch's tensors through its stable C interface. Nothing here needs the GIL.
+// Reads and makes torch's tensors, through its stable C interface as far as that goes. Nothing here
+// needs the GIL.
 #pragma once
 
 #include <memory>
@@ -22,8 +23,15 @@ struct Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   [[nodiscard]] bool is_defined() const;
-  // The rest are for a defined tensor, and all but the first for a dense one.
+  // These are for any defined tensor.
   [[nodiscard]] bool is_dense_cpu() const;
+  [[nodiscard]] bool is_negated() const;
+  [[nodiscard]] bool is_inference() const;
+  [[nodiscard]] bool requires_grad() const;
+  void require_grad() const;
+  // Tells autograd that its values were changed in place.
+  void increment_version() const;
+  // The rest are for a dense one.
   [[nodiscard]] Index rank() const;
   [[nodiscard]] const Index* shape() const;
   [[nodiscard]] const Index* strides() const;

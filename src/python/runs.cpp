@@ -168,7 +168,7 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
   const auto new_slot = [&](py::handle result) {
     if (result.is_none()) return kNowhere;
     // So the run's further calls see it as they would once it has its node.
-    if (!options_.is_single) py::setattr(result, MKLDNN_BN_STRING(requires_grad), Py_True);
+    if (!options_.is_single) tensor_in(result).require_grad();
     outputs_.push_back(borrowed(result));
     return graph_.outputs_.emplace_back(graph_.slots_++);
   };
