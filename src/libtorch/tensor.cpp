@@ -47,6 +47,7 @@ struct Unstable {
   bool (*is_negated)(const Tensor&);
   bool (*is_inference)(const Tensor&);
   void (*increment_version)(const Tensor&);
+  bool (*in_inference_mode)();
 };
 
 Unstable unstable;
@@ -98,6 +99,7 @@ void load_tensors(const Symbols& symbols) {
   symbols.find("_ZN2at6native6is_negERKNS_6TensorE", unstable.is_negated);
   symbols.find("_ZN2at6native12is_inferenceERKNS_6TensorE", unstable.is_inference);
   symbols.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", unstable.increment_version);
+  symbols.find("_ZN3c1013InferenceMode10is_enabledEv", unstable.in_inference_mode);
   shim.cpu = constant("device_type_cpu");
   shim.strided = constant("layout_strided");
 }
@@ -107,6 +109,8 @@ int threads() {
   check(shim.threads(&count));
   return static_cast<int>(count);
 }
+
+bool records_gradients() { return shim.has_gradients() && !unstable.in_inference_mode(); }
 
 bool Tensor::is_defined() const { return get(shim.is_defined, this); }
 

@@ -16,6 +16,8 @@ void load_tensors(const Symbols& symbols);
 
 // What `torch.get_num_threads()` gives.
 int threads();
+// Whether gradients are enabled, outside inference mode.
+bool records_gradients();
 
 // Lies like an at::Tensor. torch counts the references to it, so ours are never copied.
 struct Tensor {
