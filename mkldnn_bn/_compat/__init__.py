@@ -159,7 +159,10 @@ def below_autograd() -> AbstractContextManager[None]:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python prelude, which only `torch.func` needs."""
+    """`function.apply` without the Python prelude, which only `torch.func` needs. Its nodes lose
+    theirs too, which chooses between `backward` and `vjp`."""
+    if node_class := getattr(function, "_backward_cls", None):
+        node_class.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
