@@ -142,10 +142,10 @@ struct Filter {
   MKLDNN_BN_INLINE static void add_products(const Convolution& c, const Joined& joined,
                                             Index column, V (&sums)[kBlock]) {
     const Ring& source = Backward ? c.output : c.input;
-    const float* start = source.data + column * kLanes;
+    const Ring shifted{source.data + column * kLanes, source.pitch, source.mask};
     const float* filter = c.taps + joined.filter_row * columns(c) * kLanes;
     for (Index left = joined.count, row = joined.row; left > 0; --left, row += joined.step) {
-      const float* values = start + (row & source.mask) * source.pitch;
+      const float* values = row_of(shifted, row);
       for_each_piece(c, [&](auto piece, Index tap, Index distance) MKLDNN_BN_INLINED {
         V taps[piece.kTaps];
 #pragma GCC unroll 7
