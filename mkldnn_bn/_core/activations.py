@@ -38,8 +38,6 @@ class Kind:
     fixed: ClassVar[dict[str, Any]] = {}
     # Whether its parameter is a tensor that is trained, and so travels as `Operands.slope`.
     learned: ClassVar[bool] = False
-    # Whether torch's op, when it works in place, first copies its input for backward.
-    copies_in_place: ClassVar[bool] = False
 
     # `apply(z, parameter)` is torch's own op, in a form that TorchScript compiles.
     apply: Callable[[Tensor, float], Tensor]
@@ -92,7 +90,6 @@ class Relu(Kind):
 
 class Relu6(Kind):
     name, module, functions = "relu6", nn.ReLU6, ("relu6",)
-    copies_in_place = True
     also_calls = ("hardtanh",)
     fixed: ClassVar = {"min_val": 0, "max_val": 6}
 
@@ -121,7 +118,6 @@ class LeakyRelu(Kind):
 
 class Silu(Kind):
     name, module, functions = "silu", nn.SiLU, ("silu",)
-    copies_in_place = True
 
     @staticmethod
     def apply(z: Tensor, parameter: float) -> Tensor:
@@ -139,7 +135,6 @@ class Silu(Kind):
 
 class Hardswish(Kind):
     name, module, functions = "hardswish", nn.Hardswish, ("hardswish",)
-    copies_in_place = True
 
     @staticmethod
     def apply(z: Tensor, parameter: float) -> Tensor:
@@ -186,7 +181,6 @@ class GeluTanh(Gelu):
 
 class Mish(Kind):
     name, module, functions = "mish", nn.Mish, ("mish",)
-    copies_in_place = True
 
     @staticmethod
     def apply(z: Tensor, parameter: float) -> Tensor:

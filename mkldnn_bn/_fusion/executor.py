@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat, _norm, _runs
-from .._core.activations import KINDS, Activation
+from .._core.activations import Activation
 from .._core.call import Operands
-from .._native.plans import Run, needs_graph
+from .._native.plans import Run
 from .._norm import eager, recompute
 from .._norm.eager import PreparedNorm
 from .._stages import function, planning, snapshots
@@ -182,10 +182,6 @@ def _as_written(step: Step, places: list[Any], run: Run) -> None:
     run.close()
     node = places[step.result]
     inputs, tensors = node.inputs, [each.tensor for each in node.inputs]
-    if node.in_place and node.norm is None and needs_graph(*tensors):  # a stage's activation
-        name, parameter = node.op.activation
-        if KINDS[name].copies_in_place:  # a new tensor saves that pass
-            return node.store(KINDS[name].apply(tensors[0], parameter))
     if node.in_place and not step.owns_input:  # its other readers came before the change
         tensors[0] = tensors[0].clone()
     saves_input = node.facts.kind == "stage"

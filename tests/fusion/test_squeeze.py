@@ -311,23 +311,3 @@ def test_pooled_features_that_the_user_gets_have_their_whole_gradient(head):
         output, features = model(input)
         found += torch.autograd.grad(output.sin().sum(), features)
     assert_close(*found, "simd")
-
-
-@pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize("activation", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Mish])
-def test_activation_in_place_between_the_gates_convolutions_copies_nothing(activation):
-    def gate(channels):
-        gated = Gated(channels)
-        layers = [nn.Conv2d(channels, 4, 1), activation(inplace=True), nn.Conv2d(4, channels, 1)]
-        gated.conv = nn.Sequential(*layers)
-        return gated
-
-    def copies(model, x):
-        with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            model(x)
-        events = (event for event in profile.function_events if event.name == "aten::clone")
-        return sum(event.input_shapes[0] == [4, 4, 1, 1] for event in events)
-
-    ours, stock, x = pair(model_with(gate), SHAPE)
-    check(ours, stock, x, "pooling", "pointwise", "pointwise", "copy")
-    assert (copies(ours, x), copies(stock, x.double())) == (0, 1)
