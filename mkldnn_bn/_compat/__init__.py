@@ -243,6 +243,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+# The attributes that hold a tensor's hooks. Each is None until it has had one.
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
@@ -278,10 +282,6 @@ def weight_and_bias(module: nn.Module) -> tuple[Tensor, Tensor | None]:
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike `named_children`, this keeps a child that is registered twice."""
     return module._modules
-
-
-def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    return module._modules, module._parameters, module._buffers
 
 
 def parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -78,20 +78,40 @@ def undone(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(layers.transaction(model, keep=False))
         stack.enter_context(same_random_state())
-        for parameter in model.parameters():  # Embedding(max_norm=...) changes its own
-            stack.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = parameter.data.clone()
+        for parameter in model.parameters():
+            stack.enter_context(_restored(parameter))
         copies: dict[int, Any] = {}
         for module in model.modules():
             own = {name: value for name, value in vars(module).items() if name not in _MODULES_OWN}
             vars(module).update({name: _copied(value, copies) for name, value in own.items()})
-            for members in _compat.members(module):
-                stack.callback(_refill, members, dict(members.items()))
+            # Its children, parameters, buffers and hooks. Handles refer to these very containers.
+            for name in _MODULES_OWN:
+                if isinstance(members := vars(module).get(name), set):
+                    stack.callback(_refill, members, set(members))
+                elif hasattr(members, "items"):
+                    stack.callback(_refill, members, dict(members.items()))
             buffers = _compat.buffers(module)
             for name, buffer in list(buffers.items()):
                 if buffer is not None:
                     buffers[name] = _copied(buffer, copies)
         yield
+
+
+@contextmanager
+def _restored(parameter: Tensor) -> Iterator[None]:
+    data, requires_grad, attributes = parameter.data, parameter.requires_grad, dict(vars(parameter))
+    hooks = {kind: dict(getattr(parameter, kind) or {}) for kind in _compat.TENSOR_HOOKS}
+    parameter.data = data.clone()  # Embedding(max_norm=...) changes its own
+    try:
+        yield
+    finally:
+        parameter.data = data
+        if parameter.requires_grad != requires_grad:
+            parameter.requires_grad = requires_grad
+        _refill(vars(parameter), attributes)
+        for kind, before in hooks.items():
+            if (now := getattr(parameter, kind)) is not None:
+                _refill(now, before)
 
 
 @contextmanager
@@ -122,8 +142,10 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     return copies.get(id(value), value)
 
 
-def _refill(members: dict[str, Any], before: dict[str, Any]) -> None:
-    for name in set(members.keys()) - set(before):
-        del members[name]
-    for name, value in before.items():
-        members[name] = value
+def _refill(members: Any, before: Any) -> None:
+    if isinstance(members, (dict, set)):
+        members.clear()
+        members.update(before)
+    else:  # TorchScript's, whose names are fixed
+        for name, value in before.items():
+            members[name] = value
