@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -163,8 +164,10 @@ def describe(*fields: Any) -> Convolution | str:
         return UNUSUAL
     source, target = _memory_formats(call)
     geometry = (call.stride, padding, call.dilation, call.transposed, call.output_padding)
+    # torch adds uneven padding to the input itself, before it chooses a kernel.
+    padded = (*call.shape[:2], *map(operator.add, call.shape[2:], uneven))
     if target == torch.channels_last_3d and not convolutions.runs_on_onednn(
-        call.shape, call.weight_shape, call.dtype, *geometry, call.groups
+        padded, call.weight_shape, call.dtype, *geometry, call.groups
     ):
         target = torch.contiguous_format  # which is all that torch's other kernels write
     strides = call.weight_strides

@@ -163,6 +163,14 @@ def test_convolution_then_activation_then_norm(isa, activation, groups, training
         assert_close(actual[name], expected, "simd", name)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("sides", [(1,), (1, 8), (8, 1), (1, 8, 8), (8, 8, 1), (1, 1, 2)])
+def test_even_filter_with_same_padding_on_an_axis_of_one_position(sides, size, layout):
+    conv = getattr(nn, f"Conv{len(sides)}d")(16, 16, size, padding="same")
+    check_any(around(conv, after=False), (2, 16, *sides), layout, ("winograd", "direct"))
+
+
 def test_same_padding_with_a_stride_raises_as_in_stock():
     ours, stock, x = pair(around(nn.Conv2d(8, 8, 3, padding="same")), (2, 8, 9, 9))
     for model, input in ((ours, x), (stock, x.double())):
