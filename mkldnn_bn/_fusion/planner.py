@@ -55,6 +55,7 @@ class Stage(NamedTuple):
     gains_with_norm: bool = False  # by measuring for a norm, if it has no prologue
     gains_alone: bool = False
     squeezes: bool = False  # it is a global pool
+    has_ambiguous_layout: bool = False  # its output is both contiguous and channels-last
     kind: str = "stage"
 
 

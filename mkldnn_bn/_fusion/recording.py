@@ -21,6 +21,7 @@ from .._core.call import NO_MOMENTS
 from .._native.geometry import (
     Outline,
     dense_geometry,
+    has_ambiguous_layout,
     hollow,
     lies_in,
     memory_format_of,
@@ -86,6 +87,8 @@ def activation(source: Node, op: OpInfo, function: Function) -> Node | str:
     kind = source.facts.kind
     if not (is_bare_norm(source) or kind == "add" or (kind == "stage" and op.slope is None)):
         return ""
+    if kind == "stage" and source.facts.has_ambiguous_layout and not op.in_place:
+        return ""  # only running it tells how its result lies
     if op.slope is not None and not _takes_slope(source.like, op.slope):
         return reasons.UNFIT_SLOPE
     is_invertible = name == "relu" or (name == "leaky_relu" and 1e-6 <= slope <= 1)
@@ -117,6 +120,8 @@ def add(left: Node, right: Node, function: Function, in_place: bool) -> Node | s
     layer, term = (left, right) if is_bare_norm(left) else (right, left)
     alike = first.layout != torch.strided or _lies_as(term, _format_of(layer))
     if not alike and layer is right:  # the first term decides the strides
+        return reasons.misfit("layout")
+    if in_place and left.norm is None and has_ambiguous_layout(first):
         return reasons.misfit("layout")
     joins = is_bare_norm(term) and _can_join(layer, term)
     facts = planner.Add(alike, joins)
@@ -197,6 +202,7 @@ def plan_stage(
         gains_with_norm=runs_alone,
         gains_alone=runs_alone and plan.gains_alone,
         squeezes=plan.op.weight is None and math.prod(plan.op.output.shape[2:]) == 1,
+        has_ambiguous_layout=has_ambiguous_layout(plan.like_output),
     )
     return facts, plan.like_output, plans[0], plans[1]
 

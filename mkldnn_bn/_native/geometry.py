@@ -120,6 +120,13 @@ def lies_in(tensor: Tensor, memory_format: torch.memory_format) -> bool:
     return tensor.is_contiguous(memory_format=memory_format)
 
 
+def has_ambiguous_layout(tensor: Tensor) -> bool:
+    """Whether it is contiguous, but has the strides of channels-last, as an image with one position
+    or one channel can. An op in place keeps those, and an op that makes a new tensor may not."""
+    may_be = tensor.dim() in CHANNELS_LAST and 1 in tensor.shape[1:] and tensor.is_contiguous()
+    return may_be and _compat.suggest_memory_format(tensor) != torch.contiguous_format
+
+
 def memory_format_of(input: Tensor) -> torch.memory_format:
     """The format of stock's output."""
     if input.dim() not in CHANNELS_LAST or input.is_contiguous():
