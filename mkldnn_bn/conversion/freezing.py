@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+import torch
 from torch import nn
 
 from .._fusion.foreign import Frozen
@@ -82,7 +83,8 @@ def unfreeze(model: Model) -> Model:
             before = module._before_freeze
             for name, parameter in _parameters(module).items():
                 fixed = name in before.get("fixed", ())
-                parameter.requires_grad_(_role(name) in before["trainable"] and not fixed)
+                with torch.inference_mode(parameter.is_inference()):  # or torch may refuse
+                    parameter.requires_grad_(_role(name) in before["trainable"] and not fixed)
             module._frozen, module._before_freeze = False, None
             if before["stock"]:
                 layers.restore(module)

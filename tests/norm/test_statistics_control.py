@@ -84,6 +84,13 @@ def test_freeze_reaches_the_parameters_behind_a_computed_weight(change):
     assert [p.requires_grad for p in mkldnn_bn.unfreeze(layer).parameters()] == trainable
 
 
+def test_unfreeze_restores_a_layer_made_in_inference_mode():
+    with torch.inference_mode():
+        layer = nn.BatchNorm2d(3)
+    mkldnn_bn.unfreeze(mkldnn_bn.freeze(layer))
+    assert (type(layer), layer.weight.requires_grad) == (nn.BatchNorm2d, True)
+
+
 def test_unfreeze_finds_a_weight_that_was_pruned_meanwhile():
     layer = prune.identity(mkldnn_bn.freeze(nn.BatchNorm2d(3)), "weight")
     assert mkldnn_bn.unfreeze(layer).weight_orig.requires_grad
