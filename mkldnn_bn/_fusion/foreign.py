@@ -8,6 +8,7 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 
 from .._core.call import Operands, Options
+from .._native.geometry import has_ambiguous_layout
 from .._norm import fx
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, StandIn
@@ -94,6 +95,7 @@ class Frozen(Fusable):
             and all(v.shape == input.shape[1:2] and v.dtype == dtype and v.is_cpu for v in vectors)
             and not (vectors[2].requires_grad or vectors[3].requires_grad)
             and (input.is_contiguous() or input.movedim(1, -1).is_contiguous())
+            and not has_ambiguous_layout(input)
         )
 
     def _call(self, input: Any) -> tuple[Operands, Options]:

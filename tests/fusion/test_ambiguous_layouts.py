@@ -7,8 +7,10 @@ import pytest
 import torch
 from chains import pair, stages_in
 from helpers import assert_close
+from models import Fixed
 from torch import nn
 
+import mkldnn_bn
 from mkldnn_bn._core.settings import recording
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -52,3 +54,10 @@ def test_activation_after_a_stage(activation, inplace, shape, differentiated):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_norm_that_is_added_in_place(shape, differentiated):
     check_enlarged([AddedInPlace(shape[1])], shape, differentiated)
+
+
+@pytest.mark.parametrize("differentiated", [True, False])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_frozen_class(shape, differentiated):
+    mkldnn_bn.register_frozen(Fixed)
+    check_enlarged([nn.Conv2d(shape[1], shape[1], 1), Fixed(shape[1])], shape, differentiated)
