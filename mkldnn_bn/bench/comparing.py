@@ -44,7 +44,7 @@ def compare(
         >>> [row.name for row in report][:3]
         ['stock', 'enable()', '+ convert']
     """
-    trial.check_initialised(model)
+    trial.check_can_be_undone(model)
     if not 0 <= checks.number("seconds", seconds) < math.inf:
         raise ValueError(f"seconds must be a time of 0 or more, got {seconds}.")
     deadline, loss_of = time.perf_counter() + seconds, None
@@ -60,15 +60,12 @@ def compare(
         stack.enter_context(torch.inference_mode(False))
         # A copy may still reach the original, through a closure.
         stack.enter_context(trial.undone(model))
-        for parameter in model.parameters():
-            stack.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
+        layers = sum(map(explaining.normalises, model.modules()))
         race = _Race(model, (inputs, keyword_inputs), loss_of)
         race.enter_all()
         race.time(deadline)
         rows = race.rows
         del race  # before the arena is given back
-    layers = sum(map(explaining.normalises, model.modules()))
     return Comparison(harness.environment(), rows, layers)
 
 

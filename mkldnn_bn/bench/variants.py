@@ -141,8 +141,7 @@ class Variant:
         """Forward and backward, with `enable()` as the caller set it. Returns the outputs."""
         self.model.zero_grad()
         torch.clear_autocast_cache()  # as a new `with` block would, and so must count
-        with torch.enable_grad():
-            args, kwargs = trial.copied(self._inputs)
+        with torch.enable_grad(), trial.lent(self._inputs) as (args, kwargs):
             result, loss_of = self.model(*args, **kwargs), self.recipe.loss_of
             outputs = [x for x in trial.tensors_in(result) if x.is_floating_point()]
             if loss_of is not None:

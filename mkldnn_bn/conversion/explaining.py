@@ -38,7 +38,12 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
         >>> mkldnn_bn.explain(model, torch.randn(8, 3, 4, 4)).fused_share
         1.0
     """
-    inputs = (example_inputs, keyword_inputs)
+    trial.check_can_be_undone(model)
+    with trial.undone(model):  # merely reading a parametrised weight may change its state
+        return _timed_survey(model, (example_inputs, keyword_inputs))
+
+
+def _timed_survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
     report = survey(model, inputs)
     # `measure` makes a like check of every call, but cannot see those on other threads.
     if torch.is_grad_enabled() and any(row.is_unsafe for row in report.convolutions):
@@ -51,7 +56,6 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
 
 def survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
     """All of a report but the time."""
-    trial.check_initialised(model)
     norms = [
         m for m in model.modules() if normalises(m) and not isinstance(m, torch.jit.ScriptModule)
     ]

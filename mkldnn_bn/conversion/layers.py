@@ -127,17 +127,16 @@ def check_model(model: object) -> None:
 
 
 @contextmanager
-def transaction(model: nn.Module, *, keep: bool = True) -> Iterator[None]:
-    """Puts every module's class and attributes back after an error, or always if not `keep`."""
+def transaction(model: nn.Module) -> Iterator[None]:
+    """Puts every module's class and attributes back after an error."""
     check_model(model)
     before = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    succeeded = False
     try:
         yield
-        succeeded = True
-    finally:
-        for module, cls, attributes in [] if succeeded and keep else before:
+    except BaseException:
+        for module, cls, attributes in before:
             if type(module) is not cls:
                 module.__class__ = cls
             vars(module).clear()
             vars(module).update(attributes)
+        raise

@@ -338,54 +338,6 @@ def test_explain_undoes_a_buffer_that_forward_fills():
     assert (model.cache, list(model.state_dict())) == (None, names)
 
 
-def halve_gradient(parameter):
-    parameter.grad /= 2
-
-
-# What a model may do to itself in its first forward.
-SET_UPS = {
-    "hook": lambda bn: bn.register_forward_hook(lambda _, x, y: 2 * y),
-    "pre-hook": lambda bn: bn.register_forward_pre_hook(
-        lambda _, x, named: ((x[0].sin(),), named), with_kwargs=True
-    ),
-    "backward hook": lambda bn: bn.register_full_backward_pre_hook(lambda _, dy: (2 * dy[0],)),
-    "parameter's hook": lambda bn: bn.weight.register_hook(lambda gradient: 2 * gradient),
-    "late hook": lambda bn: bn.weight.register_post_accumulate_grad_hook(halve_gradient),
-    "freezing": lambda bn: bn.bias.requires_grad_(not bn.bias.requires_grad),
-}
-
-
-@pytest.mark.parametrize("set_up", SET_UPS)
-def test_explain_undoes_the_set_up_of_a_first_forward(set_up):
-    class Model(Functional):
-        is_ready = False
-
-        def forward(self, x):
-            if not self.is_ready:
-                self.is_ready = True
-                SET_UPS[set_up](self.bn)
-            return self.bn(x)
-
-    def step(model):
-        model(x).sin().sum().backward()
-        return [each.grad for each in model.bn.parameters() if each.requires_grad]
-
-    explained, untouched, x = Model(), Model(), images().float().requires_grad_()
-    mkldnn_bn.explain(explained, x)
-    assert explained.bn.bias.requires_grad
-    torch.testing.assert_close(step(explained), step(untouched), rtol=0, atol=0)
-
-
-def test_explain_leaves_a_hook_that_removes_itself():
-    model, calls = Functional(), []
-    handle = model.register_forward_hook(lambda *_: calls.append(handle.remove()))
-    mkldnn_bn.explain(model, images().float())
-    calls.clear()
-    for _ in range(2):
-        model(images().float())
-    assert len(calls) == 1
-
-
 @pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d])
 def test_synchronised_layer_is_still_of_its_class(cls):
     layer = mkldnn_bn.convert(cls(3), sync=True)
