@@ -16,7 +16,7 @@ from torch.nn.modules import module as _module
 
 from .private import missing, private
 
-__all__ = ["BatchNormBase", "profiler", "pytree", "suggest_memory_format"]
+__all__ = ["BatchNormBase", "profiler", "pytree"]
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
@@ -27,8 +27,6 @@ else:
 Function = TypeVar("Function", bound=Callable[..., Any])
 MKLDNN: torch.layout = private("torch._mkldnn")
 pytree = private("torch.utils._pytree")
-suggest_memory_format: Callable[[Tensor], torch.memory_format]
-suggest_memory_format = private("torch._prims_common.suggest_memory_format")
 functorch_active: Callable[[], bool] = private("torch._C._are_functorch_transforms_active")
 dispatch_modes: Callable[[], int] = private("torch._C._len_torch_dispatch_stack")
 is_tracing = private("torch._C._is_tracing") or torch.jit.is_tracing
@@ -68,7 +66,6 @@ def do_without(*lacking: str) -> None:
 
 # Without any of these we cannot tell when the kernels may run.
 _NEEDED = (
-    suggest_memory_format,
     functorch_active,
     dispatch_modes,
     is_legacy_batched,
@@ -128,6 +125,24 @@ def ops_are_watched() -> bool:
         if type(_function_mode_at(index)).__name__ != "DeviceContext":
             return True
     return False
+
+
+def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
+    """What torch's kernels take its layout for. torch's Python version differs from them in 2.10.
+
+    It is channels-last if each axis, in that layout's order, steps over all of the one before.
+    """
+    rank = tensor.dim()
+    if rank not in (4, 5) or tensor.layout != torch.strided or 0 in tensor.shape:
+        return torch.contiguous_format
+    shape, strides, reach = tensor.shape, tensor.stride(), 1
+    for axis in (1, *range(rank - 1, 1, -1)):
+        if strides[axis] < reach:
+            return torch.contiguous_format
+        reach = strides[axis] * shape[axis]
+    if strides[0] < reach or reach == strides[1]:  # a single value for each sample says nothing
+        return torch.contiguous_format
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
 
 
 def has_handler(tensor: Tensor) -> bool:

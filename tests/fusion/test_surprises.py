@@ -350,7 +350,7 @@ def test_synchronised_layer_is_still_of_its_class(cls):
     [
         ("torch._C._autograd._top_saved_tensors_default_hooks", "simd"),
         ("torch._C._autograd._get_current_graph_task_keep_graph", "simd"),
-        ("torch._prims_common.suggest_memory_format", "standard"),
+        ("torch._C._len_torch_dispatch_stack", "standard"),
         ("torch._C._functorch.is_legacy_batchedtensor", "standard"),
     ],
 )
