@@ -34,6 +34,7 @@ class _Call(NamedTuple):
     # In backward.
     gradient: Tensor | None = None
     saved: tuple[Any, ...] = ()  # the mean and the inverse deviation, if it measures
+    wants_input: bool = True  # its gradient
 
 
 def _batch(*arguments: Any) -> _Call:
@@ -55,7 +56,8 @@ def _group(*arguments: Any) -> _Call:
 
 def _group_backward(*arguments: Any) -> _Call:
     gradient, input, mean, invstd, weight = arguments[:5]
-    return _Call(Operands(input, weight), True, _NO_EPS, arguments[5:9], gradient, (mean, invstd))
+    of_backward = (gradient, (mean, invstd), any(arguments[9][:1]))
+    return _Call(Operands(input, weight), True, _NO_EPS, arguments[5:9], *of_backward)
 
 
 def _saved_shape(call: _Call) -> tuple[int, ...]:
@@ -116,7 +118,9 @@ def _plan(call: _Call) -> plans.Plan | None:
     *sizes, groups = call.sizes
     if [*shape[:2], math.prod(shape[2:])] != sizes or groups < 1 or shape[1] % groups:
         return None
-    if not (small_samples.is_profitable(shape) and small_samples.gains_alone(geometry)):
+    breaks_torch = not call.wants_input and geometry.layout != "contiguous"  # it would crash
+    gains = small_samples.is_profitable(shape) and small_samples.gains_alone(geometry)
+    if not (gains or breaks_torch):
         return None
     return plans.plan_of(signature._replace(reduction=Reduction(1, shape[1] // groups)))
 

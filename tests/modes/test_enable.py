@@ -259,3 +259,16 @@ def test_each_part_has_a_switch(off):
         with mkldnn_bn.enable(**{off: False}):
             assert parts_that_run() == {"convolutions", "norms", "arena"} - {off}
         assert parts_that_run() == {"convolutions", "norms", "arena"}
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 3, 3), (64, 64, 1, 1), (64, 32, 2, 1, 2), (2, 4, 9, 9)])
+def test_channels_last_group_norm_whose_input_needs_no_gradient(shape):
+    """Before 2.14, torch's own backward crashes."""
+    layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    x, dy = torch.empty(shape, memory_format=layout).normal_(), torch.randn(shape)
+    ours, exact = nn.GroupNorm(2, shape[1]), nn.GroupNorm(2, shape[1]).double()
+    with mkldnn_bn.enable():
+        ours(x).backward(dy)
+    exact(x.to(torch.float64, memory_format=torch.contiguous_format)).backward(dy.double())
+    assert_close(ours.weight.grad, exact.weight.grad, "simd")
+    assert_close(ours.bias.grad, exact.bias.grad, "simd")
