@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _compat, process
 from .._compat import profiling
@@ -140,7 +140,10 @@ def _profiled_step(
     model: nn.Module, inputs: tuple[Any, Any]
 ) -> tuple[list[Event], stages.Seconds, float]:
     with trial.alone(model, inputs) as (args, kwargs):
-        leaves = [each for each in model.parameters() if each.requires_grad]
+        given = [
+            each for each in _compat.pytree.tree_leaves((args, kwargs)) if type(each) is Tensor
+        ]
+        leaves = [each for each in (*model.parameters(), *given) if each.requires_grad]
         with (
             process.convolutions_whole(),
             profiling.profile(record_shapes=True) as profile,

@@ -165,6 +165,13 @@ def test_no_backward_runs_on_torch_where_any_call_can_crash(use):
     assert mkldnn_bn.explain(UsesConvolution(use), x).time_shares == {}
 
 
+def test_backward_reaches_an_input_that_requires_a_gradient():
+    """Without it, torch's channels-last group norm crashes before 2.14."""
+    x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert mkldnn_bn.explain(nn.GroupNorm(2, 4), x).time_shares
+    assert x.grad is None
+
+
 def test_backward_is_timed_where_no_call_can_crash():
     """The input comes in channels-last, where this weight could crash torch."""
     x = torch.randn(4, 3, 40, 40).contiguous(memory_format=torch.channels_last)
