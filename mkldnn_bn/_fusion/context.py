@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .._core import checks
 from .._native import stages
+from .._native.geometry import is_ambiguous_slice
 from .._stages import convolution, planning
 from ..layout import PLAIN_TYPES, BlockedTensor
 from ..modules import Layer, Norm
@@ -131,7 +132,7 @@ class FusionContext(Ordering):
         if not surroundings.fuses or type(source.like) not in _TENSORS:
             tape.before(ANYTHING)
             value = layer._normalize(self.barrier(force(value)))
-        elif layer._fusion is None:
+        elif layer._fusion is None or is_ambiguous_slice(source.like):
             operands, options = layer._call(tape.compute(value).tensor)
             tape.keep_order_of(operands.running_mean)
             tape.before(ANYTHING if layer._communicates() else KNOWN_OP)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _compat, _norm, _runs
 from .._core.activations import Activation
 from .._core.call import Operands
+from .._native.geometry import copy_for_norm
 from .._native.plans import Run
 from .._norm import eager, recompute
 from .._norm.eager import PreparedNorm
@@ -101,7 +102,7 @@ def _write(step: Step, places: list[Any], run: Run) -> None:
         if call.is_planar and prepared is None and not input.is_contiguous():
             input, moments = planar_copy(input, call)
         elif copies_input and type(input) in PLAIN_TYPES:
-            input = input.clone()
+            input = copy_for_norm(input)
         if copies_term and torch.is_grad_enabled():
             residual = residual.clone()  # type: ignore[union-attr]
     operands = (prepared or call).operands

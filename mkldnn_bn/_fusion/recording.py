@@ -121,7 +121,8 @@ def add(left: Node, right: Node, function: Function, in_place: bool) -> Node | s
     alike = first.layout != torch.strided or _lies_as(term, _format_of(layer))
     if not alike and layer is right:  # the first term decides the strides
         return reasons.misfit("layout")
-    if in_place and left.norm is None and has_ambiguous_layout(first):
+    may_decide = term.norm is None and (not alike or (in_place and term is left))
+    if may_decide and has_ambiguous_layout(term.like):
         return reasons.misfit("layout")
     joins = is_bare_norm(term) and _can_join(layer, term)
     facts = planner.Add(alike, joins)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from .. import _compat
 from .._core import checks
 from .._core.call import BATCH, INSTANCE, NO_MOMENTS, OF_SAMPLES, Operands, Options, Reduction
-from .._native.geometry import memory_format_of
+from .._native.geometry import is_ambiguous_slice, memory_format_of
 from .._norm import small_samples
 from ..layout import PLAIN_TYPES
 from ..modules import FusionSettings, Norm
@@ -49,6 +49,7 @@ class StockNorm(Norm):
             and type(eps) is float
             and eps > 0
             and small_samples.is_profitable(input.shape)
+            and not is_ambiguous_slice(input)
         )
 
 

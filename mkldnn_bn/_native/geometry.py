@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,10 +122,28 @@ def lies_in(tensor: Tensor, memory_format: torch.memory_format) -> bool:
 
 
 def has_ambiguous_layout(tensor: Tensor) -> bool:
-    """Whether it is contiguous, but has the strides of channels-last, as an image with one position
-    or one channel can. An op in place keeps those, and an op that makes a new tensor may not."""
-    may_be = tensor.dim() in CHANNELS_LAST and 1 in tensor.shape[1:] and tensor.is_contiguous()
-    return may_be and _compat.suggest_memory_format(tensor) != torch.contiguous_format
+    """Whether it has one position or one channel, and strides like those of channels-last.
+
+    In that shape the two layouts order the values alike, and each op has its own way of choosing
+    its result's strides. Those still decide the layout of larger tensors that come from it.
+    """
+    if 1 not in (shape := tensor.shape) or len(shape) not in CHANNELS_LAST:
+        return False
+    fits_both = shape[1] == 1 or math.prod(shape[2:]) == 1
+    return fits_both and _compat.suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def is_ambiguous_slice(tensor: Any) -> bool:
+    """One with gaps. Of the tensors with an ambiguous layout, only these keep it through a norm."""
+    return (
+        isinstance(tensor, Tensor) and has_ambiguous_layout(tensor) and not tensor.is_contiguous()
+    )
+
+
+def copy_for_norm(input: Tensor) -> Tensor:
+    """A plain `clone` of an expanded tensor could give the norm's output another layout."""
+    is_planar = input.layout == torch.strided and memory_format_of(input) == torch.contiguous_format
+    return input.clone(memory_format=torch.contiguous_format) if is_planar else input.clone()
 
 
 def memory_format_of(input: Tensor) -> torch.memory_format:
