@@ -127,14 +127,15 @@ def has_ambiguous_layout(tensor: Tensor) -> bool:
     In that shape the two layouts order the values alike, and each op has its own way of choosing
     its result's strides. Those still decide the layout of larger tensors that come from it.
     """
-    if 1 not in (shape := tensor.shape) or len(shape) not in CHANNELS_LAST:
+    if len(shape := tensor.shape) not in CHANNELS_LAST or 1 not in shape[1:]:
         return False
     fits_both = shape[1] == 1 or math.prod(shape[2:]) == 1
     return fits_both and _compat.suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def is_ambiguous_slice(tensor: Any) -> bool:
-    """One with gaps. Of the tensors with an ambiguous layout, only these keep it through a norm."""
+    """Whether it has an ambiguous layout and is not contiguous. torch's batch norm then gives its
+    output an ambiguous layout too."""
     return (
         isinstance(tensor, Tensor) and has_ambiguous_layout(tensor) and not tensor.is_contiguous()
     )
