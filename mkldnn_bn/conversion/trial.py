@@ -71,24 +71,18 @@ def same_random_state() -> Iterator[None]:
 def undone(model: nn.Module) -> Iterator[None]:
     """Undoes whatever a forward pass does to the model and to the global random generators."""
     with same_random_state(), Undo() as undo:
-        for parameter in model.parameters():  # TorchScript's are plain tensors
-            undo.protect_parameter(parameter)
-        for module in model.modules():
-            undo.protect(module)
+        undo.protect_model(model)
         yield
 
 
 @contextmanager
 def lent(inputs: Any) -> Iterator[Any]:
     """Gives inputs that the model may change: new tensors, and objects whose changes are undone."""
-
-    def lend(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return undo.protect(value, _DEEPEST)
-        return value.detach().clone().requires_grad_(value.requires_grad).clone()
-
     with Undo() as undo:
-        yield _compat.pytree.tree_map(lend, inputs)
+        undo.protect_input(inputs, _DEEPEST)
+        yield _compat.pytree.tree_map_only(
+            Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad).clone(), inputs
+        )
 
 
 @contextmanager

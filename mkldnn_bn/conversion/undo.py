@@ -1,11 +1,13 @@
-"""Notes what Python values hold, and later puts that back."""
+"""Notes the state of a model and of its inputs, and later puts it back.
+
+Containers are refilled and not replaced, since closures and hooks' handles may refer to them too.
+"""
 
 from __future__ import annotations
 
 import copy
 import operator
 import re
-import threading
 from collections import deque
 from contextlib import ExitStack
 from types import ModuleType
@@ -15,78 +17,106 @@ from torch import Tensor, nn
 
 from .. import _compat
 
-# Arrays and random generators, by name, since numpy may be absent.
-_COPIED = re.compile(r"(numpy|torch|random)\b.*\.(ndarray|Generator|RandomState|Random)")
-# Other threads may be changing an object that has one of these.
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event)
+_CONTAINERS = (dict, list, deque, set)
+# By name, since numpy may be absent.
+_GENERATOR = re.compile(r"(numpy|torch|random)\b.*\.(Generator|RandomState|Random)")
+_CONCURRENCY = ("_thread", "threading", "multiprocessing", "queue")
 
 
 class Undo(ExitStack):
-    """Containers and objects stay themselves, since closures and hooks' handles may refer to them
-    too. The tensors, arrays and generators in them are replaced with copies until the exit."""
-
     def __init__(self) -> None:
         super().__init__()
-        self._stand_ins: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}  # for each value, what takes its place
+        self._modules: list[nn.Module] = []
 
-    def protect(self, value: Any, depth: int = 0) -> Any:
-        """Returns what is to take its place. `depth` is the levels of objects to enter."""
-        if id(value) not in self._stand_ins:
-            self._stand_ins[id(value)] = value  # for a cycle
-            self._stand_ins[id(value)] = self._stand_in(value, depth)
-        return self._stand_ins[id(value)]
+    def protect_model(self, model: nn.Module) -> None:
+        """Until the exit, it has copies of its tensors, arrays and generators."""
+        for parameter in model.parameters():
+            self._protect_parameter(parameter)
+        for module in model.modules():
+            self._protect(module)
+        for module in self._modules:  # which grows by any module that a plain list holds
+            self.callback(_reset, module, "__class__", type(module))
+            self._protect(vars(module))
+            if not isinstance(buffers := _compat.buffers(module), dict):  # in TorchScript
+                for name, buffer in buffers.items():
+                    self.callback(buffers.__setitem__, name, buffer)
+                    buffers[name] = self._protect(buffer)
 
-    def protect_parameter(self, parameter: Tensor) -> Tensor:
-        """It stays itself, with a copy of its values and no gradient."""
-        self._stand_ins[id(parameter)] = parameter
+    def protect_input(self, value: Any, depth: int) -> None:
+        """Its containers and objects, to that many levels, but not its tensors' values."""
+        if depth == 0 or id(value) in self._seen or issubclass(cls := type(value), nn.Module):
+            return
+        self._seen[id(value)] = value
+        if issubclass(cls, _CONTAINERS):
+            self.callback(_refill, value, dict(value) if issubclass(cls, dict) else list(value))
+        if issubclass(cls, (*_CONTAINERS, tuple)):
+            for item in value.values() if issubclass(cls, dict) else value:
+                self.protect_input(item, depth - 1)
+        elif _is_ordinary_object(value):
+            self.protect_input(vars(value), depth)
+
+    def _protect_parameter(self, parameter: Tensor) -> None:
+        self._seen[id(parameter)] = parameter
         for kind in _compat.TENSOR_HOOKS:
             self.callback(_refill_hooks, parameter, kind, dict(getattr(parameter, kind) or {}))
         self.callback(_refill, vars(parameter), dict(vars(parameter)))
         self.callback(_reset, parameter, "requires_grad", parameter.requires_grad)
-        if parameter.is_leaf:
-            self.callback(_reset, parameter, "grad", parameter.grad)
+        grad = parameter.grad if parameter.is_leaf else None
+        # torch would not take back one that no longer fits.
+        fits = grad is None or (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype)
+        if parameter.is_leaf and fits:
+            self.callback(_reset, parameter, "grad", grad)
             parameter.grad = None
         self.callback(setattr, parameter, "data", parameter.data)
         parameter.data = parameter.data.clone()  # Embedding(max_norm=...) changes its own
-        return parameter
 
-    def _stand_in(self, value: Any, depth: int) -> Any:
-        if isinstance(value, nn.Parameter):
-            return self.protect_parameter(value)
-        if isinstance(value, Tensor):
-            return value.detach().clone().requires_grad_(value.is_leaf and value.requires_grad)
-        if _COPIED.fullmatch(f"{type(value).__module__}.{type(value).__name__}"):
-            return copy.deepcopy(value)
-        if isinstance(value, tuple):
-            items = [self.protect(each, depth) for each in value]
-            is_same = all(map(operator.is_, items, value))
-            return value if is_same else getattr(value, "_make", type(value))(items)
-        if isinstance(value, (dict, list, deque, set)):
-            self.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-            self._protect_items(value, depth)
-        elif isinstance(value, nn.Module):
-            self.callback(_reset, value, "__class__", value.__class__)
-            # Its helpers, and no deeper: a trainer would lead to data sets and loggers.
-            self.protect(vars(value), 1)
-            if not isinstance(buffers := _compat.buffers(value), dict):  # TorchScript's
-                for name, buffer in buffers.items():
-                    self.callback(buffers.__setitem__, name, buffer)
-                    buffers[name] = self.protect(buffer)
-        elif depth > 0 and _can_be_entered(value):
-            self.protect(vars(value), depth - 1)
-        return value
-
-    def _protect_items(self, container: Any, depth: int) -> None:
-        items = container.items() if isinstance(container, dict) else enumerate(container)
-        for key, item in [] if isinstance(container, set) else list(items):
-            if (stand_in := self.protect(item, depth)) is not item:
-                container[key] = stand_in
+    def _protect(self, value: Any) -> Any:
+        """Returns what is to take its place."""
+        if (key := id(value)) in self._seen:
+            return self._seen[key]
+        self._seen[key], cls = value, type(value)
+        if issubclass(cls, nn.Module):
+            self._modules.append(value)
+        elif issubclass(cls, nn.Parameter):
+            self._protect_parameter(value)
+        elif issubclass(cls, Tensor):
+            is_trained = value.is_leaf and value.requires_grad
+            self._seen[key] = value.detach().clone().requires_grad_(is_trained)
+        elif cls.__name__ == "ndarray":
+            self._seen[key] = value.copy()
+        elif _GENERATOR.fullmatch(f"{cls.__module__}.{cls.__name__}"):
+            self._seen[key] = copy.deepcopy(value)
+        elif cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+            if any(self._protect(item) is not item for item in value):
+                self._seen[key] = getattr(cls, "_make", tuple)(map(self._protect, value))
+        elif issubclass(cls, _CONTAINERS):
+            self.callback(_refill, value, dict(value) if issubclass(cls, dict) else list(value))
+            items = value.items() if issubclass(cls, dict) else enumerate(value)
+            for place, item in [] if issubclass(cls, set) else list(items):
+                if (stand_in := self._protect(item)) is not item:
+                    value[place] = stand_in
+        elif _is_ordinary_object(value):
+            self.callback(_unset_flags, vars(value), dict(vars(value)))
+        return self._seen[key]
 
 
-def _can_be_entered(value: object) -> bool:
-    if isinstance(value, ModuleType) or type(getattr(value, "__dict__", None)) is not dict:
+def _is_ordinary_object(value: object) -> bool:
+    """It has attributes, and no lock or queue that would show that other threads use it."""
+    cls = type(value)
+    if not cls.__dictoffset__ or issubclass(cls, (type, ModuleType, Tensor)):
         return False
-    return not any(isinstance(each, _LOCKS) for each in vars(value).values())
+    return not any(
+        type(v).__module__.partition(".")[0] in _CONCURRENCY for v in vars(value).values()
+    )
+
+
+def _unset_flags(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    """Another object may have set the model up, which is undone, and must then do so again. The
+    rest of its state stays: rewinding an iterator's counters, say, would break it."""
+    for name in attributes.keys() - before.keys():
+        del attributes[name]
+    attributes.update({name: v for name, v in before.items() if v is None or v is False})
 
 
 def _reset(owner: object, name: str, value: object) -> None:
@@ -96,9 +126,7 @@ def _reset(owner: object, name: str, value: object) -> None:
 
 def _refill(container: Any, before: Any) -> None:
     """One that has not changed is left alone, as it may be immutable."""
-    now, old = (
-        [*each, *each.values()] if isinstance(each, dict) else each for each in (container, before)
-    )
+    now, old = ([*c, *c.values()] if isinstance(c, dict) else c for c in (container, before))
     if len(now) == len(old) and all(map(operator.is_, now, old)):
         return
     container.clear()

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from processes import run_forked
 from torch import nn
 from torch.fx.immutable_collections import immutable_list
+from torch.utils.data import DataLoader, TensorDataset
 
 import mkldnn_bn
 
@@ -101,7 +103,6 @@ STATES = {
     "dict": (lambda: WithoutUpdate(t=torch.ones(1)), lambda s: s["t"].add_(1).item()),
     "set": (set, lambda s: s.add(len(s)) or len(s)),
     "immutable list": (lambda: immutable_list([[]]), lambda s: s[0].append(0) or len(s[0])),
-    "helper": (lambda: SimpleNamespace(t=torch.ones(1)), lambda s: s.t.add_(1).item()),
     "numpy's generator": (lambda: np.random.default_rng(0), lambda s: s.random()),
     "Python's generator": (lambda: random.Random(0), lambda s: s.random()),
     "unregistered module": (
@@ -142,9 +143,50 @@ def test_weak_reference_to_a_parent():
 
 
 def test_object_that_other_threads_may_use_is_left_to_them():
-    log = SimpleNamespace(lock=threading.Lock(), lines=[])
-    mkldnn_bn.explain(Stateful(lambda model: model.log.lines.append(""), log=log), X)
-    assert log.lines
+    event = threading.Event()
+    mkldnn_bn.explain(Stateful(lambda model: model.event.set(), event=event), X)
+    assert event.is_set()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_data_loaders_iterator_goes_on(workers):
+    loader = DataLoader(range(99), None, num_workers=workers, timeout=20 * workers)
+    taken = []
+    model = Stateful(lambda model: taken.append(next(model.batches)), batches=iter(loader))
+    mkldnn_bn.explain(model, X)
+    assert next(model.batches) == len(taken) > 0
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+class Slotted:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_values_that_forward_never_touches_are_neither_copied_nor_in_the_way():
+    data, seen = TensorDataset(X), []
+    odd = [Pair(X, X), Slotted(), weakref.proxy(nn.ReLU()), np.array([threading.Lock()])]
+    model = Stateful(lambda model: seen.append(model.data.tensors[0]), data=data, odd=odd)
+    model.chain = nn.ModuleList(nn.Identity() for _ in range(400))
+    for module, successor in pairwise(model.chain):
+        module.successors = [successor]
+    mkldnn_bn.explain(model, X)
+    assert {id(each) for each in seen} == {id(X)}
+
+
+def test_gradient_that_no_longer_fits_its_parameter_is_kept():
+    model = Stateful()
+    model.unused = nn.Parameter(torch.ones(2))
+    model.unused.grad = gradient = torch.ones(2)
+    model.unused.data = torch.ones(3)
+    mkldnn_bn.explain(model, X)
+    assert model.unused.grad is gradient
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -180,7 +222,7 @@ class Cache:
 
 class Consuming(Stateful):
     def forward(self, batch, cache):
-        batch["x"] = batch["x"].div_(2)
+        batch["x"] = batch["x"] / 2
         cache.layers[0].keys.append(batch["x"])
         return super().forward(sum(cache.layers[0].keys))
 
