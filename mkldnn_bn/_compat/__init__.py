@@ -130,7 +130,8 @@ def ops_are_watched() -> bool:
 def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
     """What torch's kernels take its layout for. torch's Python version differs from them in 2.10.
 
-    It is channels-last if each axis, in that layout's order, steps over all of the one before.
+    It is channels-last if, in that layout's order of axes, each stride is at least the stride
+    times the length of the axis before.
     """
     rank = tensor.dim()
     if rank not in (4, 5) or tensor.layout != torch.strided or 0 in tensor.shape:
@@ -140,7 +141,7 @@ def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
         if strides[axis] < reach:
             return torch.contiguous_format
         reach = strides[axis] * shape[axis]
-    if strides[0] < reach or reach == strides[1]:  # a single value for each sample says nothing
+    if strides[0] < reach or reach == strides[1]:  # N x 1 x 1 x 1 counts as NCHW
         return torch.contiguous_format
     return torch.channels_last if rank == 4 else torch.channels_last_3d
 
@@ -174,8 +175,10 @@ def below_autograd() -> AbstractContextManager[None]:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python prelude, which only `torch.func` needs. Its nodes lose
-    theirs too, which chooses between `backward` and `vjp`."""
+    """`function.apply` without the Python prelude, which only `torch.func` needs.
+
+    It also makes the function's nodes call `backward` directly, without first looking for a `vjp`.
+    """
     if node_class := getattr(function, "_backward_cls", None):
         node_class.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]

@@ -88,7 +88,7 @@ def activation(source: Node, op: OpInfo, function: Function) -> Node | str:
     if not (is_bare_norm(source) or kind == "add" or (kind == "stage" and op.slope is None)):
         return ""
     if kind == "stage" and source.facts.has_ambiguous_layout and not op.in_place:
-        return ""  # only running it tells how its result lies
+        return ""  # its result's strides depend on the op, so it must run first
     if op.slope is not None and not _takes_slope(source.like, op.slope):
         return reasons.UNFIT_SLOPE
     is_invertible = name == "relu" or (name == "leaky_relu" and 1e-6 <= slope <= 1)
