@@ -30,14 +30,6 @@ class Row(_Fields):
     gate: bool = False  # its output is scaled on the way, as in squeeze-and-excite
     concatenation: bool = False  # its input is one, and is never built
 
-    @property
-    def before_depthwise(self) -> bool:
-        return self.stage_after == "depthwise"
-
-    @property
-    def after_depthwise(self) -> bool:
-        return self.stage_before == "depthwise"
-
     def fused_steps(self) -> list[str]:
         before = self.stage_before and f"{self.stage_before} before"
         after = self.stage_after and f"{self.stage_after} after"

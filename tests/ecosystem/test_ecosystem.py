@@ -187,8 +187,8 @@ def test_depthwise_model_is_as_near_to_float64_as_stock(name, memory_format, any
     x = torch.randn(8, 3, 128, 128).contiguous(memory_format=memory_format)
     rows = mkldnn_bn.explain(ours, x).rows
     assert (
-        sum(r.before_depthwise for r in rows),
-        sum(r.after_depthwise for r in rows),
+        sum(r.stage_after == "depthwise" for r in rows),
+        sum(r.stage_before == "depthwise" for r in rows),
     ) == DEPTHWISE[name]
     actual, theirs, expected = (
         step_results(ours, x),
