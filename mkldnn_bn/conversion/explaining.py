@@ -39,18 +39,14 @@ def explain(model: nn.Module, *example_inputs: Any, **keyword_inputs: Any) -> Re
         1.0
     """
     trial.check_can_be_undone(model)
+    inputs = (example_inputs, keyword_inputs)
     with trial.undone(model):  # merely reading a parametrised weight may change its state
-        return _timed_survey(model, (example_inputs, keyword_inputs))
-
-
-def _timed_survey(model: nn.Module, inputs: tuple[Any, Any]) -> Report:
-    report = survey(model, inputs)
-    # `measure` makes a like check of every call, but cannot see those on other threads.
-    if torch.is_grad_enabled() and any(row.is_unsafe for row in report.convolutions):
-        return report
-    if (shares := time_shares.measure(model, inputs)) is None:
-        return report
-    convolution_rows.add_shares(report.convolutions, model, shares)
+        report = survey(model, inputs)
+        # `measure` makes a like check of every call, but cannot see those on other threads.
+        may_crash = torch.is_grad_enabled() and any(row.is_unsafe for row in report.convolutions)
+        if may_crash or (shares := time_shares.measure(model, inputs)) is None:
+            return report
+        convolution_rows.add_shares(report.convolutions, model, shares)
     return replace(report, time_shares=shares.kinds, enabled_share=shares.enabled)
 
 
