@@ -54,7 +54,9 @@ class Queue:
     def flush(self) -> None: ...
 
 class Run(Queue):
-    def __init__(self, join: Callable[..., object], is_single: bool, /) -> None: ...
+    def __init__(
+        self, join: Callable[..., object], differentiates: bool, is_single: bool, /
+    ) -> None: ...
     def end(self) -> None: ...
     def close(self) -> None: ...
 
@@ -135,7 +137,6 @@ class NormState:
     backward_to_sums = backward
     backward_from_sums = backward
 
-def needs_graph(*leaves: object) -> bool: ...
 def add_norm(
     run: Run,
     kind: type,
@@ -283,7 +284,12 @@ class Timing:
 
 def time_stages(from_now_on: bool, /) -> list[Timing]: ...
 def use_torch(
-    library: str, tensor_class: type, parameter_class: type, example: Tensor, /
+    library: str,
+    tensor_class: type,
+    parameter_class: type,
+    example: Tensor,
+    increment_version: object,
+    /,
 ) -> None: ...
 def outline_of(
     known: dict[bytes, Any], make: Callable[[Tensor], Any], tensor: object, /

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +20,21 @@ LEAST_ROOM = 1 << 20  # the bytes of gradients that may always wait in a queue. 
 def start() -> Run:
     """A saved-tensor hook is given each tensor at once, and may read it. So under one, each call
     stands alone."""
-    return Run(_join, checkpointing.may_have_hooks())
+    differentiates = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return Run(_join, differentiates, checkpointing.may_have_hooks())
 
 
 def of_one_call() -> Run:
-    return Run(_join, True)
+    return Run(_join, True, True)
+
+
+def needs_graph(leaves: Sequence[Any]) -> bool:
+    """Whether autograd would record a call that has these."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        for leaf in leaves:
+            if leaf is not None and getattr(leaf, "requires_grad", False):
+                return True
+    return False
 
 
 class MkldnnBnRun(torch.autograd.Function):

@@ -21,7 +21,6 @@ NormState = _C.NormState
 Graph = _C.Graph
 Run = _C.Run
 add_norm = _C.add_norm
-needs_graph = _C.needs_graph
 # Gives a new state the batch's statistics, from the input as the plan reads it.
 Measure = Callable[[NormState, Tensor], None] | None
 

@@ -49,9 +49,8 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
 
 
 def is_differentiated(operands: Operands) -> bool:
-    return plans.needs_graph(
-        operands.input, operands.weight, operands.bias, operands.residual, operands.slope
-    )
+    leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
+    return _runs.needs_graph(leaves)
 
 
 def run_again(operands: Operands, options: Options) -> Tensor | None:

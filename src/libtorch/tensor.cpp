@@ -40,18 +40,6 @@ struct Shim {
 
 Shim shim;
 
-// What the stable interface lacks. The first two are members of c10::TensorImpl.
-struct Unstable {
-  bool (*requires_grad)(const void* impl);
-  void (*set_requires_grad)(void* impl, bool);
-  bool (*is_negated)(const Tensor&);
-  bool (*is_inference)(const Tensor&);
-  void (*increment_version)(const Tensor&);
-  bool (*in_inference_mode)();
-};
-
-Unstable unstable;
-
 void check(Status status) {
   if (status != 0) throw std::runtime_error("mkldnn_bn: torch refused to handle a tensor");
 }
@@ -94,12 +82,6 @@ void load_tensors(const Symbols& symbols) {
   symbols.find("aoti_torch_dtype_element_size", shim.itemsize);
   symbols.find("aoti_torch_grad_mode_is_enabled", shim.has_gradients);
   symbols.find("aoti_torch_grad_mode_set_enabled", shim.set_gradients);
-  symbols.find("_ZNK3c1010TensorImpl13requires_gradEv", unstable.requires_grad);
-  symbols.find("_ZN3c1010TensorImpl17set_requires_gradEb", unstable.set_requires_grad);
-  symbols.find("_ZN2at6native6is_negERKNS_6TensorE", unstable.is_negated);
-  symbols.find("_ZN2at6native12is_inferenceERKNS_6TensorE", unstable.is_inference);
-  symbols.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", unstable.increment_version);
-  symbols.find("_ZN3c1013InferenceMode10is_enabledEv", unstable.in_inference_mode);
   shim.cpu = constant("device_type_cpu");
   shim.strided = constant("layout_strided");
 }
@@ -110,21 +92,10 @@ int threads() {
   return static_cast<int>(count);
 }
 
-bool records_gradients() { return shim.has_gradients() && !unstable.in_inference_mode(); }
-
 bool Tensor::is_defined() const { return get(shim.is_defined, this); }
 
 bool Tensor::is_dense_cpu() const {
   return get(shim.layout, this) == shim.strided && get(shim.device_type, this) == shim.cpu;
-}
-
-bool Tensor::is_negated() const { return unstable.is_negated(*this); }
-bool Tensor::is_inference() const { return unstable.is_inference(*this); }
-bool Tensor::requires_grad() const { return unstable.requires_grad(impl); }
-void Tensor::require_grad() const { unstable.set_requires_grad(impl, true); }
-
-void Tensor::increment_version() const {
-  if (!is_inference()) unstable.increment_version(*this);
 }
 
 Index Tensor::rank() const { return get(shim.rank, this); }

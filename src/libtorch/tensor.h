@@ -1,5 +1,4 @@
-// Reads and makes torch's tensors, through its stable C interface as far as that goes. Nothing here
-// needs the GIL.
+// Reads and makes torch's tensors through its stable C interface. Nothing here needs the GIL.
 #pragma once
 
 #include <memory>
@@ -16,8 +15,6 @@ void load_tensors(const Symbols& symbols);
 
 // What `torch.get_num_threads()` gives.
 int threads();
-// Whether gradients are enabled, outside inference mode.
-bool records_gradients();
 
 // Lies like an at::Tensor. torch counts the references to it, so ours are never copied.
 struct Tensor {
@@ -25,15 +22,8 @@ struct Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   [[nodiscard]] bool is_defined() const;
-  // These are for any defined tensor.
+  // The rest are for a defined tensor, and all but the first for a dense one.
   [[nodiscard]] bool is_dense_cpu() const;
-  [[nodiscard]] bool is_negated() const;
-  [[nodiscard]] bool is_inference() const;
-  [[nodiscard]] bool requires_grad() const;
-  void require_grad() const;
-  // Tells autograd that its values were changed in place.
-  void increment_version() const;
-  // The rest are for a dense one.
   [[nodiscard]] Index rank() const;
   [[nodiscard]] const Index* shape() const;
   [[nodiscard]] const Index* strides() const;

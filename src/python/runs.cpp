@@ -63,10 +63,6 @@ bool are_plain(const py::tuple& gradients) {
 
 }  // namespace
 
-bool needs_graph(const Tensors& leaves) {
-  return std::any_of(leaves.begin(), leaves.end(), requires_grad) && libtorch::records_gradients();
-}
-
 std::vector<bool> Graph::needs(const BackwardPass& pass) const {
   std::vector<bool> found(slots_, true);
   for (std::size_t i = 0; !pass.is_wanted.is_none() && i < inputs_.size(); ++i) {
@@ -137,8 +133,12 @@ py::list Graph::calls() const {
   return found;
 }
 
-Run::Run(py::object join, bool is_single)
-    : Queue(is_single ? 1 : kLongest), join_(std::move(join)), is_single_(is_single) {}
+Run::Run(py::object join, Options options)
+    : Queue(options.is_single ? 1 : kLongest), join_(std::move(join)), options_(options) {}
+
+bool Run::needs_graph(const Tensors& leaves) const {
+  return options_.differentiates && std::any_of(leaves.begin(), leaves.end(), requires_grad);
+}
 
 Index Run::slot_of(py::handle leaf) {
   if (leaf.is_none()) return kNowhere;
@@ -151,7 +151,7 @@ Index Run::slot_of(py::handle leaf) {
 // A result that the next call reads is saved only once.
 Index Run::save(py::handle tensor) {
   if (tensor.is_none()) return kNowhere;
-  const Index known = is_single_ ? kNowhere : index_in(saved_, tensor);
+  const Index known = options_.is_single ? kNowhere : index_in(saved_, tensor);
   if (known != kNowhere) return known;
   saved_.push_back(borrowed(tensor));
   return static_cast<Index>(saved_.size()) - 1;
@@ -168,7 +168,7 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
   const auto new_slot = [&](py::handle result) {
     if (result.is_none()) return kNowhere;
     // So the run's further calls see it as they would once it has its node.
-    if (!is_single_) tensor_in(result).require_grad();
+    if (!options_.is_single) py::setattr(result, MKLDNN_BN_STRING(requires_grad), Py_True);
     outputs_.push_back(borrowed(result));
     return graph_.outputs_.emplace_back(graph_.slots_++);
   };
@@ -177,7 +177,7 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
       placed(leaves, [&](py::handle each) { return slot_of(each); }), placed(results, new_slot)});
   for (Index i = optional.begin; i < optional.end; ++i)
     graph_.optional_.push_back(places[step.leaves.begin + i]);
-  if (is_single_) end();
+  if (options_.is_single) end();
 }
 
 void Run::end() {
@@ -203,11 +203,11 @@ void Run::close() {
 }
 
 void bind_runs(py::module_& module) {
-  module.def("needs_graph",
-             [](const py::args& leaves) { return needs_graph({leaves.begin(), leaves.end()}); });
   py::class_<Queue>(module, "Queue").def("flush", &Queue::flush);
   py::class_<Run, Queue>(module, "Run")
-      .def(py::init<py::object, bool>())
+      .def(py::init([](py::object join, bool differentiates, bool is_single) {
+        return std::make_unique<Run>(std::move(join), Run::Options{differentiates, is_single});
+      }))
       .def("end", &Run::end)
       .def("close", &Run::close);
   py::class_<Graph>(module, "Graph")

@@ -13,9 +13,6 @@ namespace mkldnn_bn::python {
 // Tensors, any of which may be None.
 using Tensors = std::vector<py::handle>;
 
-// Whether autograd would record a call that has these leaves.
-bool needs_graph(const Tensors& leaves);
-
 // What is left of a call for its backward.
 struct Call {
   struct Arguments {
@@ -78,10 +75,16 @@ class Graph {
 
 class Run : public Queue {
  public:
-  // `join((graph, outputs, saved), *inputs)` makes a node. With `is_single`, each call runs at
-  // once, and has a node of its own.
-  Run(py::object join, bool is_single);
+  struct Options {
+    bool differentiates;  // autograd is recording
+    bool is_single;       // each call runs at once, and has a node of its own
+  };
 
+  // `join((graph, outputs, saved), *inputs)` makes a node.
+  Run(py::object join, Options options);
+
+  // Whether autograd would record a call that has these leaves.
+  [[nodiscard]] bool needs_graph(const Tensors& leaves) const;
   // Notes a call that has a backward. `optional` has the places of some of its leaves.
   void add(Call call, const Tensors& leaves, const Tensors& results, const Tensors& saved,
            Range optional);
@@ -95,7 +98,7 @@ class Run : public Queue {
   Index save(py::handle tensor);
 
   py::object join_;
-  bool is_single_;
+  Options options_;
   Graph graph_;
   std::vector<py::object> inputs_, outputs_, saved_;
 };

@@ -211,7 +211,7 @@ struct StagePlan {
       for (const py::handle part : std::exchange(leaves[kInput], none))
         leaves.push_back(item_of(part, 1));
     }
-    if (!needs_graph(leaves)) {
+    if (!run.needs_graph(leaves)) {
       run.flush();  // so that its input is not kept
       return results;
     }
@@ -226,8 +226,9 @@ struct StagePlan {
                   sum};
     saved.insert(saved.end(), leaves.begin() + kLeaves, leaves.end());
     const bool differentiates_sum =
-        !sum.is_none() && needs_graph({leaves[kInput], leaves[kInputMoments], leaves[kNormWeight],
-                                       leaves[kNormBias], leaves[kResidual]});
+        !sum.is_none() &&
+        run.needs_graph({leaves[kInput], leaves[kInputMoments], leaves[kNormWeight],
+                         leaves[kNormBias], leaves[kResidual]});
     // The moments are not saved with those, since a hook may round them.
     const py::tuple fields =
         py::make_tuple(plan, norm, slope,

@@ -14,9 +14,8 @@ const libtorch::Tensor& held_by(py::handle tensor) {
   return *reinterpret_cast<const libtorch::Tensor*>(tensor.ptr() + 1);
 }
 
-bool is_tensor(py::handle value) {
-  return PyObject_TypeCheck(value.ptr(),
-                            reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr()));
+bool is_negated(py::handle tensor) {
+  return call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False;
 }
 
 bool has_plain_type(py::handle tensor) {
@@ -42,10 +41,11 @@ std::uint8_t code_of(const std::string& dtype) {
 }  // namespace
 
 void use_torch(const std::string& library, const py::type& tensor_class,
-               const py::type& parameter_class, py::handle example) {
+               const py::type& parameter_class, py::handle example,
+               const py::object& increment_version) {
   const Symbols symbols(library);
   libtorch::load_tensors(symbols);
-  Torch found{tensor_class, parameter_class, nullptr, nullptr};
+  Torch found{tensor_class, parameter_class, increment_version, nullptr, nullptr};
   found.exchange = py::capsule(tensor_class.attr("__dlpack_c_exchange_api__"))
                        .get_pointer<const dlpack::Exchange>();
   expect(found.exchange->major_version == dlpack::kMajorVersion && found.exchange->describe,
@@ -68,19 +68,25 @@ py::object to_python(const libtorch::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+py::object call_method(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 py::object call_with(py::handle function, const py::tuple& arguments) {
   PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
 
-const libtorch::Tensor& tensor_in(py::handle tensor) {
-  if (!is_tensor(tensor)) throw py::type_error("expected a tensor");
-  return held_by(tensor);
+bool requires_grad(py::handle tensor) {
+  return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
 }
 
-bool requires_grad(py::handle value) { return is_tensor(value) && held_by(value).requires_grad(); }
-bool is_inference(py::handle value) { return is_tensor(value) && held_by(value).is_inference(); }
+bool is_inference(py::handle tensor) {
+  return !tensor.is_none() && is_true(call_method(tensor, MKLDNN_BN_STRING(is_inference)));
+}
 
 bool is_plain_cpu(py::handle tensor) {
   dlpack::Tensor view{};
@@ -117,7 +123,8 @@ TensorSpec::TensorSpec(std::vector<Index> shape, std::vector<Index> strides,
     : Spec(std::move(shape), std::move(strides), dtype), code_(code_of(dtype)) {}
 
 std::optional<void*> TensorSpec::describe(py::handle tensor, bool any_strides) const {
-  if (!is_tensor(tensor)) return std::nullopt;
+  auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
+  if (!PyObject_TypeCheck(tensor.ptr(), tensor_class)) return std::nullopt;
   dlpack::Tensor view{};
   if (!view_of(tensor, view) || view.type_code != code_ || view.type_bits != 8 * itemsize() ||
       !lies_as(view.rank, view.shape, any_strides ? nullptr : view.strides)) {
@@ -132,7 +139,7 @@ std::optional<void*> TensorSpec::find(py::handle tensor) const {
   if (tensor.is_none()) return nullptr;
   const std::optional<void*> data = describe(tensor);
   if (!data || nbytes() == 0) return data;
-  if (held_by(tensor).is_negated()) return std::nullopt;
+  if (is_negated(tensor)) return std::nullopt;
   return held_by(tensor).room() >= nbytes() ? data : std::nullopt;
 }
 
@@ -140,7 +147,7 @@ std::optional<NewTensor> TensorSpec::rearranged(py::handle tensor) const {
   // torch would show the copy to a subclass.
   if (!py::type::handle_of(tensor).is(torch().tensor_class) || !describe(tensor, true))
     return std::nullopt;
-  const bool as_stored = !held_by(tensor).is_negated();
+  const bool as_stored = !is_negated(tensor);
   libtorch::Owned made;
   {
     const py::gil_scoped_release without_gil;
