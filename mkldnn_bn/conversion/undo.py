@@ -49,25 +49,29 @@ class Undo(ExitStack):
             return
         self._seen[id(value)] = value
         if issubclass(cls, _CONTAINERS):
-            self.callback(_refill, value, dict(value) if issubclass(cls, dict) else list(value))
+            self._refill_at_exit(value)
         if issubclass(cls, (*_CONTAINERS, tuple)):
             for item in value.values() if issubclass(cls, dict) else value:
                 self.protect_input(item, depth - 1)
         elif _is_ordinary_object(value):
             self.protect_input(vars(value), depth)
 
+    def _refill_at_exit(self, container: Any) -> None:
+        before = dict(container) if isinstance(container, dict) else list(container)
+        self.callback(_refill, container, before)
+
     def _protect_parameter(self, parameter: Tensor) -> None:
         self._seen[id(parameter)] = parameter
         for kind in _compat.TENSOR_HOOKS:
             self.callback(_refill_hooks, parameter, kind, dict(getattr(parameter, kind) or {}))
-        self.callback(_refill, vars(parameter), dict(vars(parameter)))
+        self._refill_at_exit(vars(parameter))
         self.callback(_reset, parameter, "requires_grad", parameter.requires_grad)
-        grad = parameter.grad if parameter.is_leaf else None
-        # torch would not take back one that no longer fits.
-        fits = grad is None or (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype)
-        if parameter.is_leaf and fits:
-            self.callback(_reset, parameter, "grad", grad)
-            parameter.grad = None
+        if parameter.is_leaf:
+            grad = parameter.grad
+            # torch would not take back one that no longer fits.
+            if grad is None or (grad.shape, grad.dtype) == (parameter.shape, parameter.dtype):
+                self.callback(_reset, parameter, "grad", grad)
+                parameter.grad = None
         self.callback(setattr, parameter, "data", parameter.data)
         parameter.data = parameter.data.clone()  # Embedding(max_norm=...) changes its own
 
@@ -91,7 +95,7 @@ class Undo(ExitStack):
             if any(self._protect(item) is not item for item in value):
                 self._seen[key] = getattr(cls, "_make", tuple)(map(self._protect, value))
         elif issubclass(cls, _CONTAINERS):
-            self.callback(_refill, value, dict(value) if issubclass(cls, dict) else list(value))
+            self._refill_at_exit(value)
             items = value.items() if issubclass(cls, dict) else enumerate(value)
             for place, item in [] if issubclass(cls, set) else list(items):
                 if (stand_in := self._protect(item)) is not item:
