@@ -52,18 +52,16 @@ OVERRIDES = (_BERNOULLI,) = (Override("aten::bernoulli_.float", "Txg", _route, _
 def check() -> None:
     """Raises RuntimeError unless this torch draws as our kernel does. One may draw through MKL."""
 
-    def draws(ours: bool) -> list[Tensor]:
+    def draw(ours: bool, generator: torch.Generator, count: int) -> tuple[list[float], list[int]]:
         _BERNOULLI.gate.serve(ours)
-        generator = torch.Generator("cpu").manual_seed(0)
-        masks = [torch.empty(count, device="cpu") for count in (100, 3000, 100_000)]
-        return [
-            *(each.bernoulli_(0.7, generator=generator) for each in masks),
-            generator.get_state(),
-        ]
+        mask = torch.empty(count, device="cpu").bernoulli_(0.7, generator=generator)
+        return mask.tolist(), generator.get_state().tolist()
 
     gates.use_generator()
     _BERNOULLI.gate.install(_BERNOULLI.op)
     with _compat.unobserved(), settings.recording():
-        ours, torchs = draws(True), draws(False)
-        if not all(map(torch.equal, ours, torchs)):
-            raise RuntimeError("torch draws its masks in another way than the one we know")
+        ours, torchs = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
+        # No op here may start OpenMP's threads, or a child that the program forks would hang.
+        for count in (100, 3000, 100_000):
+            if draw(True, ours, count) != draw(False, torchs, count):
+                raise RuntimeError("torch draws its masks in another way than the one we know")
