@@ -72,7 +72,8 @@ def _probe(module: Any) -> bool | None:
     ):
         return None
     channels = module.weight.numel()
-    values = torch.linspace(1, 99, 8 * channels, dtype=torch.float64, device="cpu").sin()
+    # Not `sin`, which would start OpenMP's threads: a child that the program forks would hang.
+    values = torch.arange(1, 1 + 8 * channels, dtype=torch.float64, device="cpu") * 1.236 % 2 - 1
     weight, bias, mean, var = values[: 4 * channels].view(4, channels)
     var = var.square() * 1e-4  # small enough for eps to count
     vars(trial).update(zip(_VECTORS, (weight, bias, mean, var), strict=True))
