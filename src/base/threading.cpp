@@ -10,16 +10,21 @@ namespace {
 
 constexpr Index kSerialBytes = Index{96} << 10;
 
-// A forked child inherits libgomp's record of its parent's threads but not the threads, and would
-// wait for them for ever. That record belongs to the thread that forked; a new one has its own.
-thread_local bool lost_threads = false;
-
 thread_local bool forked = false;
 [[maybe_unused]] const int kWatching = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-void watch_for_fork() {
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
+// A forked child inherits libgomp's record of the forking thread's team but not the team, and would
+// wait for it for ever. So the team is ended before a fork, and each process starts a new one when
+// it needs one. That is safe only on a thread whose team has run: another's may be such a record.
+void end_team_before_forks() {
+  thread_local bool has_team = false;
+  has_team = true;
+  // Registered late, so that it runs before the arena is locked. An ending thread may free memory.
+  [[maybe_unused]] static const int registered = pthread_atfork(
+      [] {
+        if (has_team) omp_pause_resource_all(omp_pause_soft);
+      },
+      nullptr, nullptr);
 }
 
 }  // namespace
@@ -35,8 +40,8 @@ bool was_forked() { return forked; }
 int threads_for(Index bytes, int threads) { return bytes < kSerialBytes ? 1 : threads; }
 
 void parallel(int threads, const std::function<void(Worker)>& body) {
-  if (threads <= 1 || lost_threads || omp_in_parallel()) return body({0, 1});
-  watch_for_fork();
+  if (threads <= 1 || omp_in_parallel()) return body({0, 1});
+  end_team_before_forks();
   // `torch.set_flush_denormal` reaches only the thread that calls it.
   femode_t callers;
   fegetmode(&callers);

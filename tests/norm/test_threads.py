@@ -151,6 +151,32 @@ def test_forked_workers():
     run_forked(code, timeout=120)
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        "mkldnn_bn.enable()",
+        "mkldnn_bn.register_frozen(Fixed), mkldnn_bn.convert(Fixed(2048))",
+        "mkldnn_bn.enable(), torch.group_norm(torch.randn(1, 16, 64, 64), 1)",  # serial in torch
+        "mkldnn_bn.BatchNorm2d(16)(torch.randn(8, 16, 64, 64))",
+    ],
+)
+def test_forked_child_can_use_several_threads(before):
+    code = f"""
+        import os, signal, torch, mkldnn_bn
+        from models import Fixed
+        torch.set_num_threads(3)
+        {before}
+        child = os.fork()
+        signal.alarm(30)
+        alone = len(os.listdir("/proc/self/task"))
+        mkldnn_bn.BatchNorm2d(16)(torch.randn(8, 16, 64, 64))
+        assert child or len(os.listdir("/proc/self/task")) == alone + 2
+        assert torch.ones(1 << 20).sum() == 1 << 20
+        assert not child or os.wait()[1] == 0
+    """
+    run_forked(code)
+
+
 @pytest.mark.parametrize("with_sums", [True, False])
 @pytest.mark.parametrize("threads", [2, 8, 56, 128])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
