@@ -3,6 +3,8 @@
 #include "overrides.h"
 
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "libtorch/generator.h"
 #include "libtorch/profiler.h"
@@ -31,9 +33,14 @@ py::object to_python(const Value& value, char kind) {
   return py::tuple(items);
 }
 
-// torch cannot carry our Python exception through its op. One that asks the program to stop, as
-// Ctrl-C does, is therefore raised again once the op has returned.
+// torch cannot carry our Python exception through its op. But it may be the program's own, from a
+// signal handler or from another thread. So it is raised once the op has returned, as in stock.
 void raise_later(py::error_already_set& error) {
+  if (syscall(SYS_gettid) != getpid()) {  // only the main thread runs handlers and pending calls
+    if (error.matches(PyExc_Exception)) throw std::runtime_error(error.what());
+    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type().ptr());
+    return;
+  }
   const auto raise = [](void* pending) {
     std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(pending))->restore();
     return -1;
@@ -51,7 +58,6 @@ auto from_python(Ask ask) -> std::optional<decltype(ask())> {
   try {
     return ask();
   } catch (py::error_already_set& error) {
-    if (error.matches(PyExc_Exception)) throw std::runtime_error(error.what());
     raise_later(error);
     return std::nullopt;
   }

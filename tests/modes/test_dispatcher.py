@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -161,18 +162,30 @@ def test_our_structs_lie_like_those_in_torchs_headers():
     )
 
 
-def test_interrupt_while_planning_reaches_the_program(monkeypatch, fresh_plans):
+@pytest.mark.parametrize("raised", [KeyboardInterrupt(), TimeoutError("from a signal handler")])
+def test_interrupt_while_planning_reaches_the_program(raised, monkeypatch, fresh_plans):
     def interrupted(*_):
-        raise KeyboardInterrupt
+        raise raised
 
     model, x = network()
     monkeypatch.setattr(mkldnn_bn._stages.planning, "plan_convolution", interrupted)
-    with mkldnn_bn.enable(), pytest.raises(KeyboardInterrupt):
+    with mkldnn_bn.enable(), pytest.raises(type(raised)) as caught:
         model(x)
+    assert caught.value is raised
     monkeypatch.undo()
     with mkldnn_bn.enable(), recording() as records:
         model(x)
     assert records[0].engine == "winograd"
+
+
+def test_thread_that_is_stopped_while_planning_stops_alone(monkeypatch, fresh_plans):
+    def stopped(*_):
+        raise SystemExit
+
+    model, x = network()
+    monkeypatch.setattr(mkldnn_bn._stages.planning, "plan_convolution", stopped)
+    with mkldnn_bn.enable(), ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(model, x).exception(), SystemExit)
 
 
 def test_copy_on_write_tensors_are_only_read():
