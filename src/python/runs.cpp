@@ -172,23 +172,28 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
     outputs_.push_back(borrowed(result));
     return graph_.outputs_.emplace_back(graph_.slots_++);
   };
+  const Index inputs = size_of(graph_.inputs_), outputs = size_of(graph_.outputs_);
   const Graph::Step& step = graph_.steps_.emplace_back(Graph::Step{
       std::move(call), saved_.size(), placed(saved, [&](py::handle each) { return save(each); }),
       placed(leaves, [&](py::handle each) { return slot_of(each); }), placed(results, new_slot)});
   for (Index i = optional.begin; i < optional.end; ++i)
     graph_.optional_.push_back(places[step.leaves.begin + i]);
+  // The last call's tensors come first. autograd then adds a tensor's gradients in the order that
+  // separate nodes would give, and a hook on the node finds them where it does on torch's.
+  const auto to_front = [](Index first, auto&... lists) {
+    (std::rotate(lists.begin(), lists.begin() + first, lists.end()), ...);
+  };
+  to_front(inputs, inputs_, graph_.inputs_);
+  to_front(outputs, outputs_, graph_.outputs_);
   if (options_.is_single) end();
 }
 
 void Run::end() {
   if (graph_.steps_.empty()) return;
-  Graph graph = std::exchange(graph_, {});
   std::vector<py::object> arguments = std::exchange(inputs_, {});
-  // autograd then adds a tensor's gradients in the order that separate nodes would give.
-  std::reverse(graph.inputs_.begin(), graph.inputs_.end());
-  arguments.push_back(py::make_tuple(std::move(graph), tuple_of(std::exchange(outputs_, {})),
-                                     tuple_of(std::exchange(saved_, {}))));
-  std::reverse(arguments.begin(), arguments.end());
+  arguments.insert(arguments.begin(),
+                   py::make_tuple(std::exchange(graph_, {}), tuple_of(std::exchange(outputs_, {})),
+                                  tuple_of(std::exchange(saved_, {}))));
   call_with(join_, tuple_of(arguments));
 }
 

@@ -225,3 +225,21 @@ def test_gradient_may_be_a_view_of_zeros_that_have_no_memory(last, memory_format
         y = mkldnn_bn.to_dense(mkldnn_bn.to_blocked(y), memory_format)
     loss = torch.cat([x.detach(), y], dim).sgn().sum()
     assert not any(each.any() for each in torch.autograd.grad(loss, [x, *model.parameters()]))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("path", ["", "0", "0.1", "1"])
+def test_hook_on_a_modules_last_node_finds_its_gradients_where_stock_has_them(path):
+    def hook(module, of_inputs, of_outputs):
+        is_norm = isinstance(module, nn.BatchNorm2d)
+        seen.append([of_outputs[0], *(of_inputs if is_norm else ())])
+        return (2 * of_inputs[0], *of_inputs[1:]) if is_norm else None
+
+    *models, x = warmed(nn.Sequential(units(2), Block(8, 8)))
+    seen, results = [], []
+    for model, input in zip(models, (x, x.double()), strict=True):
+        model.get_submodule(path).register_backward_hook(hook)
+        results.append(step(model, input))
+    for actual, expected in zip(*seen, strict=True):
+        assert_close(actual, expected, "simd")
+    assert_close(results[0]["input"], results[1]["input"], "simd")
