@@ -281,20 +281,22 @@ def has_global_hooks() -> bool:
 
 def layer_tensors(layer: nn.Module) -> tuple[Any, ...]:
     """Weight, bias, running mean and variance, and counter, without `Module.__getattr__`'s cost."""
-    parameters, state = layer._parameters, layer._buffers
-    try:
-        mean, var = state["running_mean"], state["running_var"]
-        return parameters["weight"], parameters["bias"], mean, var, state["num_batches_tracked"]
-    except KeyError:  # pruning and parametrisations move tensors elsewhere
-        counter = getattr(layer, "num_batches_tracked", None)  # stock can do without, in eval mode
-        return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter
+    own, state = layer.__dict__, layer._buffers
+    if "running_mean" not in own and "running_var" not in own:
+        try:
+            mean, var = state["running_mean"], state["running_var"]
+            return *weight_and_bias(layer), mean, var, state["num_batches_tracked"]
+        except KeyError:
+            pass
+    counter = getattr(layer, "num_batches_tracked", None)  # stock can do without, in eval mode
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, counter
 
 
 def weight_and_bias(module: nn.Module) -> tuple[Tensor, Tensor | None]:
-    """The same for a convolution."""
-    parameters: Any = module._parameters
-    if "weight" in parameters and "bias" in parameters:
-        return parameters["weight"], parameters["bias"]
+    """Pruning and parametrisations move them elsewhere, and a plain attribute hides a parameter."""
+    own, parameters = module.__dict__, module._parameters
+    if "weight" in parameters and "bias" in parameters and not ("weight" in own or "bias" in own):
+        return parameters["weight"], parameters["bias"]  # type: ignore[return-value]
     return module.weight, module.bias  # type: ignore[return-value]
 
 

@@ -444,6 +444,20 @@ def test_layer_is_trained_or_not_as_it_was_when_it_was_called(trained):
         assert (model.bn1.weight.grad is not None) == trained
 
 
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize(
+    "path", ["bn1.weight", "bn1.bias", "bn1.running_mean", "bn1.running_var", "conv2.weight"]
+)
+def test_plain_attribute_hides_a_parameter_or_a_buffer(path):
+    (ours, stock), (owner, name) = both(Block().eval()), path.split(".")
+    ours, x = ours.float(), images()
+    for module in (getattr(ours, owner), getattr(stock, owner)):
+        vars(module)[name] = 2 * getattr(module, name).detach()
+    with recording() as records:
+        assert_close(ours(x.float()), stock(x), "simd")
+    assert any(record.is_stage for record in records)
+
+
 def test_detect_anomaly_shows_the_line_of_the_op_that_made_nan():
     class Three(nn.Module):
         def __init__(self):
