@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
 from mkldnn_bn._core.settings import recording
+from mkldnn_bn._norm import shared
 from mkldnn_bn._stages import dense, planning
 from mkldnn_bn._stages.interface import Gain
 
@@ -151,14 +153,27 @@ def hook_on_one_rank():
             check_step(parallel, ours, stock)
 
 
+def other_collectives():
+    """DistributedDataParallel starts its own at different times, if ranks use different modules."""
+    stock = randomised(nn.BatchNorm1d(3))
+    ours, x = mkldnn_bn.convert(copy.deepcopy(stock), sync=True), torch.randn(RANKS, 2, 3).double()
+    total = torch.ones(1)
+    with torch.inference_mode():
+        early = RANK == 0 and distributed.all_reduce(total, async_op=True)
+        output = ours(x[RANK])
+        (early or distributed.all_reduce(total, async_op=True)).wait()
+    assert total == RANKS
+    assert_close(output, stock(x.flatten(0, 1)).view_as(x)[RANK], "model")
+
+
 def collectives():
     def sizes(action):
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with mock.patch.object(shared, "exchange", wraps=shared.exchange) as exchange:
             action()
-        return [e.input_shapes[0] for e in profile.events() if e.name.startswith("gloo:")]
+        return [len(call.args[0]) for call in exchange.call_args_list]
 
     layer, x = mkldnn_bn.SyncBatchNorm(5), torch.randn(8, 5, 20, 20, requires_grad=True)
-    assert sizes(lambda: layer(x).sum().backward()) == [[RANKS, 2052]] * 2
+    assert sizes(lambda: layer(x).sum().backward()) == [2052] * 2
     assert len(sizes(lambda: layer(x.detach()).sum().backward())) == 1
     # One rank's need for an input gradient brings the others into the second collective.
     assert len(sizes(lambda: layer(x if RANK else x.detach()).sum().backward())) == 2

@@ -13,6 +13,7 @@ CHECKS = [
     "subgroups",
     "data_parallel",
     "hook_on_one_rank",
+    "other_collectives",
     "collectives",
     "refusals",
     "mismatches",
