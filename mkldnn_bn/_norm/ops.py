@@ -64,7 +64,7 @@ def run(operands: Operands, options: Options) -> Tensor:
     name, parameter = activations.public_name(options.activation), options.activation.parameter
     rest = (settings.current.engine, options.reduction.samples, options.reduction.channels)
     raw = _Options(options.training, options.eps, name, parameter, *rest, operands.mask)
-    leaves = (operands.input, operands.weight, operands.bias, operands.residual)
+    leaves = operands[:4]
     # A checkpoint's second run ends as its last tensor is saved, and stock has updated by then.
     joins_last = checkpointing.decisions() is not None and torch.is_grad_enabled()
     if joins_last:
@@ -75,7 +75,7 @@ def run(operands: Operands, options: Options) -> Tensor:
     for buffer, value in running.updates(operands, options, results[1]):
         buffer.copy_(value)
     if joins_last:
-        call = _Call(operands, options, raw, _parameter_dtype(operands), results=results)
+        call = _Call(operands, options, raw, results=results)
         results = MkldnnBnBatchNormOp.apply(*leaves, call)
     return results[0]  # type: ignore[no-any-return]
 
@@ -86,7 +86,6 @@ class _Call(NamedTuple):
     operands: Operands
     options: Options
     raw: _Options
-    vector_dtype: torch.dtype
     grad_output: Any = None
     statistics: Any = None
     needs: Any = None
@@ -120,7 +119,7 @@ def _checked(operands: Operands, raw: _Options) -> _Call:
         checks.matches("residual", operands.residual, input.shape, input.dtype)
     if raw.training:
         operands = operands._replace(running_mean=None, running_var=None)
-    return _Call(operands, options, raw, _parameter_dtype(operands))
+    return _Call(operands, options, raw)
 
 
 def _parameter_dtype(operands: Operands) -> torch.dtype:
@@ -202,7 +201,7 @@ def _forward_fake(call: _Call) -> tuple[Tensor, Tensor]:
 def _backward_fake(call: _Call) -> tuple[Tensor, ...]:
     def vector(call: _Call) -> Tensor:
         input: Tensor = call.operands.input
-        return input.new_empty(input.shape[1], dtype=call.vector_dtype)
+        return input.new_empty(input.shape[1], dtype=_parameter_dtype(call.operands))
 
     makers = zip((_like_input, vector, vector, _like_input), call.needs, strict=True)
     return _filled(tuple(make(call) if need else None for make, need in makers), call)
@@ -217,7 +216,8 @@ def _backward_reference(call: _Call) -> tuple[Tensor, ...]:
     mean, var = call.statistics[:2]
     operands = call.operands._replace(running_mean=mean, running_var=var)
     formula = reference.Formula(operands, call.options)
-    return _filled(formula.gradients(call.grad_output, call.needs, call.vector_dtype), call)
+    dtype = _parameter_dtype(operands)
+    return _filled(formula.gradients(call.grad_output, call.needs, dtype), call)
 
 
 class MkldnnBnBatchNormOp(torch.autograd.Function):
@@ -250,22 +250,11 @@ class MkldnnBnBatchNormOp(torch.autograd.Function):
 def _forward_autograd(call: _Call) -> Any:
     if _compat.transform_active():
         return _forward_reference(call)
-    operands = call.operands
-    return MkldnnBnBatchNormOp.apply(
-        operands.input, operands.weight, operands.bias, operands.residual, call
-    )
+    return MkldnnBnBatchNormOp.apply(*call.operands[:4], call)
 
 
 def _backward_autograd(call: _Call) -> Any:
-    operands = call.operands
-    tensors = (
-        operands.input,
-        operands.weight,
-        operands.bias,
-        operands.residual,
-        call.grad_output,
-        call.statistics,
-    )
+    tensors = (*call.operands[:4], call.grad_output, call.statistics)
     differentiated = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in tensors
     )
