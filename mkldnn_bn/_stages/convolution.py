@@ -93,10 +93,8 @@ class _Call(NamedTuple):
     as_planar: bool
     dtype: torch.dtype
     autocast: torch.dtype | None
-    weight_shape: Sizes
-    weight_strides: Sizes
-    weight_dtype: torch.dtype
-    bias_shape: Sizes | None
+    weight: Outline
+    bias: Outline | None
     may_transform: bool
     is_serial: bool  # on one thread, torch has other kernels and so other layouts
     is_op: bool  # a call of `aten::convolution`, and not of a module
@@ -132,16 +130,12 @@ def settings_for(
 
 
 def describe(*fields: Any) -> Convolution | str:
-    weight, bias = fields[5:7]
-    if bias is not None and bias.dtype != weight.dtype:
-        return UNUSUAL
-    parameters = (weight.shape, weight.strides, weight.dtype, bias and bias.shape)
-    call = _Call._make((*fields[:5], *parameters, *fields[7:]))
+    call = _Call._make(fields)
     if call.autocast not in (None, call.dtype):
         return CAST
     if call.dtype not in stages.DTYPES:
         return f"it runs in {str(call.dtype).removeprefix('torch.')}"
-    size = call.weight_shape[2:]
+    size = call.weight.shape[2:]
     # torch takes one number for every axis.
     settings = {
         name: getattr(call, name) for name in ("stride", "padding", "dilation", "output_padding")
@@ -160,23 +154,23 @@ def describe(*fields: Any) -> Convolution | str:
         padding, uneven = tuple(n // 2 for n in totals), tuple(n % 2 for n in totals)
     if not _is_valid(call, padding) or min(shape := _output_shape(call, padding, uneven)) < 1:
         return UNUSUAL
-    if len(size) == 1 and not _is_planar_signal(call.weight_shape, call.weight_strides):
+    if len(size) == 1 and not _is_planar_signal(call.weight):
         return UNUSUAL
     source, target = _memory_formats(call)
     geometry = (call.stride, padding, call.dilation, call.transposed, call.output_padding)
     # torch adds uneven padding to the input itself, before it chooses a kernel.
     padded = (*call.shape[:2], *map(operator.add, call.shape[2:], uneven))
     if target == torch.channels_last_3d and not convolutions.runs_on_onednn(
-        padded, call.weight_shape, call.dtype, *geometry, call.groups
+        padded, call.weight.shape, call.dtype, *geometry, call.groups
     ):
         target = torch.contiguous_format  # which is all that torch's other kernels write
-    strides = call.weight_strides
+    strides = call.weight.strides
     if call.is_op:
-        source, strides = target, Geometry.of(call.weight_shape, call.dtype, 0, target).strides
+        source, strides = target, Geometry.of(call.weight.shape, call.dtype, 0, target).strides
     return Convolution(
         input=Geometry.of(call.shape, call.dtype, 0, source),
         output=Geometry.of(shape, call.dtype, 0, target),
-        weight=_weight_geometry(call.weight_shape, strides, call.dtype),
+        weight=_weight_geometry(call.weight.shape, strides, call.dtype),
         size=size,
         stride=call.stride,
         padding=padding,
@@ -193,31 +187,34 @@ def describe(*fields: Any) -> Convolution | str:
 def _is_valid(call: _Call, padding: Sizes) -> bool:
     """Any other call is left to torch, which knows what to raise."""
     steps = (call.stride, call.dilation)
-    per_axis = (call.shape[2:], call.weight_shape[2:], padding, call.output_padding, *steps)
+    per_axis = (call.shape[2:], call.weight.shape[2:], padding, call.output_padding, *steps)
     numbers = [n for each in (*per_axis, [call.groups]) for n in each]
     if {len(each) for each in per_axis} not in ({1}, {2}, {3}) or type(call.transposed) is not bool:
         return False
     if not all(type(n) is int and 0 <= n < 2**31 for n in numbers):
         return False
-    if min(*call.shape, *call.weight_shape, *call.stride, *call.dilation, call.groups) < 1:
+    if min(*call.shape, *call.weight.shape, *call.stride, *call.dilation, call.groups) < 1:
         return False
-    outer, inner = call.weight_shape[0], call.weight_shape[1] * call.groups
+    outer, inner = call.weight.shape[0], call.weight.shape[1] * call.groups
     inputs, outputs = (outer, inner) if call.transposed else (inner, outer)
     room = call.stride if call.transposed else (1,) * len(call.stride)
     return (
         call.shape[1] == inputs
         and outer % call.groups == 0
-        and call.bias_shape in (None, (outputs,))
+        and (
+            call.bias is None
+            or (call.bias.shape, call.bias.dtype) == ((outputs,), call.weight.dtype)
+        )
         and all(extra < most for extra, most in zip(call.output_padding, room, strict=True))
         and (
-            call.weight_dtype == call.dtype
-            or (bool(call.autocast) and call.weight_dtype in stages.DTYPES)
+            call.weight.dtype == call.dtype
+            or (bool(call.autocast) and call.weight.dtype in stages.DTYPES)
         )
     )
 
 
 def _output_shape(call: _Call, padding: Sizes, uneven: Sizes) -> Sizes:
-    outer, inner, *size = call.weight_shape
+    outer, inner, *size = call.weight.shape
     sides = []
     for axis, length in enumerate(call.shape[2:]):
         # How much longer the padded side is than the filter needs for one position.
@@ -232,16 +229,16 @@ def _output_shape(call: _Call, padding: Sizes, uneven: Sizes) -> Sizes:
 def _memory_formats(call: _Call) -> tuple[torch.memory_format, torch.memory_format]:
     """That of the input as it lies, and that of torch's output."""
     input = torch.empty_strided(call.shape, call.strides, device="meta")
-    weight = torch.empty_strided(call.weight_shape, call.weight_strides, device="meta")
+    weight = torch.empty_strided(call.weight.shape, call.weight.strides, device="meta")
     own = _compat.suggest_memory_format(input)
     leads = own != torch.contiguous_format and not call.as_planar
     target = own if leads else _compat.suggest_memory_format(weight)
     return target if input.is_contiguous(memory_format=target) else own, target
 
 
-def _is_planar_signal(shape: Sizes, strides: Sizes) -> bool:
+def _is_planar_signal(outline: Outline) -> bool:
     """torch takes a signal for an image of one row, whose layout its weight can still decide."""
-    weight = torch.empty_strided(shape, strides, device="meta").unsqueeze(2)
+    weight = torch.empty_strided(outline.shape, outline.strides, device="meta").unsqueeze(2)
     return _compat.suggest_memory_format(weight) == torch.contiguous_format
 
 
