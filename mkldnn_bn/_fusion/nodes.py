@@ -10,9 +10,7 @@ from torch import Tensor
 from .._core.call import Operands, Options
 from .._stages.interface import StagePlan
 from ..modules import Norm
-from . import planner
-
-GIVEN = planner.Given()
+from .planner import GIVEN
 
 
 class NormCall(NamedTuple):

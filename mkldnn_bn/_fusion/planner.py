@@ -42,12 +42,6 @@ class Add(NamedTuple):
     kind: str = "add"
 
 
-class Gate(NamedTuple):
-    """The product of a value and one factor for each of its samples and channels."""
-
-    kind: str = "gate"
-
-
 class Stage(NamedTuple):
     takes_prologue: bool = False
     takes_residual: bool = False
@@ -59,15 +53,13 @@ class Stage(NamedTuple):
     kind: str = "stage"
 
 
-class Cat(NamedTuple):
-    kind: str = "cat"
+class Kind(NamedTuple):
+    kind: str
 
 
-class Given(NamedTuple):
-    """A tensor that exists already."""
-
-    kind: str = "given"
-
+GATE = Kind("gate")  # the product of a value and one factor for each of its samples and channels
+CAT = Kind("cat")
+GIVEN = Kind("given")  # a tensor that exists already
 
 # Who may use a value, besides the ops on the tape: no code, later code but only as a factor of a
 # product, later code in any way, and the code that runs next.

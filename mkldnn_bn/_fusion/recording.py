@@ -40,7 +40,6 @@ from .stock_norms import GroupNorm, InstanceNorm
 from .surroundings import Surroundings
 
 Function = Callable[..., Any]
-_CAT, _GATE = planner.Cat(), planner.Gate()
 
 
 def norm_call(layer: Norm, input: Any, surroundings: Surroundings) -> NormCall:
@@ -160,7 +159,7 @@ def gate(left: Node, right: Node, function: Function) -> Node | None:
         return None
     if not given.is_contiguous() or not planning.plan_copy(value.like, value.norm.is_planar):
         return None
-    return Node(_GATE, (left, right), value.like, factor, function, value.norm)
+    return Node(planner.GATE, (left, right), value.like, factor, function, value.norm)
 
 
 def stage(source: Node, module: nn.Module, function: Function, autocast: Any) -> Node | str:
@@ -209,4 +208,4 @@ def plan_stage(
 
 
 def cat(whole: Concatenation) -> Node:
-    return Node(_CAT, (), hollow(whole.layout.whole), whole, whole.build)
+    return Node(planner.CAT, (), hollow(whole.layout.whole), whole, whole.build)

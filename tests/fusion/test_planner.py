@@ -8,6 +8,9 @@ from mkldnn_bn._fusion import reasons
 from mkldnn_bn._fusion.planner import (
     ANYTHING,
     AS_FACTOR,
+    CAT,
+    GATE,
+    GIVEN,
     KNOWN_OP,
     LATER,
     LOOKS,
@@ -15,9 +18,6 @@ from mkldnn_bn._fusion.planner import (
     WRITES,
     Activation,
     Add,
-    Cat,
-    Gate,
-    Given,
     Norm,
     Op,
     Stage,
@@ -38,7 +38,7 @@ def schedule(*ops, uses=None, next_code=ANYTHING):
         Op(facts, tuple(each % (len(ops) + 1) for each in inputs), uses.get(place, 0))
         for place, (facts, *inputs) in enumerate(ops)
     ]
-    return plan((*tape, Op(Given(), (), LATER)), next_code)
+    return plan((*tape, Op(GIVEN, (), LATER)), next_code)
 
 
 def steps(*ops, **options):
@@ -117,7 +117,7 @@ def test_squeeze_reads_a_norm_that_waits_for_its_gate():
         ["prepare", "run_stage"],
         (0, 1),
     )
-    (step,) = schedule((NORM, X), (SILU, 0), (Gate(), 1, X), (CONV, 2)).steps
+    (step,) = schedule((NORM, X), (SILU, 0), (GATE, 1, X), (CONV, 2)).steps
     assert (step.stage, step.gate) == (3, 2)
 
 
@@ -128,7 +128,7 @@ def test_pooled_value_that_the_user_may_get_is_written():
 
 @pytest.mark.parametrize("reads_parts", [True, False])
 def test_concatenation_is_built_unless_its_norm_reads_parts(reads_parts):
-    found = schedule((Cat(),), (NORM._replace(reads_parts=reads_parts), 0), (CONV, 1)).steps
+    found = schedule((CAT,), (NORM._replace(reads_parts=reads_parts), 0), (CONV, 1)).steps
     assert [step.in_parts for step in found] == ([True] if reads_parts else [False, False])
 
 
