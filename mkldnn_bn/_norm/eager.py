@@ -49,8 +49,7 @@ def _key(input: Tensor, options: Options, engine: str) -> tuple[Any, ...]:
 
 
 def is_differentiated(operands: Operands) -> bool:
-    leaves = (operands.input, operands.weight, operands.bias, operands.residual, operands.slope)
-    return _runs.needs_graph(leaves)
+    return _runs.needs_graph((*operands[:4], operands.slope))
 
 
 def run_again(operands: Operands, options: Options) -> Tensor | None:

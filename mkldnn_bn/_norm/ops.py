@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _compat, _runs
 from .._compat import checkpointing
 from .._core import activations, checks, settings
 from .._core.call import Gradients, Operands, Options, Reduction, Saved
@@ -255,10 +255,7 @@ def _forward_autograd(call: _Call) -> Any:
 
 def _backward_autograd(call: _Call) -> Any:
     tensors = (*call.operands[:4], call.grad_output, call.statistics)
-    differentiated = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in tensors
-    )
-    if differentiated or _compat.transform_active():
+    if _runs.needs_graph(tensors) or _compat.transform_active():
         return _backward_reference(call)
     with _compat.below_autograd():
         return _backward_op(*tensors, call.needs, *call.raw)
