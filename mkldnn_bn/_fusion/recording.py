@@ -197,7 +197,7 @@ def plan_stage(
     runs_alone = plans[0] is not None and not plan.op.needs_prologue
     facts = planner.Stage(
         takes_prologue=plans[1] is not None,
-        takes_residual=not is_planar and plan.takes_residual,
+        takes_residual=not is_planar and plan.kernels.takes_residual,
         takes_epilogue=plan.op.weight is not None,
         gains_with_norm=runs_alone,
         gains_alone=runs_alone and plan.gains_alone,

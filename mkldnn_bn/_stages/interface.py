@@ -109,7 +109,6 @@ class StagePlan:
 
     name: str
     gains_alone: bool
-    takes_residual: bool
     passes: Passes
     cycles: Sequence[float]
     op: StageOp

@@ -93,5 +93,5 @@ def decide(reader: ModuleType, *fields: object) -> StagePlan | str:
         if not (any(passes) if op.is_op else gain):
             return AS_FAST
         native = stages.native_plan(offer.kernels, offer.name, op.input, op.output, op.weight)
-    traits = (gain == Gain.ALONE, offer.kernels.takes_residual, passes, offer.cycles)
+    traits = (gain == Gain.ALONE, passes, offer.cycles)
     return StagePlan(offer.name, *traits, op, offer.kernels, native, hollow(op.output))
