@@ -128,6 +128,21 @@ def test_converted_model_compiles_and_scripts(name):
     assert_same_step(torch.jit.script(ours), stock, x)
 
 
+def test_compiled_norm_asks_nothing_of_a_batch_whose_size_depends_on_the_data():
+    class Selecting(nn.Sequential):
+        def forward(self, x, keep):
+            x = x[keep]
+            torch._check(x.shape[0] >= 1)
+            return torch.relu(self[0](x))
+
+    ours, stock = both(Selecting(nn.BatchNorm2d(8)).eval())
+    x = torch.randn(4, 8, 3, 3).double().contiguous(memory_format=torch.channels_last)
+    keep = torch.tensor([True, False, True, True])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        actual = torch.compile(ours, backend="aot_eager", fullgraph=True)(x, keep)
+    assert_close(actual, stock(x, keep), "model")
+
+
 def test_pretrained_model_fine_tunes_alike():
     stock = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=4).train()
     ours = mkldnn_bn.convert(copy.deepcopy(stock))

@@ -119,17 +119,3 @@ def test_suggested_layout_is_that_of_torchs_kernels(rank):
         assert enlarged.stride() == torch.empty(enlarged.shape, memory_format=suggested).stride()
         seen.add(suggested)
     assert len(seen) == 2
-
-
-def test_compiled_norm_asks_nothing_of_a_batch_whose_size_depends_on_the_data():
-    class Selecting(nn.Sequential):
-        def forward(self, x, keep):
-            x = x[keep]
-            torch._check(x.shape[0] >= 1)
-            return torch.relu(self[0](x))
-
-    ours, stock, x = pair(Selecting(nn.BatchNorm2d(8)).eval(), (4, 8, 3, 3))
-    keep = torch.tensor([True, False, True, True])
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        actual = torch.compile(ours, backend="aot_eager", fullgraph=True)(x, keep)
-    assert_close(actual, stock(x.double(), keep), "simd")
