@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from .. import _compat
+from .._compat.groups import apart_from_world
 from .._core import settings
 from .._core.activations import NONE
 from .._core.call import Gradients, Needs, Operands, Options, Saved
 from .._native import plans, stages
 from .._native.memory import conform
 from . import eager, standard
-from .exchange import exchange
 from .higher_order import Forward
 
 # gloo aborts the process when ranks send messages of different sizes. So a call's first message has
@@ -52,12 +52,18 @@ class Ranks:
         self._group = group
         self.shares_sums = wants_sums  # after forward: whether this rank or another wants them
 
+    def _exchange(self, row: Tensor) -> Tensor:
+        """Every rank's `row`. All-to-all takes one hop; gloo's all-gather takes one per rank."""
+        rows = row.expand(distributed.get_world_size(self._group), -1).contiguous()
+        gathered = torch.empty_like(rows)
+        distributed.all_to_all_single(gathered, rows, group=apart_from_world(self._group))
+        return gathered
+
     def _gather(self, row: Tensor, direction: str) -> Tensor:
-        """Every rank's `row`, once all are known to be making the same call."""
+        """The same, once all are known to be making the same call."""
         header = row.new_tensor([_DIRECTIONS.index(direction), self._geometry.shape[1]])
         head, rest = row[:_FIRST_VALUES], row[_FIRST_VALUES:]
-        first = torch.cat([header, head, row.new_zeros(_FIRST_VALUES - len(head))])
-        rows = exchange(first, self._group)
+        rows = self._exchange(torch.cat([header, head, row.new_zeros(_FIRST_VALUES - len(head))]))
         headers = rows[:, :2].tolist()
         if any(each != headers[0] for each in headers):
             calls = [
@@ -67,7 +73,7 @@ class Ranks:
                 "Every rank must call the same SyncBatchNorm layers in the same order, in forward "
                 f"and in backward, got {', '.join(calls)}, in the order of the ranks."
             )
-        parts = [rows[:, 2 : 2 + len(head)], *([exchange(rest, self._group)] if len(rest) else [])]
+        parts = [rows[:, 2 : 2 + len(head)], *([self._exchange(rest)] if len(rest) else [])]
         return torch.cat(parts, dim=1)
 
     def share_statistics(self, state: plans.NormState, input: Tensor, row: Tensor | None) -> None:

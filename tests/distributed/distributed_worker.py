@@ -7,7 +7,6 @@ import sys
 import time
 from dataclasses import replace
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -31,12 +30,13 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
+from mkldnn_bn._compat.groups import apart_from_world
 from mkldnn_bn._core.settings import recording
-from mkldnn_bn._norm import shared
 from mkldnn_bn._stages import dense, planning
 from mkldnn_bn._stages.interface import Gain
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+TIMEOUT = timedelta(seconds=120)
 
 
 def gathered(tensor, group=None):
@@ -164,16 +164,20 @@ def other_collectives():
         (early or distributed.all_reduce(total, async_op=True)).wait()
     assert total == RANKS
     assert_close(output, stock(x.flatten(0, 1)).view_as(x)[RANK], "model")
+    for timeout in (2 * TIMEOUT, TIMEOUT):
+        distributed.group.WORLD.set_timeout(timeout)
+        twin = apart_from_world(distributed.group.WORLD)._get_backend(torch.device("cpu"))
+        assert twin.options._timeout == timeout
 
 
 def collectives():
     def sizes(action):
-        with mock.patch.object(shared, "exchange", wraps=shared.exchange) as exchange:
+        with torch.profiler.profile(record_shapes=True) as profile:
             action()
-        return [len(call.args[0]) for call in exchange.call_args_list]
+        return [e.input_shapes[0] for e in profile.events() if e.name.startswith("gloo:")]
 
     layer, x = mkldnn_bn.SyncBatchNorm(5), torch.randn(8, 5, 20, 20, requires_grad=True)
-    assert sizes(lambda: layer(x).sum().backward()) == [2052] * 2
+    assert sizes(lambda: layer(x).sum().backward()) == [[RANKS, 2052]] * 2
     assert len(sizes(lambda: layer(x.detach()).sum().backward())) == 1
     # One rank's need for an input gradient brings the others into the second collective.
     assert len(sizes(lambda: layer(x if RANK else x.detach()).sum().backward())) == 2
@@ -300,7 +304,7 @@ def lost_rank():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
+    distributed.init_process_group("gloo", timeout=TIMEOUT)
     for name in sys.argv[1:]:
         torch.manual_seed(0)
         globals()[name]()
