@@ -140,12 +140,16 @@ bool Run::needs_graph(const Tensors& leaves) const {
   return options_.differentiates && std::any_of(leaves.begin(), leaves.end(), requires_grad);
 }
 
-Index Run::slot_of(py::handle leaf) {
+Index Run::slot_of(py::handle leaf, Index first) {
   if (leaf.is_none()) return kNowhere;
   if (const Index own = index_in(outputs_, leaf); own != kNowhere) return graph_.outputs_[own];
   if (!requires_grad(leaf)) return kNowhere;
-  inputs_.push_back(borrowed(leaf));
-  return graph_.inputs_.emplace_back(graph_.slots_++);
+  // A residual that is also the call's input gets its gradient first, as it does from torch's add.
+  // That decides how their sum lies.
+  const auto is_it = [&](const py::object& each) { return each.is(leaf); };
+  const Index place = std::find_if(inputs_.begin() + first, inputs_.end(), is_it) - inputs_.begin();
+  inputs_.insert(inputs_.begin() + place, borrowed(leaf));
+  return *graph_.inputs_.insert(graph_.inputs_.begin() + place, graph_.slots_++);
 }
 
 // A result that the next call reads is saved only once.
@@ -175,7 +179,8 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
   const Index inputs = size_of(graph_.inputs_), outputs = size_of(graph_.outputs_);
   const Graph::Step& step = graph_.steps_.emplace_back(Graph::Step{
       std::move(call), saved_.size(), placed(saved, [&](py::handle each) { return save(each); }),
-      placed(leaves, [&](py::handle each) { return slot_of(each); }), placed(results, new_slot)});
+      placed(leaves, [&](py::handle each) { return slot_of(each, inputs); }),
+      placed(results, new_slot)});
   for (Index i = optional.begin; i < optional.end; ++i)
     graph_.optional_.push_back(places[step.leaves.begin + i]);
   // The last call's tensors come first. autograd then adds a tensor's gradients in the order that

@@ -94,7 +94,8 @@ class Run : public Queue {
   void close();
 
  private:
-  Index slot_of(py::handle leaf);
+  // `first` is where this call's inputs start.
+  Index slot_of(py::handle leaf, Index first);
   Index save(py::handle tensor);
 
   py::object join_;

@@ -243,3 +243,18 @@ def test_hook_on_a_modules_last_node_finds_its_gradients_where_stock_has_them(pa
     for actual, expected in zip(*seen, strict=True):
         assert_close(actual, expected, "simd")
     assert_close(results[0]["input"], results[1]["input"], "simd")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_gradient_of_an_input_that_is_also_the_residual_lies_as_in_stock(layout):
+    class Added(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + x
+
+    *models, x = pair(Added(nn.BatchNorm2d(8)), SHAPE, layout)
+    other = torch.channels_last if layout == "contiguous" else torch.contiguous_format
+    dy, strides = torch.randn(SHAPE).contiguous(memory_format=other), []
+    for model in models:
+        (dx,) = torch.autograd.grad(model.float()(x.requires_grad_()), x, dy)
+        strides.append(dx.stride())
+    assert strides[0] == strides[1]
