@@ -282,7 +282,7 @@ def has_global_hooks() -> bool:
 def layer_tensors(layer: nn.Module) -> tuple[Any, ...]:
     """Weight, bias, running mean and variance, and counter, without `Module.__getattr__`'s cost."""
     own, state = layer.__dict__, layer._buffers
-    if "running_mean" not in own and "running_var" not in own:
+    if "running_mean" not in own and "running_var" not in own and "num_batches_tracked" not in own:
         try:
             mean, var = state["running_mean"], state["running_var"]
             return *weight_and_bias(layer), mean, var, state["num_batches_tracked"]

@@ -458,6 +458,13 @@ def test_plain_attribute_hides_a_parameter_or_a_buffer(path):
     assert any(record.is_stage for record in records)
 
 
+def test_plain_attribute_hides_the_counter():
+    for layer in both(nn.BatchNorm2d(3)):
+        counter = vars(layer)["num_batches_tracked"] = torch.tensor(5)
+        layer(images())
+        assert counter == 6
+
+
 def test_detect_anomaly_shows_the_line_of_the_op_that_made_nan():
     class Three(nn.Module):
         def __init__(self):
