@@ -34,6 +34,7 @@ increment_version = private("torch._C._increment_version") or torch.autograd.gra
 is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
 without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 without_handlers = private("torch._C.DisableTorchFunction")
+keeping_dispatch_keys = private("torch._C._PreserveDispatchKeyGuard")
 zero_tensor: Callable[..., Tensor] = private("torch._efficientzerotensor")
 _functorch = private("torch._C._functorch")
 _has_key = private("torch._C._dispatch_tls_is_dispatch_key_included")
@@ -72,6 +73,7 @@ _NEEDED = (
     is_legacy_batched,
     zero_tensor,
     without_handlers,
+    keeping_dispatch_keys,
     _has_key,
     _PRE_DISPATCH,
     _function_modes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,22 @@ from .._stages import winograd
 
 # The results of a call that we ran, and a norm's statistics in float64.
 Outcome = tuple[list[Any], bytes]
+
+
+def _inside_an_op(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Ctrl-C can skip the exit of one of torch's guards. Were that freed after the op, it would put
+    back the op's dispatch keys, and autograd would stay off."""
+
+    @_compat.never_compiled
+    def guarded(*arguments: Any) -> Any:
+        with _compat.keeping_dispatch_keys(), _compat.without_handlers():
+            try:
+                return method(*arguments)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)
+                raise
+
+    return guarded
 
 
 class Override:
@@ -33,17 +50,15 @@ class Override:
         self.op, self._route, self._watch = op, route, watch
         self.gate = gates.Gate(signature, self)
 
-    @_compat.never_compiled
+    @_inside_an_op
     def plan(self, arguments: tuple[Any, ...]) -> gates.Route | None:
-        with _compat.without_handlers(), _compat.outside_transforms():
+        with _compat.outside_transforms():
             return self._route(*arguments)
 
-    @_compat.never_compiled
+    @_inside_an_op
     def may_transform(self, weight: Tensor) -> bool:
-        with _compat.without_handlers():
-            return winograd.is_allowed(weight)
+        return winograd.is_allowed(weight)
 
-    @_compat.never_compiled
+    @_inside_an_op
     def report(self, arguments: tuple[Any, ...], outcome: Outcome | None) -> None:
-        with _compat.without_handlers():
-            self._watch(outcome, *arguments)
+        self._watch(outcome, *arguments)

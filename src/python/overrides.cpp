@@ -37,7 +37,9 @@ py::object to_python(const Value& value, char kind) {
 // signal handler or from another thread. So it is raised once the op has returned, as in stock.
 void raise_later(py::error_already_set& error) {
   if (syscall(SYS_gettid) != getpid()) {  // only the main thread runs handlers and pending calls
-    if (error.matches(PyExc_Exception)) throw std::runtime_error(error.what());
+    // Here only a class can be raised. One that another thread has sent has no message to lose.
+    if (error.matches(PyExc_Exception) && py::len(error.value().attr("args")) > 0)
+      throw std::runtime_error(error.what());
     PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), error.type().ptr());
     return;
   }

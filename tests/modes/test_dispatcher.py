@@ -178,14 +178,40 @@ def test_interrupt_while_planning_reaches_the_program(raised, monkeypatch, fresh
     assert records[0].engine == "winograd"
 
 
-def test_thread_that_is_stopped_while_planning_stops_alone(monkeypatch, fresh_plans):
+def test_interrupt_at_the_exit_of_a_guard_leaves_autograd_on():
+    code = """
+        import sys, torch, mkldnn_bn
+        def interrupt(frame, event, _):
+            global left
+            if event == "call" and frame.f_code.co_name == "__exit__" and (left := left - 1) == 0:
+                raise KeyboardInterrupt
+        mkldnn_bn.enable()
+        weight = torch.randn(32, 32, 3, 3, requires_grad=True)
+        for count in range(1, 100):
+            left, x = count, torch.randn(4, 32, 34, 34 + count)
+            sys.setprofile(interrupt)
+            try:
+                torch.conv2d(x, weight)
+            except KeyboardInterrupt:
+                pass
+            sys.setprofile(None)
+            assert (2 * weight).requires_grad, count
+            if left > 0:
+                break
+        assert 4 < count < 99
+    """
+    run_forked(code)
+
+
+@pytest.mark.parametrize("raised", [SystemExit, TimeoutError])
+def test_thread_that_is_stopped_while_planning_stops_alone(raised, monkeypatch, fresh_plans):
     def stopped(*_):
-        raise SystemExit
+        raise raised
 
     model, x = network()
     monkeypatch.setattr(mkldnn_bn._stages.planning, "plan_convolution", stopped)
     with mkldnn_bn.enable(), ThreadPoolExecutor(1) as pool:
-        assert isinstance(pool.submit(model, x).exception(), SystemExit)
+        assert isinstance(pool.submit(model, x).exception(), raised)
 
 
 def test_copy_on_write_tensors_are_only_read():
