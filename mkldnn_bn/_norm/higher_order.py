@@ -111,4 +111,7 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
         ds = formula.slope_gradient(dy)
         ds = (ds if forward.slope.numel() > 1 else ds.sum()).reshape(forward.slope.shape)
     dx, dr = (None if each is None else _like_input(each, forward) for each in (dx, dr))
-    return dx, dw, db, dr, ds
+    passes = (
+        dr is not None and plan.signature.activation == activations.NONE and forward.mask is None
+    )
+    return dx, dw, db, grad_output if passes else dr, ds

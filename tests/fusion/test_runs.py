@@ -245,8 +245,9 @@ def test_hook_on_a_modules_last_node_finds_its_gradients_where_stock_has_them(pa
     assert_close(results[0]["input"], results[1]["input"], "simd")
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_gradient_of_an_input_that_is_also_the_residual_lies_as_in_stock(layout):
+def test_gradient_of_an_input_that_is_also_the_residual_lies_as_in_stock(layout, create_graph):
     class Added(nn.Sequential):
         def forward(self, x):
             return self[0](x) + x
@@ -255,6 +256,7 @@ def test_gradient_of_an_input_that_is_also_the_residual_lies_as_in_stock(layout)
     other = torch.channels_last if layout == "contiguous" else torch.contiguous_format
     dy, strides = torch.randn(SHAPE).contiguous(memory_format=other), []
     for model in models:
-        (dx,) = torch.autograd.grad(model.float()(x.requires_grad_()), x, dy)
+        output = model.float()(x.requires_grad_())
+        (dx,) = torch.autograd.grad(output, x, dy, create_graph=create_graph)
         strides.append(dx.stride())
     assert strides[0] == strides[1]
