@@ -107,10 +107,14 @@ class Tape:
         if type(value) is Lazy and value.node.name in self.held:
             self.held.remove(value.node.name)
 
+    def _count(self, name: int) -> int:
+        """After a graph break the names may be symbolic, on which torch 2.10's `count` fails."""
+        return len([each for each in self.held if each == name])
+
     def is_private(self, value: Any) -> bool:
         """Whether no code can reach it but through this one reference."""
         is_hidden = type(value) is Lazy and not value.node.escaped
-        return is_hidden and self.held.count(value.node.name) <= 1
+        return is_hidden and self._count(value.node.name) <= 1
 
     def may_overwrite(self, value: Any) -> bool:
         """Whether an op in place on it could as well give the lazy value a new tensor."""
@@ -208,7 +212,6 @@ class Tape:
         """Adds to `places` the given tensors that its ops read."""
         for place, node in enumerate(places):
             node.place = place
-        held = self.held
         ops: list[Any] = []
         while len(ops) < len(places):
             node, inputs = places[len(ops)], []
@@ -218,8 +221,8 @@ class Tape:
                     places.append(each)
                 inputs.append(each.place)
             use = NOW if node is wanted else LATER if node.escaped else NOBODY
-            if use == NOBODY and node.name in held:
-                use = AS_FACTOR if held.count(node.name) <= held.count(-node.name) else LATER
+            if use == NOBODY and node.name in self.held:
+                use = AS_FACTOR if self._count(node.name) <= self._count(-node.name) else LATER
             ops.append((node.facts, tuple(inputs), use))
         return tuple(ops)
 

@@ -56,6 +56,25 @@ def test_compiled_model_runs_our_kernels(training, dynamic, memory_format):
         assert [r.activation for r in records[:4]].count(None) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo:UserWarning")
+def test_graph_break_between_a_layer_and_its_sum():
+    class Printing(nn.Sequential):
+        def forward(self, x):
+            y = self[1](self[0](x))
+            if len(self) > 2:
+                print(end="")
+            return torch.relu(y + x)
+
+    blocks = (
+        Printing(nn.Conv2d(3, 3, 1, bias=False), nn.BatchNorm2d(3), *[nn.Identity()] * more)
+        for more in (0, 1, 1)
+    )
+    ours, stock = both(nn.Sequential(*blocks))
+    compiled = torch.compile(ours, backend="eager")
+    for _ in range(2):
+        assert_same_step(ours, stock, images(), call=compiled)
+
+
 def test_compiled_layer_takes_any_size_without_recompiling():
     ours, stock = both(nn.BatchNorm2d(3))
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
