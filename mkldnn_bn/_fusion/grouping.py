@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-# A run's parameters get their gradients together, and DistributedDataParallel must wait for that.
+# A run's parameters get their gradients together. DistributedDataParallel must wait for that, and
+# those that are to be added to earlier ones take memory until then.
 _LONGEST = 8
+_FULL_MIB = 8  # of weights
 
 
 class Flow(NamedTuple):
@@ -16,6 +18,7 @@ class Flow(NamedTuple):
     is_ours: bool  # it is a call of our kernels
     reads: Collection[int]
     makes: Collection[int]
+    weight_mib: int = 0
 
 
 def run_ends(flows: Sequence[Flow], kept: Collection[int]) -> set[int]:
@@ -29,7 +32,7 @@ def run_ends(flows: Sequence[Flow], kept: Collection[int]) -> set[int]:
     while first < len(flows):
         last = reach = first
         for i in range(first, min(first + _LONGEST, len(flows))):
-            if not flows[i].is_ours:
+            if not flows[i].is_ours or sum(each.weight_mib for each in flows[first:i]) >= _FULL_MIB:
                 break
             last = i if reach <= i else last
             uses = (

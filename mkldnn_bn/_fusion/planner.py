@@ -50,6 +50,7 @@ class Stage(NamedTuple):
     gains_alone: bool = False
     squeezes: bool = False  # it is a global pool
     has_ambiguous_layout: bool = False  # its output is both contiguous and channels-last
+    weight_mib: int = 0
     kind: str = "stage"
 
 
@@ -164,8 +165,9 @@ class _Planner:
                 place for each in members if each is not None for place in self.ops[each].inputs
             ]
             makes = {step.result, *[chain.end] * (chain.add is not None)}
+            mib = 0 if step.stage is None else self.facts(step.stage).weight_mib
             if step.action != PREPARE:
-                flows.append(grouping.Flow(index, step.action != AS_WRITTEN, reads, makes))
+                flows.append(grouping.Flow(index, step.action != AS_WRITTEN, reads, makes, mib))
         kept = {place for place in range(len(self.ops)) if not self.is_private(place)}
         return grouping.run_ends(
             flows, kept.union(*(self.ops[each].inputs for each in self.waiting))

@@ -203,6 +203,7 @@ def plan_stage(
         gains_alone=runs_alone and plan.gains_alone,
         squeezes=plan.op.weight is None and math.prod(plan.op.output.shape[2:]) == 1,
         has_ambiguous_layout=has_ambiguous_layout(plan.like_output),
+        weight_mib=0 if plan.op.weight is None else 4 * math.prod(plan.op.weight.shape) >> 20,
     )
     return facts, plan.like_output, plans[0], plans[1]
 

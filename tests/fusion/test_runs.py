@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import pytest
 import torch
@@ -66,6 +66,13 @@ def test_a_run_has_up_to_eight_calls_and_the_bits_of_separate_ones(make, lengths
     for name in expected:
         assert torch.equal(together[name], separate[name]), name
         assert_close(together[name], expected[name], "float32_block", name)
+
+
+def test_large_weights_end_a_run_so_that_their_gradients_do_not_pile_up():
+    pairs = ((nn.Conv2d(384, 384, 3, padding=1), nn.BatchNorm2d(384)) for _ in range(4))
+    ours, _, x = pair(nn.Sequential(*chain.from_iterable(pairs)), (2, 384, 4, 4))
+    ours(x)
+    assert [len(node.graph.calls) for node in nodes_of(ours(x))][::-1] == [2, 2, 1]
 
 
 def test_second_derivatives_pass_through_a_run():
