@@ -87,7 +87,7 @@ def test_hooks_that_pack_to_float16_cost_what_they_cost_in_stock():
 def test_gradient_of_the_input_alone_skips_the_weights():
     ours, _, x = pair(chain("winograd", 16), (2, 16, 9, 9))
     y, asked, shape = ours(x.requires_grad_()), [], ours[2].weight.shape
-    before_last_norm, _ = y.grad_fn.next_functions[-1]
+    before_last_norm, _ = y.grad_fn.next_functions[0]
     before_last_norm.register_hook(
         lambda made, _: asked.append(any(each is not None and each.shape == shape for each in made))
     )
