@@ -16,18 +16,29 @@ def apart_from_world(group: Any) -> Any:
     before ours on one rank, and after ours on another.
     """
     world: Any = distributed.group.WORLD
-    if group is not world:
+    if group is not world or (timeout := _timeout(world)) is None:
         return group
-    timeout = _timeout(world)
     if world not in _twins:
-        _twins[world] = distributed.new_group(timeout=timeout)
-    elif _timeout(_twins[world]) != timeout:  # a program may change it once it has started up
-        _twins[world].set_timeout(timeout)
-    return _twins[world]
+        _twins[world] = distributed.new_group(timeout=timeout) if _counts_agree() else None
+    if (twin := _twins[world]) is None:
+        return world
+    if _timeout(twin) != timeout:  # a program may change it once it has started up
+        twin.set_timeout(timeout)
+    return twin
+
+
+def _counts_agree() -> bool:
+    """Ranks find a new group by the number that they have made, and would wait if those differ."""
+    count = distributed.get_pg_count()
+    bounds = torch.tensor([count, -count], device="cpu")
+    distributed.all_reduce(bounds, distributed.ReduceOp.MAX)
+    return bounds.tolist() == [count, -count]
 
 
 def _timeout(group: Any) -> Any:
-    """None for MPI."""
-    backend = group._get_backend(torch.device("cpu"))
-    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    return options and options._timeout
+    """None for a backend that does not tell, such as MPI."""
+    try:
+        backend = group._get_backend(torch.device("cpu"))
+        return getattr(backend, "wrapped_pg", backend).options._timeout
+    except (AttributeError, RuntimeError):
+        return None

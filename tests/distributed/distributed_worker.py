@@ -158,6 +158,7 @@ def other_collectives():
     stock = randomised(nn.BatchNorm1d(3))
     ours, x = mkldnn_bn.convert(copy.deepcopy(stock), sync=True), torch.randn(RANKS, 2, 3).double()
     total = torch.ones(1)
+    ours(x[RANK])  # which makes the layers' group
     with torch.inference_mode():
         early = RANK == 0 and distributed.all_reduce(total, async_op=True)
         output = ours(x[RANK])
@@ -168,6 +169,14 @@ def other_collectives():
         distributed.group.WORLD.set_timeout(timeout)
         twin = apart_from_world(distributed.group.WORLD)._get_backend(torch.device("cpu"))
         assert twin.options._timeout == timeout
+
+
+def group_of_one_rank():
+    """torch wants every rank to call `new_group`, but some programs get by without."""
+    if RANK == 0:
+        distributed.new_group([0])
+    output = mkldnn_bn.SyncBatchNorm(1)(torch.full((2, 1), float(RANK)))
+    assert_close(output, torch.full((2, 1), 2.0 * RANK - 1) / (1 + 4e-5) ** 0.5, "simd")
 
 
 def collectives():

@@ -35,6 +35,10 @@ def test_compiled_ranks_act_as_one_process():
     assert run_ranks(2, WORKER, "compiled").count("passed compiled\n") == 2
 
 
+def test_ranks_that_have_made_different_numbers_of_groups_still_meet():
+    assert run_ranks(2, WORKER, "group_of_one_rank").count("passed") == 2
+
+
 def test_example_trains():
     output = run_ranks(2, ROOT / "examples/distributed.py")
     losses = [float(line.split()[-1]) for line in output.splitlines() if "loss" in line]
