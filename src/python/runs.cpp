@@ -63,13 +63,34 @@ bool are_plain(const py::tuple& gradients) {
 
 }  // namespace
 
-std::vector<bool> Graph::needs(const BackwardPass& pass) const {
+std::vector<bool> Graph::needs(py::handle is_wanted) const {
   std::vector<bool> found(slots_, true);
-  for (std::size_t i = 0; !pass.is_wanted.is_none() && i < inputs_.size(); ++i) {
+  for (std::size_t i = 0; !is_wanted.is_none() && i < inputs_.size(); ++i) {
     if (std::count(optional_.begin(), optional_.end(), inputs_[i]) > 0)
-      found[inputs_[i]] = is_true(pass.is_wanted(i));
+      found[inputs_[i]] = is_true(is_wanted(i));
   }
   return found;
+}
+
+std::vector<bool> Graph::steps_to_run(py::handle is_wanted) const {
+  std::vector<bool> runs(steps_.size(), true);
+  if (is_wanted.is_none() || steps_.size() == 1) return runs;
+  std::vector<bool> of_running_step(slots_, false);
+  const auto leads_on = [&](Index slot) -> bool {
+    if (slot == kNowhere) return false;
+    const auto input = std::find(inputs_.begin(), inputs_.end(), slot);
+    if (input == inputs_.end()) return of_running_step[slot];
+    return is_true(is_wanted(input - inputs_.begin()));
+  };
+  for (std::size_t s = 0; s < steps_.size(); ++s) {
+    const Step& step = steps_[s];
+    runs[s] = std::any_of(places_.begin() + step.leaves.begin, places_.begin() + step.leaves.end,
+                          leads_on);
+    for (Index i = step.results.begin; i < step.results.end; ++i) {
+      if (places_[i] != kNowhere) of_running_step[places_[i]] = runs[s];
+    }
+  }
+  return runs;
 }
 
 template <class Item>
@@ -99,7 +120,7 @@ py::tuple Graph::backward(py::list saved, const py::tuple& given, const Backward
   if (given.size() != outputs_.size()) throw py::value_error("each output needs a gradient");
   Gradients gradients(slots_, py::none());
   for (std::size_t i = 0; i < outputs_.size(); ++i) gradients[outputs_[i]] = given[i];
-  const std::vector<bool> needed = needs(pass);
+  const std::vector<bool> needed = needs(pass.is_wanted), runs = steps_to_run(pass.is_wanted);
   const bool is_plain = pass.is_plain && are_plain(given);
   const auto tensor = [&](Index i) { return i == kNowhere ? py::none() : item_of(saved, i); };
   const auto gradient = [&](Index slot) { return slot == kNowhere ? py::none() : gradients[slot]; };
@@ -107,6 +128,7 @@ py::tuple Graph::backward(py::list saved, const py::tuple& given, const Backward
   Queue queue;
   room.renew(pass);
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+    if (!runs[steps_.rend() - step - 1]) continue;
     const Call& call = step->call;
     room.take(call.nbytes, pass, queue);
     const Call::Arguments own{gathered(step->saved, tensor), gathered(step->results, gradient),

@@ -60,7 +60,9 @@ class Graph {
     Range saved, leaves, results;
   };
 
-  [[nodiscard]] std::vector<bool> needs(const BackwardPass& pass) const;
+  [[nodiscard]] std::vector<bool> needs(py::handle is_wanted) const;  // by slot
+  // A call's backward runs only if it leads to a wanted input, as a node of its own would.
+  [[nodiscard]] std::vector<bool> steps_to_run(py::handle is_wanted) const;
   template <class Item>
   [[nodiscard]] py::tuple gathered(Range places, Item item) const;
   void accumulate(const Step& step, py::handle found, Gradients& gradients, Queue& queue) const;

@@ -134,6 +134,26 @@ def backward_events(backward):
 
 
 @pytest.mark.parametrize(
+    ("make", "name", "kernels"),
+    [
+        (lambda: units(4), "0.0.weight", 5),
+        (lambda: units(4), "2.0.weight", 3),
+        (lambda: units(4), "2.1.bias", 2),
+        (lambda: units(4), "3.1.weight", 1),
+        (lambda: nn.Sequential(Block(8, 12)), "0.conv2.weight", 2),
+    ],
+)
+def test_backward_runs_only_the_calls_that_lead_to_what_is_asked_for(make, name, kernels):
+    def gradient(model, x):
+        loss = model(x.requires_grad_()).sin().sum()
+        return partial(torch.autograd.grad, loss, model.get_parameter(name))
+
+    ours, stock, x = warmed(make())
+    assert_close(*gradient(ours, x)(), *gradient(stock, x.double())(), "float32_block")
+    assert backward_events(gradient(ours, x)).count("k") == kernels
+
+
+@pytest.mark.parametrize(
     ("least_room", "expected"),
     [(0, "aakr akrr akrr akrr krr"), (_runs.LEAST_ROOM, "aaaaa kkkkk rrrrrrrrr")],
 )
