@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _compat
-from ._compat import checkpointing
+from ._compat import checkpointing, saved_tensors
 from ._core import settings
 from ._core.call import Gradients
 from ._native.plans import Graph, Run
@@ -56,7 +56,7 @@ class MkldnnBnRun(torch.autograd.Function):
         nodes = None if _compat.runs_every_node() else ctx.next_functions
         is_wanted = None if nodes is None else lambda index: _compat.will_run(nodes[index][0])
         current = (is_plain, _compat.freeing_pass(), is_wanted, LEAST_ROOM)
-        return graph.backward(_compat.take_saved(ctx), given, *current)  # type: ignore[no-any-return]
+        return graph.backward(saved_tensors.take(ctx), given, *current)  # type: ignore[no-any-return]
 
 
 _join = _compat.direct_apply(MkldnnBnRun)

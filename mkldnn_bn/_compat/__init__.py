@@ -48,7 +48,6 @@ _keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 graph_task = private("torch._C._current_graph_task_id")
 _will_execute = private("torch._C._will_engine_execute_node")
 _is_whole_pass = private("torch.autograd._is_checkpoint_valid")
-_clear_saved = private("torch._C._FunctionBase.maybe_clear_saved_tensors")
 _below_autograd = private("torch._C._AutoDispatchBelowAutograd")
 
 # What this torch lacks for the kernels to run. Unless it is empty, torch's own ops do the work.
@@ -215,14 +214,6 @@ def will_run(node: Any) -> bool:
         return not _will_execute or bool(_will_execute(node))
     except RuntimeError:  # for a leaf that `autograd.grad` asked for, or outside the engine
         return True
-
-
-def take_saved(ctx: Any) -> list[Any]:
-    """A Function's saved tensors. Unless the graph is retained, the list alone then holds them."""
-    saved = list(ctx.saved_tensors)
-    if _clear_saved and isinstance(ctx, torch.autograd.function.BackwardCFunction):  # not compiled
-        _clear_saved(ctx)
-    return saved
 
 
 def version_of(tensor: Tensor) -> int | None:
