@@ -63,6 +63,7 @@ class Run(Queue):
 class Graph:
     @property
     def calls(self) -> list[Any]: ...
+    def unread(self, is_wanted: Callable[[int], bool] | None, /) -> set[int]: ...
     def backward(
         self,
         saved: list[Tensor],

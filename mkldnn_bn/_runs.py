@@ -56,7 +56,13 @@ class MkldnnBnRun(torch.autograd.Function):
         nodes = None if _compat.runs_every_node() else ctx.next_functions
         is_wanted = None if nodes is None else lambda index: _compat.will_run(nodes[index][0])
         current = (is_plain, _compat.freeing_pass(), is_wanted, LEAST_ROOM)
-        return graph.backward(saved_tensors.take(ctx), given, *current)  # type: ignore[no-any-return]
+        try:
+            saved = saved_tensors.take(ctx)
+        except RuntimeError as error:  # which may be about a call that this pass skips
+            if not (unread := graph.unread(is_wanted)):
+                raise
+            saved = saved_tensors.take_without(ctx, unread, str(error))
+        return graph.backward(saved, given, *current)  # type: ignore[no-any-return]
 
 
 _join = _compat.direct_apply(MkldnnBnRun)

@@ -155,6 +155,17 @@ py::list Graph::calls() const {
   return found;
 }
 
+std::set<Index> Graph::unread(py::handle is_wanted) const {
+  const std::vector<bool> runs = steps_to_run(is_wanted);
+  std::set<Index> found, read{kNowhere};
+  for (std::size_t s = 0; s < steps_.size(); ++s) {
+    const Range saved = steps_[s].saved;
+    (runs[s] ? read : found).insert(places_.begin() + saved.begin, places_.begin() + saved.end);
+  }
+  for (const Index each : read) found.erase(each);
+  return found;
+}
+
 Run::Run(py::object join, Options options)
     : Queue(options.is_single ? 1 : kLongest), join_(std::move(join)), options_(options) {}
 
@@ -244,6 +255,7 @@ void bind_runs(py::module_& module) {
       .def("close", &Run::close);
   py::class_<Graph>(module, "Graph")
       .def_property_readonly("calls", &Graph::calls)
+      .def("unread", &Graph::unread)
       .def("backward", [](const Graph& graph, py::list saved, const py::tuple& given, bool is_plain,
                           std::optional<Index> number, py::handle is_wanted, Index least_room) {
         return graph.backward(std::move(saved), given, {is_plain, number, is_wanted, least_room});

@@ -5,6 +5,8 @@
 // far as memory allows.
 #pragma once
 
+#include <set>
+
 #include "base/threading.h"
 #include "queue.h"
 
@@ -48,6 +50,8 @@ class Graph {
   [[nodiscard]] py::tuple backward(py::list saved, const py::tuple& given,
                                    const BackwardPass& pass) const;
   [[nodiscard]] py::list calls() const;
+  // The indices of the saved tensors that only calls which such a pass skips would read.
+  [[nodiscard]] std::set<Index> unread(py::handle is_wanted) const;
 
  private:
   friend class Run;

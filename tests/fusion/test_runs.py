@@ -111,6 +111,26 @@ def test_value_that_the_code_gets_ends_a_run():
     assert_close(ours.body[0][0].weight.grad, stock.body[0][0].weight.grad, "float32_block")
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("changed", ["input", "0.0.weight", "0.1.weight", "1.0.weight"])
+def test_later_calls_go_backward_after_what_an_earlier_one_saved_has_changed(changed, create_graph):
+    *models, x = warmed(units(4))
+    found = []
+    for model, input in zip(models, (x, x.double()), strict=True):
+        leaves = {"input": input.requires_grad_(), **dict(model.named_parameters())}
+        gradient = partial(torch.autograd.grad, model(input).sin().sum(), retain_graph=True)
+        leaves[changed].detach().mul_(2)
+        for later in ("3.0.weight", "2.0.weight", "3.1.bias"):
+            (result,) = gradient(leaves[later], create_graph=create_graph)
+            found.append(result)
+            if create_graph:
+                found += torch.autograd.grad(result.square().sum(), leaves[later], None, True)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                gradient(leaves[changed])
+    for actual, expected in zip(found, found[len(found) // 2 :], strict=False):
+        assert_close(actual, expected, "float32_block")
+
+
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_layer_that_comes_twice_in_a_run_counts_both_batches(momentum):
     model = units(3)
