@@ -53,6 +53,8 @@ def _watch_for_torch(options: list[str]) -> None:
 def run(arguments: list[str]) -> None:
     count = next((i for i, each in enumerate(arguments) if each not in _OPTIONS), len(arguments))
     options, arguments = arguments[:count], arguments[count:]
+    if arguments and arguments[0].startswith("-m") and (module := arguments[0][2:]):
+        arguments = ["-m", module, *arguments[1:]]
     as_module = arguments[:1] == ["-m"]
     target, *rest = arguments[as_module:] or [""]
     if not target or target.startswith("-"):

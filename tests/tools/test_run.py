@@ -47,7 +47,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("target", ["project/train.py", "-m project.train", "project"])
+@pytest.mark.parametrize(
+    "target", ["project/train.py", "-m project.train", "-mproject.train", "project"]
+)
 def test_program_sees_what_it_sees_under_python(folder, target):
     arguments = [*target.split(), "--help", "-m", "x"]
     plain, ours = (
