@@ -13,6 +13,7 @@ from .._fusion import derived
 from .._fusion.foreign import WithDropAndAct
 from ..distributed import SyncBatchNorm, SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, Layer
+from .undo import Undo
 
 
 class _Classes(NamedTuple):
@@ -130,13 +131,8 @@ def check_model(model: object) -> None:
 def transaction(model: nn.Module) -> Iterator[None]:
     """Puts every module's class and attributes back after an error."""
     check_model(model)
-    before = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    try:
+    with Undo() as undo:
+        for module in model.modules():
+            undo.protect_attributes(module)
         yield
-    except BaseException:
-        for module, cls, attributes in before:
-            if type(module) is not cls:
-                module.__class__ = cls
-            vars(module).clear()
-            vars(module).update(attributes)
-        raise
+        undo.pop_all()

@@ -43,6 +43,11 @@ class Undo(ExitStack):
                     self.callback(buffers.__setitem__, name, buffer)
                     buffers[name] = self._protect(buffer)
 
+    def protect_attributes(self, module: nn.Module) -> None:
+        """Its class too, but nothing inside the attributes."""
+        self.callback(_reset, module, "__class__", type(module))
+        self._refill_at_exit(vars(module))
+
     def protect_input(self, value: Any, depth: int) -> None:
         """Its containers and objects, to that many levels, but not its tensors' values."""
         if depth == 0 or id(value) in self._seen or issubclass(cls := type(value), nn.Module):
