@@ -110,8 +110,7 @@ def backward(forward: Forward, grad_output: Tensor, needs: Needs) -> Gradients:
     if forward.slope is not None:
         ds = formula.slope_gradient(dy)
         ds = (ds if forward.slope.numel() > 1 else ds.sum()).reshape(forward.slope.shape)
-    dx, dr = (None if each is None else _like_input(each, forward) for each in (dx, dr))
-    passes = (
-        dr is not None and plan.signature.activation == activations.NONE and forward.mask is None
-    )
-    return dx, dw, db, grad_output if passes else dr, ds
+    if dr is not None:
+        passes = plan.signature.activation == activations.NONE and forward.mask is None
+        dr = grad_output if passes else _like_input(dr, forward)
+    return None if dx is None else _like_input(dx, forward), dw, db, dr, ds
