@@ -26,6 +26,7 @@ struct Torch {
   void* (*context)();
   bool (*uses_onednn)(void* context);
   int (*precision)(void* context, int backend, int op);
+  void* const* (*tracing_state)();  // a reference to a shared_ptr
 };
 
 Torch torch;
@@ -77,6 +78,7 @@ void load_dispatcher(const Symbols& symbols, Keys keys) {
   symbols.find("_ZNK2at7Context17userEnabledMkldnnEv", torch.uses_onednn);
   symbols.find("_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE",
                torch.precision);
+  symbols.find("_ZN5torch3jit6tracer15getTracingStateEv", torch.tracing_state);
 }
 
 void pop(Stack& stack, std::size_t count) {
@@ -148,6 +150,8 @@ void Kernel::install(const std::string& op) {
   layer->node = abi::Node::of(ours);
   top_ = layer;
 }
+
+bool is_tracing() { return *torch.tracing_state() != nullptr; }
 
 Index convolution_settings() {
   void* context = torch.context();

@@ -77,6 +77,9 @@ class Kernel {
   std::atomic<const Layer*> top_{nullptr};
 };
 
+// Whether `torch.jit.trace` would record an op that this thread called now.
+bool is_tracing();
+
 // A number that changes with torch's settings for oneDNN's convolutions.
 Index convolution_settings();
 

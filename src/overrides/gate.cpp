@@ -80,6 +80,9 @@ void Gate::forget_routes() {
 bool Gate::call(libtorch::Stack& stack) {
   const bool serves = serving.load(std::memory_order_relaxed);
   if (!serves && !idle_gates_report) return false;
+  // The tracer pauses inside an op that it has recorded. For any other, such as a convolution, it
+  // records the ops that torch's kernel calls, and would take our result for a constant.
+  if (libtorch::is_tracing()) return false;
   Value* arguments = stack.end() - signature.size();
   const SharedRoute route = serves ? route_for(arguments) : nullptr;
   Outcome outcome;

@@ -11,6 +11,7 @@ from chains import LAYOUTS, Bare, penalty, step
 from geometries import random_convolution
 from helpers import assert_close, to_layout
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -107,6 +108,35 @@ def test_it_reaches_every_use_of_the_op(use):
     actual, ran = enabled_step(model, x, lambda x: call(model, x))
     assert ran == BOTH
     assert_like_float64(actual, model, x, called if use in ("aot_eager", "inductor") else call)
+
+
+RECORDERS = {
+    "trace": lambda model, x: torch.jit.trace(model, x),
+    "make_fx": lambda model, x: make_fx(model)(x),
+    "before dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("converts", [False, True])
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_recorded_graph_has_every_op_that_we_take(recorder, has_run, converts, alone):
+    """`torch.jit.trace` records no `aten::convolution`, but the op that torch's kernel calls."""
+    norm = nn.BatchNorm2d(32, track_running_stats=False)
+    stock = nn.Sequential(conv(), norm, nn.SiLU(), conv(), nn.GroupNorm(4, 32), conv()).eval()
+    model, (x, other) = copy.deepcopy(stock), torch.randn(2, *SHAPE)
+    with mkldnn_bn.enable(), torch.no_grad():
+        if converts:
+            mkldnn_bn.convert(model)
+        if has_run:
+            stock(x), model(x)
+        graph = RECORDERS[recorder](model, x)
+        with recording() as records:
+            stock(x)
+    assert convolutions(records) == BOTH[:1] * 3
+    assert_close(graph(other), stock.double()(other.double()), "float32_block")
 
 
 def test_tensor_subclass_keeps_its_class():
