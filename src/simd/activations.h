@@ -183,7 +183,7 @@ struct Mish : Lengthy {
     const V e = exponential(capped(z));
     const V n = e * (e + 2);
     const V inverse = 1 / (n + 2);
-    return dy * inverse * multiply_add(4 * e * (e + 1) * inverse, capped(z), n + z * 0);
+    return dy * (inverse * multiply_add(4 * e * (e + 1) * inverse, capped(z), n + z * 0));
   }
 };
 

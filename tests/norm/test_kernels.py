@@ -182,6 +182,18 @@ def test_kinks_and_special_values_follow_torch(isa, activation, residual):
         torch.testing.assert_close(actual[name], expected[name].float(), equal_nan=True)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_tiny_gradient_does_not_underflow_behind_an_activation(isa, activation):
+    x = torch.tensor([0.5, 2, 10, 20, 100]).repeat(64, 1)
+    case = make_case(x.shape, training=False, eps=0.0, weight=None, bias=None, needs=("input",))
+    statistics = {"running_mean": torch.zeros(5), "running_var": torch.ones(5)}
+    case = replace(
+        case, input=x, grad=torch.full_like(x, 1e-30), activation=activation, **statistics
+    )
+    actual, expected = run(case)["grad_input"], reference(case)["grad_input"].float()
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)
+
+
 def test_leaky_relu_takes_its_slope_from_a_module():
     x = torch.randn(4, 3, 5, requires_grad=True)
     act = torch.nn.LeakyReLU(-0.3)
