@@ -80,9 +80,7 @@ def lent(inputs: Any) -> Iterator[Any]:
     """Gives inputs that the model may change: new tensors, and objects whose changes are undone."""
     with Undo() as undo:
         undo.protect_input(inputs, _DEEPEST)
-        yield _compat.pytree.tree_map_only(
-            Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad).clone(), inputs
-        )
+        yield _compat.pytree.tree_map(undo.lend, inputs)
 
 
 @contextmanager

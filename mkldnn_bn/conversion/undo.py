@@ -61,6 +61,14 @@ class Undo(ExitStack):
         elif _is_ordinary_object(value):
             self.protect_input(vars(value), depth)
 
+    def lend(self, input: Any) -> Any:
+        """Returns what the model gets in its place."""
+        if isinstance(input, Tensor):
+            return input.detach().clone().requires_grad_(input.requires_grad).clone()
+        if isinstance(input, nn.Module):
+            self.protect_model(input)
+        return _copy_of_data(input)
+
     def _refill_at_exit(self, container: Any) -> None:
         before = dict(container) if isinstance(container, dict) else list(container)
         self.callback(_refill, container, before)
@@ -92,10 +100,8 @@ class Undo(ExitStack):
         elif issubclass(cls, Tensor):
             is_trained = value.is_leaf and value.requires_grad
             self._seen[key] = value.detach().clone().requires_grad_(is_trained)
-        elif cls.__name__ == "ndarray":
-            self._seen[key] = value.copy()
-        elif _GENERATOR.fullmatch(f"{cls.__module__}.{cls.__name__}"):
-            self._seen[key] = copy.deepcopy(value)
+        elif (own := _copy_of_data(value)) is not value:
+            self._seen[key] = own
         elif cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_make")):
             if any(self._protect(item) is not item for item in value):
                 self._seen[key] = getattr(cls, "_make", tuple)(map(self._protect, value))
@@ -108,6 +114,14 @@ class Undo(ExitStack):
         elif _is_ordinary_object(value):
             self.callback(_unset_flags, vars(value), dict(vars(value)))
         return self._seen[key]
+
+
+def _copy_of_data(value: Any) -> Any:
+    """Of an array or a generator. Anything else is returned as it is."""
+    name = f"{type(value).__module__}.{type(value).__name__}"
+    if name == "numpy.ndarray":
+        return value.copy("K")
+    return copy.deepcopy(value) if _GENERATOR.fullmatch(name) else value
 
 
 def _is_ordinary_object(value: object) -> bool:

@@ -236,6 +236,22 @@ def test_objects_among_the_inputs(tool):
     assert not any(getattr(row, "problem", "") for row in rows)
 
 
+class Guided(Stateful):
+    def forward(self, array, generator, teacher):
+        x = torch.from_numpy(array).div_(2) + torch.rand(X.shape, generator=generator)
+        return teacher(super().forward(x))
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_array_generator_and_module_among_the_inputs(tool):
+    array, generator, teacher = X.numpy().copy(), torch.Generator(), Stateful()
+    rows = TOOLS[tool](Guided(), array, generator, teacher)
+    assert np.array_equal(array, X.numpy())
+    assert torch.equal(generator.get_state(), torch.Generator().get_state())
+    assert (teacher.norm.num_batches_tracked, teacher.conv.weight.grad) == (0, None)
+    assert not any(getattr(row, "problem", "") for row in rows)
+
+
 def test_sharded_model_is_refused_and_still_trains():
     code = """
         import os, pytest, torch, mkldnn_bn
