@@ -161,7 +161,9 @@ class Variant:
             outputs = [output.detach() for output in self.step()]
         if not outputs:
             raise ValueError("its output holds no floating-point tensor to compare")
-        gradients = [p.grad.to_dense() for p in self.model.parameters() if p.grad is not None]
+        # A second derivative that is zero may be None in one variant only.
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
         return Results(outputs, gradients)
 
     def disturb(self) -> None:
