@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import process
 from .._core import checks
+from .._stages import winograd
 from ..conversion import explaining, hazards, trial
 from ..modules import Layer
 from . import blame, harness, timing
@@ -105,11 +106,22 @@ def _common_settings(model: nn.Module, inputs: tuple[Any, Any]) -> dict[str, Any
     """The fields that every recipe needs to compute what the model does."""
     ours = [layer for layer in model.modules() if isinstance(layer, Layer)]
     keeps = any(layer._activation or layer.ghost_batch_size or layer.renorm for layer in ours)
-    with suppress(Exception):  # stock's row will say so
-        report = explaining.survey(model, inputs) if ours and not keeps else ()
-        keeps = keeps or any(row.kind == "masked" for row in report)
+    keeps = keeps or (bool(ours) and _passes_our_arguments(model, inputs))
     ghost = next((layer.ghost_batch_size for layer in ours if layer._ghost_from_convert), None)
-    return {"keeps_layers": keeps, "ghost": ghost}
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    refuses = any(type(each) is winograd.Refusal for each in attributes)
+    return {"keeps_layers": keeps, "ghost": ghost, "winograd": not refuses}
+
+
+def _passes_our_arguments(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
+    """Whether it calls a layer with a mask or a residual, which torch's would refuse."""
+    try:
+        stock = Variant(Recipe("stock"), model, inputs).model
+        with trial.alone(stock, inputs) as (args, kwargs), torch.no_grad():
+            stock(*args, **kwargs)
+    except Exception as error:  # stock's row will show any other
+        return isinstance(error, TypeError)
+    return False
 
 
 class _Race:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _compat, process
 from .._compat import profiling
+from .._stages import winograd
 from ..conversion import convert, fusion, revert, trial
 from ..modules import Layer
 from . import stock
@@ -28,13 +29,16 @@ class Recipe(NamedTuple):
     exact: bool = False  # in float64, and in the layout that torch gets right most often
     keeps_layers: bool = False  # of ours, because torch's lack an option that they use
     ghost: int | None = None  # the size that `convert` was given
+    winograd: bool = True  # as `convert` was given
     loss_of: Callable[[Any], Tensor] | None = None
 
     def lines(self) -> list[str]:
         """What a user writes to have it."""
         options = ", save_memory=True" * self.save_memory
         options += f", ghost_batch_size={self.ghost}" * bool(self.ghost)
-        lines = ["mkldnn_bn.enable()"] * self.enabled
+        options += ", winograd=False" * (not self.winograd)
+        refusal = "winograd=False" * (not (self.winograd or self.converted))
+        lines = [f"mkldnn_bn.enable({refusal})"] * self.enabled
         if self.memory_format is not None:
             lines.append(f"model.to(memory_format={self.memory_format})  # and each image batch")
         return lines + [f"mkldnn_bn.convert(model{options})"] * self.converted
@@ -124,6 +128,7 @@ class Variant:
             self._inputs = _compat.pytree.tree_map_only(Tensor, _exact, inputs)
         if recipe.converted:
             convert(self.model, save_memory=recipe.save_memory, ghost_batch_size=recipe.ghost)
+        winograd.allow_for(self.model, recipe.winograd)
         trial.isolate(self.model)
         self._weights: dict[Any, Tensor] = {}
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import mkldnn_bn
 from mkldnn_bn import process
+from mkldnn_bn._core.settings import recording
 from mkldnn_bn.bench.comparison import Comparison, Row
 from mkldnn_bn.bench.timing import Timing
 
@@ -96,6 +97,43 @@ def test_model_that_cannot_run_has_no_verdict():
     assert "stock did not run" in str(mkldnn_bn.compare(small_net(), torch.randn(4, 5), seconds=0))
     with pytest.raises(ValueError, match="seconds"):
         mkldnn_bn.compare(small_net(), seconds=-1)
+
+
+class Calling(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        layers = nn.Conv2d(3, 3, 1), mkldnn_bn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 3, 1)
+        self.layers, self.call = nn.Sequential(*layers), call
+
+    def forward(self, x):
+        return self.call(self.layers, x)
+
+
+def input_gradient(layers, x):
+    """It depends on the norm's bias only through ReLU's kink."""
+    return torch.autograd.grad(layers(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layers, x: layers[1](x, residual=x),
+        lambda layers, x: layers[1](x, mask=x[:, 0] > 0),
+        input_gradient,
+    ],
+)
+def test_every_variant_agrees_however_the_model_calls_a_layer(call):
+    report = mkldnn_bn.compare(Calling(call), torch.randn(4, 3, 8, 8), seconds=0)
+    assert [(row.name, row.problem) for row in report] == [(name, "") for name in NAMES]
+
+
+def test_model_that_refuses_winograd_is_timed_and_advised_so(alone):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16))
+    mkldnn_bn.convert(model, winograd=False)
+    with recording() as records:
+        report = mkldnn_bn.compare(model, torch.randn(4, 16, 12, 12), seconds=0)
+    assert {each.engine for each in records if each.is_convolution} == {"direct"}
+    assert all("winograd=False" in "".join(row.lines) for row in report if "stock" not in row.name)
 
 
 def test_model_without_batch_norm_is_told_so():
