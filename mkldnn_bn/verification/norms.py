@@ -50,7 +50,7 @@ class Norm:
             mean, variance = statistics[self._segments[1]].unbind(1)
         weight, self._bias = (self._row(each) for each in plans.table(state, "parameters"))
         self._weight, self.invstd = weight, (variance + state.eps).rsqrt()
-        self.scale, self._mean = weight * self.invstd, mean
+        self.scale, self.mean = weight * self.invstd, mean
         self.normalized = masked((x - mean) * self.invstd, mask)
 
     def _row(self, vector: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Norm:
 
         def slack() -> Tensor:
             # float32 rounds the mean, and what remains of it joins the bias.
-            remainder = (self._mean * self.scale).abs() * 2**-23
+            remainder = (self.mean * self.scale).abs() * 2**-23
             return ROUNDING * (scaled.abs() + self._bias.abs() + remainder + term.abs())
 
         return Expected(masked(scaled + self._bias + term, self._mask), cache(slack))

@@ -45,15 +45,18 @@ def _segment_dims(moments: Tensor, of: Tensor) -> list[int]:
     return [*[0] * (len(moments) == 1 + 2 * of.shape[1]), *range(2, of.dim())]
 
 
-def _through_moments(gradient: Tensor, values: Tensor, of_moments: Tensor | None) -> Expected:
-    """The whole gradient of some values, from its direct part and that of their moments."""
+def _through_moments(
+    gradient: Tensor, values: Tensor, mean: Tensor | None, of_moments: Tensor | None
+) -> Expected:
+    """The whole gradient of some values, from its direct part and that of their moments. `mean` is
+    forward's if that is known, since a saved-tensor hook may have rounded the values."""
     direct, values = gradient.double(), values.double()
     if of_moments is None:
         return exactly(direct)
     dims, rows = _segment_dims(of_moments, values), of_moments[1:].view(-1, 2, values.shape[1])
     count = math.prod(values.shape[dim] for dim in dims)
     by_mean, by_variance = (_per_channel(each, values) / count for each in rows.unbind(1))
-    mean = values.mean(dims, keepdim=True)
+    mean = values.mean(dims, keepdim=True) if mean is None else _per_channel(mean, values)
     along = 2 * by_variance * (values - mean)
 
     def slack() -> Tensor:
@@ -100,7 +103,9 @@ def backward(
     found: Leaves,
 ) -> Iterator[Result]:
     output = incoming.output if results.output is None else results.output
-    dy = _through_moments(incoming.output, output, incoming.moments)
+    moments = results.moments
+    mean = None if moments is None else moments[1:].view(-1, 2, output.shape[1])[:, 0]
+    dy = _through_moments(incoming.output, output, mean, incoming.moments)
     if slope is not None:
         dy = _times(dy, torch.ones_like(dy.value).where(output > 0, slope))
     input, formulas = _whole(leaves.input), ops.formulas_of(op)
@@ -157,10 +162,13 @@ def _through_prologue(
             yield Result("input's gradient", dx, g)
     elif dx is not None:
         # The direct part is stored, and so rounded, before the other is added.
-        whole, rounding = _through_moments(dx, input, found.moments), torch.finfo(dx.dtype).eps
+        mean = norm.mean if norm.signature.reduction.channels == 1 else None  # not a group's
+        whole, kind = _through_moments(dx, input, mean, found.moments), torch.finfo(dx.dtype)
 
         def slack() -> Tensor:
-            return expected.input.slack() + whole.slack() + rounding * (g.value * norm.scale).abs()
+            # It may be stored before it is scaled, and a subnormal number has fewer digits.
+            direct = (g.value.abs().clamp(min=kind.tiny) * norm.scale.abs()).clamp(min=kind.tiny)
+            return expected.input.slack() + whole.slack() + kind.eps * direct
 
         yield Result(
             "input's gradient", whole.value, expected.input._replace(slack=slack), dx.dtype
