@@ -15,7 +15,7 @@ _LIMITS = {
     torch.bfloat16: 2**-8 + 1e-5,
     torch.float16: 2**-11 + 1e-5,
 }
-ONEDNN_LIMIT = 1e-4
+_ONEDNN_LIMIT, _ONEDNN_FEW_VALUES = 1e-4, 2048  # up to so many in a channel, it has the usual one
 # Where terms cancel, their sum may be off by this part of their magnitudes: a few roundings.
 ROUNDING = 2**-20
 
@@ -37,24 +37,25 @@ class Result(NamedTuple):
     expected: Expected
     dtype: torch.dtype | None = None  # that it was computed in, if not its own
 
-    @property
-    def limit(self) -> float:
-        return _LIMITS[self.dtype or self.actual.dtype]
+    def limit(self, engine: str, shape: tuple[int, ...]) -> float:
+        """For a call whose input has that shape."""
+        is_long_sum = engine == "onednn" and math.prod(shape) > _ONEDNN_FEW_VALUES * shape[1]
+        return max(_LIMITS[self.dtype or self.actual.dtype], _ONEDNN_LIMIT * is_long_sum)
 
 
 def exactly(value: Tensor) -> Expected:
     return Expected(value, lambda: torch.zeros_like(value))
 
 
-def error_of(result: Result, limit: float, operands: Iterable[Tensor]) -> float:
+def error_of(result: Result, limit: float, factors: Iterable[Tensor]) -> float:
     """The largest difference, over the formula's largest magnitude. Above `limit`, only what the
-    slack does not explain counts."""
+    slack does not explain counts. `factors` are what the call may multiply by its padding."""
     actual, expected = result.actual.double(), result.expected.value
     kind = torch.finfo(result.dtype or result.actual.dtype)
     counts = expected.abs() <= kind.max
     if not (actual.isfinite() | ~counts).all():
         # Whether NaN times the padding's zeros counts is each implementation's choice.
-        if all(each.isfinite().all() for each in operands):
+        if all(each.isfinite().all() for each in factors):
             return math.inf
         counts &= actual.isfinite()
     if not counts.any():

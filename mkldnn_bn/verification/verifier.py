@@ -67,13 +67,13 @@ class Verifier:
         call = self._norm_call(plan, state, _first(operands.weight, operands.input))
         switch = "revert(model)" if layer is not settings.STOCK else "enable(norms=False)"
         results = norms.forward(plan, state, operands, output, branch)
-        self._check(call, "forward", results, operands, (layer, switch))
+        self._check(call, "forward", results, (layer, switch))
 
     def norm_backward(self, forward: Forward, grad_output: Tensor, gradients: Gradients) -> None:
         tensor = _first(forward.weight, forward.saved.input)
         call = self._norm_call(forward.plan, forward.state, tensor)
         results = norms.backward(forward, grad_output, gradients)
-        self._check(call, "backward", results, (forward[2:], grad_output))
+        self._check(call, "backward", results)
 
     def stage_forward(
         self,
@@ -89,7 +89,8 @@ class Verifier:
         if module is settings.STOCK:
             switch = f"enable({option or 'convolutions'}=False)"
         found = stages.forward(plan.op, leaves, norm, slope, results)
-        self._check(self._stage_call(plan, leaves), "forward", found, leaves, (module, switch))
+        call = self._stage_call(plan, leaves)
+        self._check(call, "forward", found, (module, switch), leaves.weight)
 
     def passed_on(self, input: Tensor, weight: Tensor) -> None:
         """Of a convolution whose forward is torch's, since its backward may yet be ours."""
@@ -99,7 +100,7 @@ class Verifier:
     def stage_backward(self, plan: StagePlan, leaves: Leaves, *rest: Any) -> None:
         """Takes the arguments of `stages.backward`."""
         found = stages.backward(plan.op, leaves, *rest)
-        self._check(self._stage_call(plan, leaves), "backward", found, (leaves, rest))
+        self._check(self._stage_call(plan, leaves), "backward", found, None, (leaves, rest))
 
     @staticmethod
     def _norm_call(plan: plans.Plan, state: plans.NormState, tensor: Any) -> _Call:
@@ -117,8 +118,8 @@ class Verifier:
         call: _Call,
         direction: str,
         results: Iterator[Result],
-        operands: Any,
         caller: tuple[Any, str] | None = None,
+        factors: Any = None,
     ) -> None:
         """`results` is a generator, so none of its formulas has run yet."""
         with _compat.unobserved():
@@ -134,8 +135,8 @@ class Verifier:
             name, switch = self._owners.get(key, (call.kind, "disable() and revert(model)"))
             rows = []
             for result in results:
-                limit = max(result.limit, limits.ONEDNN_LIMIT * (call.engine == "onednn"))
-                error = limits.error_of(result, limit, _tensors_in(operands))
+                limit = result.limit(call.engine, call.shape)
+                error = limits.error_of(result, limit, _tensors_in(factors))
                 place = (name, call.shape, direction)
                 rows.append(Row(*place, error, limit, result.name, call.engine, switch))
         self.found.rows += sorted(rows, key=lambda row: row.error / row.limit)[-1:]

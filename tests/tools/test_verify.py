@@ -104,6 +104,48 @@ def test_it_finds_a_fault_in_the_norm_that_a_stage_applies(result, monkeypatch):
     assert {row[:2] for row in wrong_rows(found)} == {("1.0", "backward")}
 
 
+@pytest.mark.parametrize("method", ["norm_forward", "norm_backward", "stage_forward"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_one_value_that_is_not_finite_excuses_no_other(method, value, monkeypatch, alone):
+    def fault(_, results):
+        (results if method == "norm_forward" else results[0]).data[-1, -1] = math.nan
+
+    model = nn.BatchNorm2d(32) if "norm" in method else nn.Conv2d(32, 32, 3, padding=1)
+    x = torch.randn(SHAPE)
+    x[0, 0, 0, 0] = value
+    mkldnn_bn.enable()
+    assert verified(model, x)[0].ok
+    plant(monkeypatch, method, fault)
+    assert not verified(model, x)[0].ok
+
+
+@pytest.mark.parametrize(("batch", "limit"), [(8, 1e-5), (9, 1e-4)])
+def test_onednn_has_a_wider_limit_only_for_long_sums(batch, limit):
+    with mkldnn_bn.engine("onednn"):
+        found, _ = verified(mkldnn_bn.BatchNorm2d(16), torch.randn(batch, 16, 16, 16))
+    assert {(row.engine, row.limit, row.ok) for row in found} == {("onednn", limit, True)}
+
+
+@pytest.mark.usefixtures("any_size")
+def test_saved_tensors_that_a_hook_has_rounded_raise_no_alarm():
+    model = mkldnn_bn.convert(network())
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved.bfloat16().to(saved.dtype), lambda saved: saved
+    ):
+        found, _ = verified(model, torch.randn(SHAPE))
+    assert found.ok, found
+
+
+@pytest.mark.usefixtures("any_size")
+def test_subnormal_gradients_raise_no_alarm():
+    """The input is narrow, so that the norm magnifies their rounding."""
+    model = mkldnn_bn.convert(nn.Sequential(nn.BatchNorm2d(32), *network()).half())
+    with mkldnn_bn.verify() as found:
+        output = model((torch.randn(SHAPE) / 100).half().requires_grad_())
+        output.backward(torch.randn_like(output) * 1e-6)
+    assert found.ok, found
+
+
 MODELS = {
     "residual": lambda: nn.Sequential(Block(32, 32), Block(32, 40), Block(40, 40)),
     "gated": lambda: nn.Sequential(nn.BatchNorm2d(32), nn.SiLU(), Gated(32), nn.Conv2d(32, 8, 1)),
