@@ -59,8 +59,8 @@ class _AbstractTransparent(_Transparent, ABCMeta):
 
 @cache
 def _metaclass(of_base: type) -> Any:
-    if of_base in (type, ABCMeta):
-        return _Transparent if of_base is type else _AbstractTransparent
+    if of_base in (type, ABCMeta):  # a subclass may mix an abstract class into a plain one too
+        return _AbstractTransparent
     return type(of_base.__name__, (_Transparent, of_base), {})
 
 
@@ -133,8 +133,8 @@ def stand_in(
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     members = {**names, "__doc__": base.__doc__, **namespace, "__reduce_ex__": __reduce_ex__}
     # The user's metaclass made the base already, and must not do its work a second time.
-    make: Any = ABCMeta.__new__ if isinstance(base, ABCMeta) else type.__new__
     of_base: Any = type(base)
+    make: Any = ABCMeta.__new__ if of_base is type or isinstance(base, ABCMeta) else type.__new__
     result: Any = make(_metaclass(of_base), base.__name__, (_Unannounced, *parents), members)
     result._mkldnn_bn_displaced = {}
     forward = namespace.get("forward")

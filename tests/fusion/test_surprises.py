@@ -1,5 +1,6 @@
 """What other code does to a layer or a converted model still has its effect."""
 
+import abc
 import copy
 import gc
 import pickle
@@ -424,6 +425,16 @@ def test_class_that_watches_its_subclasses_fuses_and_sees_none():
     ours = copy.deepcopy(mkldnn_bn.convert(model))
     assert len(seen) == before
     assert fused_activations(ours, images())[:2] == ["relu", "relu"]
+    assert_same_step(ours, stock, images())
+
+
+def test_class_of_a_fused_module_can_be_mixed_with_an_abstract_one():
+    ours, stock = both(Block())
+
+    class Patched(type(ours), abc.ABC):
+        pass
+
+    ours.__class__ = Patched
     assert_same_step(ours, stock, images())
 
 
