@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from .._core.call import Operands, Options
 from .._native.geometry import has_ambiguous_layout
 from .._norm import fx
+from ..distributed import SyncBatchNorm
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, StandIn
 from . import context, derived
@@ -32,6 +33,12 @@ class WithDropAndAct(StandIn):
     if TYPE_CHECKING:  # TorchScript cannot read these
         drop: nn.Module
         act: nn.Module
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(layer)(...)` takes timm's arguments."""
+        group = {"process_group": None} if isinstance(self, SyncBatchNorm) else {}
+        built = derived.original_class(self)(*args, **kwargs)
+        vars(self).update(self.DEFAULTS | group | vars(built))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not torch.jit.is_scripting():
@@ -63,6 +70,11 @@ class Frozen(Fusable):
         drop: nn.Module
         act: nn.Module
         _promotes: bool  # whether its output has the wider of the input's dtype and its own
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(layer)(...)` gives an unconverted layer, since `convert` has yet to try it."""
+        super().__init__(*args, **kwargs)
+        self.__class__ = derived.base_class(self)  # type: ignore[assignment]
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

@@ -277,6 +277,25 @@ def test_timms_synchronised_layer_is_converted():
     assert type(mkldnn_bn.revert(ours)[0]) is timm.layers.SyncBatchNormAct
 
 
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (BatchNormAct2d, {}),
+        (BatchNormAct2d, {"act_layer": nn.GELU}),
+        (timm.layers.norm_act.FrozenBatchNormAct2d, {"act_layer": nn.GELU}),
+        (torchvision.ops.FrozenBatchNorm2d, {"eps": 0.1}),
+    ],
+)
+def test_class_of_a_converted_layer_builds_what_the_librarys_does(cls, options, sync):
+    converted = mkldnn_bn.convert(cls(5), sync=sync)
+    ours, stock = type(converted)(3, **options).double(), cls(3, **options).double()
+    assert isinstance(ours, mkldnn_bn.SyncBatchNorm) == (sync and cls is BatchNormAct2d)
+    for change in (copy.deepcopy, mkldnn_bn.convert, mkldnn_bn.revert):
+        assert_same_step(ours := change(ours), stock, torch.randn(4, 3, 5, 5).double())
+    assert vars(ours).keys() == vars(stock).keys()
+
+
 def wrappers():
     from timm.layers import activations, activations_me
 
