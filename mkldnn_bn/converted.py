@@ -26,7 +26,7 @@ class Converted(modules.StandIn):
     def _normalize_as_patched(self, input: Tensor) -> Tensor:
         """torch's code cannot do what our options ask for, and so runs only without them."""
         if not originals.intact(_RELIED_ON) and isinstance(input, Tensor):
-            options = (self._frozen, self._ghost_batch_size, self._renorm, self._activation)
+            options = (self._under_freeze, self._ghost_batch_size, self._renorm, self._activation)
             if not (any(options) or self.skip_nonfinite or self._communicates()):
                 return super(modules.Layer, self).forward(input)
         return self._normalize(input)  # type: ignore[no-any-return]

@@ -65,7 +65,7 @@ class SyncBatchNorm(Layer):
         return result
 
     def _communicates(self) -> bool:
-        return self.training and not self._frozen
+        return self.training and not self._under_freeze
 
     def _check_options(self, ghost_batch_size: int | None, renorm: object) -> None:
         if ghost_batch_size or renorm:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -95,7 +96,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         "_activation": None,
         "_parameter": 0.0,
         "_activate": activations.Identity.apply,  # for TorchScript
-        "_frozen": False,
+        "_under_freeze": False,
         "_before_freeze": None,
         "_fusion": None,
         "_original_class": None,
@@ -158,7 +159,9 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {**Layer.DEFAULTS, **state}
+        state = dict(state)
+        was_frozen = "_under_freeze" not in state and state.pop("_frozen", False)  # up to 0.2.0
+        state = {**Layer.DEFAULTS, "_under_freeze": was_frozen, **state}
         parameter = state.pop("_negative_slope", state["_parameter"])  # its name in release 0.1
         super().__setstate__(state)
         self._set_activation(Activation(self._activation or activations.NONE.name, parameter))
@@ -205,8 +208,9 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """`nn.SyncBatchNorm.convert_sync_batchnorm` puts a stock layer in the place of ours, and
         this is the only call by which we can tell."""
-        options = ("_activation", "_ghost_batch_size", "_renorm", "_frozen", "skip_nonfinite")
-        if lost := [name.lstrip("_") for name in options if getattr(self, name)]:  # noqa: SIM102
+        options = ("activation", "ghost_batch_size", "renorm", "frozen", "skip_nonfinite")
+        values = (self._activation, self._ghost_batch_size, self._renorm, self._under_freeze)
+        if lost := list(compress(options, (*values, self.skip_nonfinite))):  # noqa: SIM102
             if sys._getframe(1).f_code.co_name == "convert_sync_batchnorm":
                 raise ValueError(
                     f"convert_sync_batchnorm would drop this layer's {' and '.join(lost)} setting, "
@@ -226,7 +230,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         for option in ("ghost_batch_size", "renorm"):
             if value := getattr(self, option):
                 parts.append(f"{option}={value}")
-        if self._frozen:
+        if self._under_freeze:
             parts.append("frozen")
         return ", ".join(parts)
 
@@ -254,7 +258,7 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
         name = self._activation
         activation = activations.NONE if name is None else Activation(name, self._parameter)
         weight, bias, mean, var, counter = _compat.layer_tensors(self)
-        training = self.training and not self._frozen
+        training = self.training and not self._under_freeze
         if not training:
             counter = None
         elif not self.track_running_stats:
@@ -269,10 +273,10 @@ class Layer(Fusable, Scriptable, freezing.Freezable):
             options = options._replace(renorm=self._renorm)
         elif training and size is not None and (mask is not None or input.shape[0] >= 2 * size):
             options = options._replace(reduction=Reduction(size))
-        return freezing.fixed(operands) if self._frozen else operands, options
+        return freezing.fixed(operands) if self._under_freeze else operands, options
 
     def _wanted_moments(self) -> int:
-        whole = self.training and not self._frozen and self._ghost_batch_size is None
+        whole = self.training and not self._under_freeze and self._ghost_batch_size is None
         return OF_BATCH if whole else NO_MOMENTS
 
 

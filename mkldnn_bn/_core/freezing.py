@@ -11,7 +11,7 @@ from .call import Operands
 class Freezable(_compat.BatchNormBase):
     def reset_running_stats(self) -> None:
         # swa_utils.update_bn resets every layer, and a frozen one would never fill them again.
-        if not self._frozen:
+        if not self._under_freeze:
             super().reset_running_stats()
 
 

@@ -13,7 +13,7 @@ class Scriptable(_compat.BatchNormBase):
     __constants__ = [*_compat.BatchNormBase.__constants__, "skip_nonfinite"]  # noqa: RUF012
     if TYPE_CHECKING:
         skip_nonfinite: bool
-        _frozen: bool
+        _under_freeze: bool
         _parameter: float
         _ghost_batch_size: int | None
         _renorm: tuple[float, float] | None
@@ -23,7 +23,7 @@ class Scriptable(_compat.BatchNormBase):
         self, input: Tensor, residual: Tensor | None, mask: Tensor | None = None
     ) -> Tensor:
         self._check_input_dim(input)
-        training = self.training and not self._frozen
+        training = self.training and not self._under_freeze
         self._check_scriptable(training)
         unusual = self._ghost_batch_size is not None or self._renorm is not None
         if mask is not None or (training and unusual):
@@ -32,7 +32,7 @@ class Scriptable(_compat.BatchNormBase):
                 "Use torch.compile or torch.export."
             )
         weight, bias = self.weight, self.bias
-        if self._frozen:
+        if self._under_freeze:
             if weight is not None:
                 weight = weight.detach()  # type: ignore[assignment]
             if bias is not None:

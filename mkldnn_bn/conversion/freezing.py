@@ -35,7 +35,7 @@ def freeze(model: Model) -> Model:
     frozen = []
     with layers.transaction(model):
         for name, module in model.named_modules():
-            if not layers.is_batch_norm(module) or getattr(module, "_frozen", False):
+            if not layers.is_batch_norm(module) or getattr(module, "_under_freeze", False):
                 continue
             if isinstance(module, Frozen):
                 continue
@@ -61,7 +61,7 @@ def freeze(model: Model) -> Model:
                 "trainable": [_role(key) for key, value in parameters if value.requires_grad],
                 "fixed": [key for key, value in parameters if not value.requires_grad],
             }
-            vars(module).update(_frozen=True, _before_freeze=before)
+            vars(module).update(_under_freeze=True, _before_freeze=before)
             frozen.append(module)
     for layer in frozen:
         for parameter in _parameters(layer).values():
@@ -79,13 +79,13 @@ def unfreeze(model: Model) -> Model:
     """
     layers.check_model(model)
     for module in model.modules():
-        if isinstance(module, Layer) and module._frozen:
+        if isinstance(module, Layer) and module._under_freeze:
             before = module._before_freeze
             for name, parameter in _parameters(module).items():
                 fixed = name in before.get("fixed", ())
                 with torch.inference_mode(parameter.is_inference()):  # or torch may refuse
                     parameter.requires_grad_(_role(name) in before["trainable"] and not fixed)
-            module._frozen, module._before_freeze = False, None
+            module._under_freeze, module._before_freeze = False, None
             if before["stock"]:
                 layers.restore(module)
     return model

@@ -82,7 +82,12 @@ def is_convertible(module: nn.Module) -> bool:
     if _stock_class(module) is None or derived.is_patched(derived.base_class(module)):
         return False
     # Our attributes of these names would hide the user's.
-    names = ("activation", "ghost_batch_size", "renorm")
+    names = (
+        "activation",
+        "ghost_batch_size",
+        "renorm",
+        *Layer.DEFAULTS.keys() - {"skip_nonfinite"},
+    )
     return isinstance(module, Layer) or not any(hasattr(module, name) for name in names)
 
 
@@ -113,7 +118,7 @@ def restore(module: nn.Module) -> None:
     stock = _stock_class(module)
     if stock is None or not isinstance(module, Layer):
         return
-    if module._frozen:
+    if module._under_freeze:
         module.training = False
     if is_synchronised(module) and not issubclass(stock, nn.SyncBatchNorm):
         del module.process_group

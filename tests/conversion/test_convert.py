@@ -176,10 +176,22 @@ def test_scripted_and_compiled_parts_are_no_obstacle():
     assert_state_is(model, state)
 
 
-def test_layer_with_an_activation_attribute_of_the_users_is_left_alone():
+@pytest.mark.parametrize("name", ["activation", "_activation", "_renorm", "_fusion"])
+def test_layer_with_an_attribute_of_the_users_that_ours_has_too_is_left_alone(name):
     layer = nn.BatchNorm2d(3)
-    layer.activation = nn.Tanh()
-    assert type(mkldnn_bn.convert(layer).activation) is nn.Tanh
+    setattr(layer, name, nn.Tanh())
+    assert type(mkldnn_bn.convert(layer)) is nn.BatchNorm2d
+    assert type(getattr(layer, name)) is nn.Tanh
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_users_own_frozen_flag_freezes_nothing(is_first):
+    layer = nn.BatchNorm2d(3) if is_first else mkldnn_bn.convert(nn.BatchNorm2d(3))
+    layer._frozen = True
+    layer = copy.deepcopy(mkldnn_bn.convert(layer))
+    layer(torch.randn(4, 3, 2, 2)).sum().backward()
+    assert (layer.num_batches_tracked, layer.bias.grad.tolist()) == (1, [16] * 3)
+    assert mkldnn_bn.revert(layer)._frozen
 
 
 @pytest.mark.parametrize("value", [nn.Tanh(), torch.tanh, "relu"])
