@@ -155,19 +155,11 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return type(module)._mkldnn_bn_base  # type: ignore[attr-defined,no-any-return]
 
 
-def forward_of(module: nn.Module) -> Any:
-    """`type(module).forward`, in a form that Dynamo can trace."""
+def forward_of(module: nn.Module, fused: bool = True) -> Any:
+    """`type(module).forward`, in a form that Dynamo can trace. Or what it is without fusion."""
     cls: Any = type(module)
     if isinstance(cls, _Transparent) and cls._mkldnn_bn_forward[0] is cls:  # type: ignore[attr-defined]
-        return cls._mkldnn_bn_forward[1].method()  # type: ignore[attr-defined]
-    return cls.forward
-
-
-def unfused_forward(module: nn.Module) -> Any:
-    """The `forward` that it would have without fusion."""
-    cls: Any = type(module)
-    if isinstance(cls, _Transparent) and cls._mkldnn_bn_forward[0] is cls:  # type: ignore[attr-defined]
-        return cls._mkldnn_bn_base.forward  # type: ignore[attr-defined]
+        return cls._mkldnn_bn_forward[1].method() if fused else cls._mkldnn_bn_base.forward  # type: ignore[attr-defined]
     return cls.forward
 
 

@@ -38,22 +38,19 @@ HOOKED = Role(is_hooked=True)
 
 
 def role_of(module: nn.Module) -> Role:
-    if type(module).__call__ is not nn.Module.__call__ or isinstance(
-        module, torch.jit.ScriptModule
-    ):
+    cls = type(module)
+    if cls.__call__ is not nn.Module.__call__ or issubclass(cls, torch.jit.ScriptModule):
         return HOOKED
-    if describe := ops.describer(type(module)):
+    if describe := ops.describer(cls):
         return Role(produces=True) if describe is ops.produces else Role(describe=describe)
-    if adapter := stock_norms.adapter(type(module)):
+    if adapter := stock_norms.adapter(cls):
         return Role(adapter=adapter)
-    if ops.is_add_module(type(module)):
+    if ops.is_add_module(cls):
         return Role(adds=True)
     if isinstance(module, Fusable):
         return Role(is_norm=module._has_own_forward())
-    if (
-        isinstance(module, nn.Sequential)
-        and derived.unfused_forward(module) is nn.Sequential.forward
-    ):
+    stock = nn.Sequential
+    if issubclass(cls, stock) and derived.forward_of(module, fused=False) is stock.forward:
         return Role(is_sequential=originals.intact(_SEQUENTIAL))
     return Role(rewritten=derived.lazy_form(derived.forward_of(module)))
 
