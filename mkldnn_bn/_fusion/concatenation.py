@@ -95,13 +95,8 @@ class Snapshots:
     def take(self, part: Tensor, copy: StagePlan, measure: int, epoch: object) -> _Snapshot:
         """`epoch` changes whenever unknown code has run, which may write through `.data`."""
         differentiated = torch.is_grad_enabled() and part.requires_grad
-        state = (
-            measure,
-            differentiated,
-            torch.is_inference_mode_enabled(),
-            part.grad_fn,
-            _compat.version_of(part),
-        )
+        modes = (differentiated, torch.is_inference_mode_enabled())
+        state = (measure, modes, part.grad_fn, _compat.version_of(part))
         found: _Snapshot | None = self._of.get(part)
         if found is not None and found.taken_for == state and found.epoch is epoch:
             return found

@@ -88,13 +88,11 @@ class Ordering:
 
 def _is_inert_module(value: object) -> bool:
     """A module whose truth, length, items and iteration are torch's own."""
-    if isinstance(value, nn.Sequential):
-        cls = type(value)
-        return (
-            cls.__iter__ is nn.Sequential.__iter__ and cls.__getitem__ is nn.Sequential.__getitem__
-        )
+    cls, stock = type(value), nn.Sequential
+    if issubclass(cls, stock):
+        return cls.__iter__ is stock.__iter__ and cls.__getitem__ is stock.__getitem__
     special = ("__bool__", "__len__", "__iter__", "__getitem__")
-    return isinstance(value, nn.Module) and not any(hasattr(type(value), name) for name in special)
+    return isinstance(value, nn.Module) and not any(hasattr(cls, name) for name in special)
 
 
 def _has_plain_attribute(value: object, name: str) -> bool:

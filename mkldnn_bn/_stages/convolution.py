@@ -137,12 +137,9 @@ def describe(*fields: Any) -> Convolution | str:
         return f"it runs in {str(call.dtype).removeprefix('torch.')}"
     size = call.weight.shape[2:]
     # torch takes one number for every axis.
-    settings = {
-        name: getattr(call, name) for name in ("stride", "padding", "dilation", "output_padding")
-    }
-    call = call._replace(
-        **{name: each * len(size) for name, each in settings.items() if len(each) == 1}
-    )
+    for name in ("stride", "padding", "dilation", "output_padding"):
+        if len(setting := getattr(call, name)) == 1:
+            call = call._replace(**{name: setting * len(size)})
     padding, uneven = call.padding, (0,) * len(size)
     if isinstance(padding, str):
         if padding not in ("same", "valid") or call.transposed:

@@ -47,11 +47,8 @@ def backward(
     gate = leaves.gate
     scaled = activated.float() if gate is None else activated.float() * gate
     of_norm = (needs.input, needs.norm_weight, needs.norm_bias, False)
-    wanted = (
-        any(of_norm) or needs.moments or needs.gate or needs.residual,
-        needs.weight,
-        needs.bias,
-    )
+    reaches_back = any(of_norm) or needs.moments or needs.gate or needs.residual
+    wanted = (reaches_back, needs.weight, needs.bias)
     gradients = op.torch_backward(dy, scaled, leaves.weight, wanted)
     dx, dw, db = (each if need else None for each, need in zip(gradients, wanted, strict=True))
     found = Leaves(dx, weight=dw, bias=db)
@@ -62,11 +59,8 @@ def backward(
         dx, found = dx * gate, found._replace(gate=by_gate)
     if results.activated is not None:
         dx = dx if incoming.activated is None else dx + incoming.activated
-        dx = (
-            dx
-            if norm.plan.signature.activation == NONE
-            else Relu.gradient(activated.float(), dx, 0)
-        )
+        if norm.plan.signature.activation != NONE:
+            dx = Relu.gradient(activated.float(), dx, 0)
         found = found._replace(residual=dx if needs.residual else None)
     shares: Any
     shares, by_weight, by_bias = formula.gradients(dx, of_norm, plan.signature.vector_dtype)[:3]
@@ -89,6 +83,5 @@ def _before_the_ending(results: Results, incoming: Results, slope: float | None)
         again = again if len(mean) > 1 else again.mean(0, keepdim=True)
         mean = mean + (again - again.detach())
         dy = dy + ((by_mean + 2 * by_var * (output - mean)) / results.moments[0]).float()
-    return (
-        dy if slope is None else (LeakyRelu if slope else Relu).gradient(output.float(), dy, slope)
-    )
+    ending = LeakyRelu if slope else Relu
+    return dy if slope is None else ending.gradient(output.float(), dy, slope)
