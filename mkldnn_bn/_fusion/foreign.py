@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from .._core.call import Operands, Options
 from .._native.geometry import has_ambiguous_layout
 from .._norm import fx
-from ..distributed import SyncBatchNorm
 from ..layout import PLAIN_TYPES
 from ..modules import Fusable, StandIn
 from . import context, derived
@@ -33,12 +32,6 @@ class WithDropAndAct(StandIn):
     if TYPE_CHECKING:  # TorchScript cannot read these
         drop: nn.Module
         act: nn.Module
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """`type(layer)(...)` takes timm's arguments."""
-        group = {"process_group": None} if isinstance(self, SyncBatchNorm) else {}
-        built = derived.original_class(self)(*args, **kwargs)
-        vars(self).update(self.DEFAULTS | group | vars(built))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not torch.jit.is_scripting():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -48,8 +48,14 @@ def _is_timm(cls: type) -> bool:
 def _timm_class(base: Any, sync: bool) -> type[nn.Module]:
     if issubclass(base, nn.SyncBatchNorm):  # DistributedDataParallel refuses its subclasses on CPU
         return derived.stand_in(base, (WithDropAndAct, SyncBatchNorm2d), new_timm_layer, sync)
+
+    @wraps(base.__init__)
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:  # for `type(layer)(...)`
+        vars(self).update(Layer.DEFAULTS, **{"process_group": None} if sync else {})
+        base.__init__(self, *args, **kwargs)
+
     mixins = (WithDropAndAct, SyncBatchNorm) if sync else (WithDropAndAct,)
-    return derived.derive(base, mixins, {}, new_timm_layer, sync)
+    return derived.derive(base, mixins, {"__init__": __init__}, new_timm_layer, sync)
 
 
 def new_timm_layer(base: Any, sync: bool) -> nn.Module:

@@ -296,6 +296,15 @@ def test_class_of_a_converted_layer_builds_what_the_librarys_does(cls, options, 
     assert vars(ours).keys() == vars(stock).keys()
 
 
+def test_class_of_a_converted_timm_layer_can_be_extended():
+    class Zeroed(type(mkldnn_bn.convert(BatchNormAct2d(5)))):
+        def reset_parameters(self):
+            nn.init.zeros_(self.weight)
+
+    assert not Zeroed(3).weight.any()
+    assert nn.utils.skip_init(Zeroed, 3).weight.shape == (3,)
+
+
 def wrappers():
     from timm.layers import activations, activations_me
 
