@@ -65,7 +65,7 @@ class Undo(ExitStack):
         """Returns what the model gets in its place."""
         if isinstance(input, Tensor):
             return input.detach().clone().requires_grad_(input.requires_grad).clone()
-        if isinstance(input, nn.Module):
+        if isinstance(input, nn.Module) and not any(map(nn.parameter.is_lazy, input.parameters())):
             self.protect_model(input)
         return _copy_of_data(input)
 

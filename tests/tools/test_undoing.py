@@ -252,6 +252,12 @@ def test_array_generator_and_module_among_the_inputs(tool):
     assert not any(getattr(row, "problem", "") for row in rows)
 
 
+def test_lazy_module_among_the_inputs_is_left_to_set_itself_up():
+    teacher = nn.LazyConv2d(2, 1)
+    assert len(mkldnn_bn.explain(Guided(), X.numpy(), torch.Generator(), teacher)) == 1
+    assert teacher.weight.shape == (2, 3, 1, 1)
+
+
 def test_sharded_model_is_refused_and_still_trains():
     code = """
         import os, pytest, torch, mkldnn_bn
