@@ -117,7 +117,7 @@ def _passes_our_arguments(model: nn.Module, inputs: tuple[Any, Any]) -> bool:
     """Whether it calls a layer with a mask or a residual, which torch's would refuse."""
     try:
         stock = Variant(Recipe("stock"), model, inputs).model
-        with trial.alone(stock, inputs) as (args, kwargs), torch.no_grad():
+        with trial.alone(stock, inputs) as (args, kwargs), torch.enable_grad():
             stock(*args, **kwargs)
     except Exception as error:  # stock's row will show any other
         return isinstance(error, TypeError)

@@ -120,6 +120,7 @@ def input_gradient(layers, x):
         lambda layers, x: layers[1](x, residual=x),
         lambda layers, x: layers[1](x, mask=x[:, 0] > 0),
         input_gradient,
+        lambda layers, x: layers[1](input_gradient(layers, x), residual=x),
     ],
 )
 def test_every_variant_agrees_however_the_model_calls_a_layer(call):
