@@ -151,9 +151,11 @@ def describe(*fields: Any) -> Convolution | str:
         padding, uneven = tuple(n // 2 for n in totals), tuple(n % 2 for n in totals)
     if not _is_valid(call, padding) or min(shape := _output_shape(call, padding, uneven)) < 1:
         return UNUSUAL
-    if len(size) == 1 and not _is_planar_signal(call.weight):
+    input = torch.empty_strided(call.shape, call.strides, device="meta")
+    weight = torch.empty_strided(call.weight.shape, call.weight.strides, device="meta")
+    if len(size) == 1 and not (_is_planar_signal(input.contiguous()) and _is_planar_signal(weight)):
         return UNUSUAL
-    source, target = _memory_formats(call)
+    source, target = _memory_formats(input, weight, call.as_planar)
     geometry = (call.stride, padding, call.dilation, call.transposed, call.output_padding)
     # torch adds uneven padding to the input itself, before it chooses a kernel.
     padded = (*call.shape[:2], *map(operator.add, call.shape[2:], uneven))
@@ -223,20 +225,18 @@ def _output_shape(call: _Call, padding: Sizes, uneven: Sizes) -> Sizes:
     return call.shape[0], inner * call.groups if call.transposed else outer, *sides
 
 
-def _memory_formats(call: _Call) -> tuple[torch.memory_format, torch.memory_format]:
+def _memory_formats(input: Tensor, weight: Tensor, planar: bool) -> tuple[torch.memory_format, ...]:
     """That of the input as it lies, and that of torch's output."""
-    input = torch.empty_strided(call.shape, call.strides, device="meta")
-    weight = torch.empty_strided(call.weight.shape, call.weight.strides, device="meta")
     own = _compat.suggest_memory_format(input)
-    leads = own != torch.contiguous_format and not call.as_planar
+    leads = own != torch.contiguous_format and not planar
     target = own if leads else _compat.suggest_memory_format(weight)
     return target if input.is_contiguous(memory_format=target) else own, target
 
 
-def _is_planar_signal(outline: Outline) -> bool:
-    """torch takes a signal for an image of one row, whose layout its weight can still decide."""
-    weight = torch.empty_strided(outline.shape, outline.strides, device="meta").unsqueeze(2)
-    return _compat.suggest_memory_format(weight) == torch.contiguous_format
+def _is_planar_signal(tensor: Tensor) -> bool:
+    """torch takes a signal for an image of one row. With one channel or one position, even a
+    contiguous one may pass for channels-last."""
+    return _compat.suggest_memory_format(tensor.unsqueeze(2)) == torch.contiguous_format
 
 
 def _weight_geometry(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> Geometry:

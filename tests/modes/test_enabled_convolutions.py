@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 from contextlib import nullcontext
 
@@ -59,6 +60,21 @@ def test_any_geometry_has_float64s_values_and_stocks_strides(seed, alone):
         for name, theirs in step(model, x).items():
             strides = zip(theirs.shape, actual[name].stride(), theirs.stride(), strict=True)
             assert all(length == 1 or a == b for length, a, b in strides), (name, model)
+
+
+@pytest.mark.parametrize("converts", [False, True])
+@pytest.mark.parametrize("cls", [nn.Conv1d, nn.ConvTranspose1d])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("shape", [(4, 1, 40), (1, 1, 40), (4, 16, 1), (1, 16, 40), (4, 16, 40)])
+def test_signal_with_an_axis_of_length_1_gets_stocks_strides(shape, order, cls, converts, alone):
+    """A series of one variable, transposed from (batch, time, 1), is channels-last to torch."""
+    stock, x = Bare(cls(shape[1], 24, 3, padding=1)), torch.empty_permuted(shape, order).normal_()
+    model = mkldnn_bn.convert(copy.deepcopy(stock)) if converts else stock
+    (actual, _), expected = enabled_step(model, x, convolutions=not converts), step(stock, x)
+    for name, theirs in expected.items():
+        strides = zip(theirs.shape, actual[name].stride(), theirs.stride(), strict=True)
+        assert all(length == 1 or a == b for length, a, b in strides), name
+        assert_close(actual[name], theirs, "simd", name)
 
 
 class Functional(nn.Conv2d):
