@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 
 import torch
@@ -26,8 +27,9 @@ _LEAST_VALUES = 64  # which pay for copying the generator's state
 
 
 def _fills_its_memory(tensor: Tensor) -> bool:
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    """Without `permute`, which a tensor with names refuses."""
+    axes = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
+    return all(stride == math.prod(n for _, n in axes[:i]) for i, (stride, _) in enumerate(axes))
 
 
 def _route(mask: Tensor | None, *_: object) -> gates.Route | None:

@@ -80,6 +80,12 @@ def test_every_layout(view, calls):
     compare(lambda g: view(torch.zeros(3, 5, 7, 8)).bernoulli_(0.5, generator=g), calls)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no names")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_tensor_with_names():
+    compare(lambda g: torch.zeros(9, 31, names=("N", "C")).bernoulli_(0.5, generator=g))
+
+
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.Dropout2d(0.2), nn.AlphaDropout(0.1)])
 def test_layers_with_the_default_generator(layer):
     def draw(_):
