@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _compat
 from .._native import gates
@@ -32,6 +32,15 @@ def _inside_an_op(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _plain(argument: Any) -> Any:
+    """A subclass or an attribute can hide `shape` or `stride`, and the plan is for any tensor that
+    lies so. A parameter stays itself, by which `winograd=False` knows it."""
+    if not isinstance(argument, Tensor) or isinstance(argument, nn.Parameter):
+        return argument
+    is_plain = type(argument) is Tensor and not vars(argument)
+    return argument if is_plain else Tensor.as_subclass(argument, Tensor)
+
+
 class Override:
     """The gate is native, and calls these methods with the op's arguments.
 
@@ -53,7 +62,7 @@ class Override:
     @_inside_an_op
     def plan(self, arguments: tuple[Any, ...]) -> gates.Route | None:
         with _compat.outside_transforms():
-            return self._route(*arguments)
+            return self._route(*map(_plain, arguments))
 
     @_inside_an_op
     def may_transform(self, weight: Tensor) -> bool:
@@ -61,4 +70,4 @@ class Override:
 
     @_inside_an_op
     def report(self, arguments: tuple[Any, ...], outcome: Outcome | None) -> None:
-        self._watch(outcome, *arguments)
+        self._watch(outcome, *map(_plain, arguments))

@@ -160,6 +160,21 @@ def test_tensor_subclass_keeps_its_class():
         assert type(conv()(torch.randn(SHAPE).as_subclass(Tagged))) is Tagged
 
 
+class Padded(torch.Tensor):
+    shape = property(lambda self: torch.Size((2, *self.size()[1:])))
+
+
+@pytest.mark.parametrize("kind", ["subclass", "attribute"])
+def test_plan_follows_the_tensor_and_not_what_python_says_of_it(kind, fresh_plans):
+    model, x = conv(), torch.randn(SHAPE)
+    odd = x.as_subclass(Padded if kind == "subclass" else torch.Tensor)
+    if kind == "attribute":
+        odd.stride = 8
+    with mkldnn_bn.enable(), recording() as records:
+        assert torch.equal(model(odd), model(x))
+    assert convolutions(records) == BOTH[:1] * 2
+
+
 def per_sample_gradients(model, x):
     def loss(parameters, sample):
         return torch.func.functional_call(model, parameters, sample).sin().sum()
