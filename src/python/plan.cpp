@@ -257,6 +257,7 @@ void add_norm(Run& run, py::object kind, py::handle plan, py::handle operands, p
   run.add({std::move(kind), fields, state.plan().data.nbytes(), enqueue},
           {input, weight, bias, residual, slope}, {output}, saved,
           is_fixed ? Range{1, 3} : Range{});
+  if (!residual.is_none()) run.count_residual();
   if (unread) run.flush();  // so that its input is not kept
 }
 

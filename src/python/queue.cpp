@@ -5,10 +5,10 @@
 namespace mkldnn_bn::python {
 
 void Queue::submit(Queue* queue, Launch launch) {
-  Queue own(1);
+  Queue own(false);
   Queue& waiting = queue ? *queue : own;
   waiting.launches_.push_back(std::move(launch));
-  if (waiting.launches_.size() >= waiting.longest_) waiting.flush();
+  if (!waiting.waits_) waiting.flush();
 }
 
 void Queue::flush() {

@@ -18,10 +18,7 @@ class Queue {
     std::vector<py::object> kept;           // whatever owns the memory that they use
   };
 
-  // Enough for eight stages and their norms. Each keeps its tensors, which may else be freed.
-  static constexpr std::size_t kLongest = 16;
-
-  explicit Queue(std::size_t longest = kLongest) : longest_(longest) {}
+  explicit Queue(bool waits = true) : waits_(waits) {}
 
   // The kernels of a call that has no queue run at once.
   static void submit(Queue* queue, Launch launch);
@@ -29,7 +26,7 @@ class Queue {
   void flush();
 
  private:
-  std::size_t longest_;
+  bool waits_;
   std::vector<Launch> launches_;
 };
 

@@ -167,7 +167,7 @@ std::set<Index> Graph::unread(py::handle is_wanted) const {
 }
 
 Run::Run(py::object join, Options options)
-    : Queue(options.is_single ? 1 : kLongest), join_(std::move(join)), options_(options) {}
+    : Queue(!options.is_single), join_(std::move(join)), options_(options) {}
 
 bool Run::needs_graph(const Tensors& leaves) const {
   return options_.differentiates && std::any_of(leaves.begin(), leaves.end(), requires_grad);
@@ -224,6 +224,11 @@ void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Te
   to_front(inputs, inputs_, graph_.inputs_);
   to_front(outputs, outputs_, graph_.outputs_);
   if (options_.is_single) end();
+}
+
+void Run::count_residual() {
+  constexpr Index kMostResiduals = 8;
+  if (++residuals_ % kMostResiduals == 0) flush();
 }
 
 void Run::end() {

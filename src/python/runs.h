@@ -94,6 +94,9 @@ class Run : public Queue {
   // Notes a call that has a backward. `optional` has the places of some of its leaves.
   void add(Call call, const Tensors& leaves, const Tensors& results, const Tensors& saved,
            Range optional);
+  // Notes that a waiting call reads a residual. Backward does not need that, so it might be freed
+  // but for the queue, which therefore holds only a few.
+  void count_residual();
   // Gives its calls their node. Their kernels may still wait, with those of the next calls.
   void end();
   // Their results may then be read.
@@ -106,6 +109,7 @@ class Run : public Queue {
 
   py::object join_;
   Options options_;
+  Index residuals_ = 0;
   Graph graph_;
   std::vector<py::object> inputs_, outputs_, saved_;
 };

@@ -238,6 +238,7 @@ struct StagePlan {
     };
     run.add({std::move(kind), fields, input.nbytes(), enqueue}, leaves,
             {result, row, differentiates_sum ? sum : none}, saved, {kWeight, kBias + 1});
+    if (!sum.is_none()) run.count_residual();
     // autograd then refuses it before any later layer updates its statistics.
     if (norm.is_none() && is_inference(leaves[kInput])) run.close();
     return results;

@@ -142,10 +142,10 @@ def test_layer_that_comes_twice_in_a_run_counts_both_batches(momentum):
         assert_close(actual[name], expected, "float32_block", name)
 
 
-def backward_events(backward):
+def events_of(call):
     """A letter for each kernel, and for each allocation and release of a tensor of `SHAPE`."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        backward()
+        call()
     letters = {4 * math.prod(SHAPE): "a", -4 * math.prod(SHAPE): "r"}
     return "".join(
         "k" if event.name().startswith("mkldnn_bn::") else letters.get(event.nbytes(), "")
@@ -170,7 +170,7 @@ def test_backward_runs_only_the_calls_that_lead_to_what_is_asked_for(make, name,
 
     ours, stock, x = warmed(make())
     assert_close(*gradient(ours, x)(), *gradient(stock, x.double())(), "float32_block")
-    assert backward_events(gradient(ours, x)).count("k") == kernels
+    assert events_of(gradient(ours, x)).count("k") == kernels
 
 
 @pytest.mark.parametrize(
@@ -183,9 +183,22 @@ def test_backward_frees_each_calls_tensors_unless_they_are_small(least_room, exp
     # The profiler reports a release only if it saw the allocation.
     with torch.autograd.profiler.profile(profile_memory=True):
         output = ours(x)
-    assert backward_events(partial(output.backward, torch.ones(SHAPE))) == expected.replace(" ", "")
+    assert events_of(partial(output.backward, torch.ones(SHAPE))) == expected.replace(" ", "")
     with pytest.raises(RuntimeError, match="second time"):
         output.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: units(19), [39]),
+        (lambda: nn.Sequential(*(Block(8, 8) for _ in range(12))), [33, 16]),
+    ],
+)
+def test_forward_queues_all_calls_but_only_eight_residuals(make, expected):
+    ours, _, x = warmed(make())
+    events = events_of(partial(ours, x)).replace("r", "")
+    assert [len(kernels) for kernels in re.findall("k+", events)] == expected
 
 
 class FrozenResidual(nn.Module):
@@ -226,7 +239,7 @@ def test_backward_queues_calls_within_half_of_what_it_has_freed(
     ours, _, x = warmed(units(19))
     for _ in range(2):  # one pass leaves no room to the next
         loss = ours(x).square().sum()
-        events = backward_events(partial(loss.backward, retain_graph=retain_graph))
+        events = events_of(partial(loss.backward, retain_graph=retain_graph))
         assert [len(kernels) for kernels in re.findall("k+", events)] == expected
 
 
