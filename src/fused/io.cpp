@@ -60,7 +60,7 @@ Io::Io(const Stage& stage, const Operands& call, Index input_groups, Index outpu
       has_prologue(call.prologue.problem != nullptr),
       input(call.parts.empty() ? Tensor{stage.input, call.input}
                                : in_parts(stage.input, call.parts)),
-      activated(written(stage.input, call.activated)),
+      activated(written(stage.input, call.activated, true)),
       stage_(stage),
       output_kernels_(kernels_for(stage.output, call)),
       prologue_(call.prologue),
@@ -118,11 +118,16 @@ void Io::keep_activated(const Ring& from, const Origin& to, const Rows& rows) co
   kernels.store(from, rows, strip(activated, to));
 }
 
-Tensor Io::written(const Image& image, void* data) const {
+Tensor Io::written(const Image& image, void* data, bool has_norm) const {
+  // With no norm to serve, products can write their results in place, but only through the cache.
+  // That is the faster as long as the third level holds them.
+  constexpr Index kSharedCacheBytes = Index{32} << 20;
+  const Index cached =
+      std::max(simd::kStreamBytesPerThread * threads, has_norm ? 0 : kSharedCacheBytes);
   const bool whole_lines = !image.planar && kernels.width * size_of(image.dtype) == kLine &&
                            image.channels % kernels.width == 0 &&
                            reinterpret_cast<std::uintptr_t>(data) % kLine == 0;
-  return {image, data, whole_lines && bytes(image) > simd::kStreamBytesPerThread * threads};
+  return {image, data, whole_lines && bytes(image) > cached};
 }
 
 void Io::will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, const Rows& rows,
@@ -173,7 +178,7 @@ void pace(Lookahead& ahead, Index steps) {
 
 ForwardIo::ForwardIo(const Stage& stage, const Forward& call, Index groups)
     : Io(stage, call, 0, call.moments ? groups : 0),
-      output(written(stage.output, call.output)),
+      output(written(stage.output, call.output, has_prologue || call.moments)),
       call_(call),
       residual_{stage.input, call.residual} {}
 
@@ -253,13 +258,13 @@ double ForwardIo::exact_variance(Index segment, Index channel, double mean) cons
 
 BackwardIo::BackwardIo(const Stage& stage, const Backward& call, Index groups)
     : Io(stage, call, call.prologue.problem ? groups : 0, call.grad_bias ? groups : 0),
-      grad_input(call.grad_parts.empty() ? written(stage.input, call.grad_input)
+      grad_input(call.grad_parts.empty() ? written(stage.input, call.grad_input, has_prologue)
                                          : in_parts(stage.input, call.grad_parts)),
       call_(call),
       grad_output_{stage.output, call.grad_output},
       output_{stage.output, call.grad_moments || call.epilogue ? call.output : nullptr},
       grad_activated_{stage.input, call.grad_activated},
-      grad_residual_(written(stage.input, call.grad_residual)),
+      grad_residual_(written(stage.input, call.grad_residual, true)),
       gate_sums_(call.grad_gate ? groups : 0, stage.input.channels, kernels.width, 1) {}
 
 void BackwardIo::read(const Origin& from, const Rows& rows, const Ring& to,

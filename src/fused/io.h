@@ -122,7 +122,7 @@ class Io {
   }
   // The part that holds a strip. `origin` then counts strips from that part's first.
   [[nodiscard]] Tensor part_of(const Tensor& tensor, Origin& origin) const;
-  [[nodiscard]] Tensor written(const Image& image, void* data) const;
+  [[nodiscard]] Tensor written(const Image& image, void* data, bool has_norm) const;
   void will_touch(Lookahead& ahead, const Tensor& tensor, Origin origin, const Rows& rows,
                   Index strips) const;
 

@@ -55,3 +55,20 @@ def test_results_are_right_and_have_the_bits_of_nchw(isa, name, alone, monkeypat
             assert_close(*torch.autograd.grad(conv(x), conv.weight, dy), expected[2], "simd")
     assert {record.engine for record in records} <= {"pointwise", "direct"}
     assert {record.layout for record in records} == {"contiguous", "channels_last"}
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_results_that_are_stored_past_the_cache_have_the_same_bits(groups, alone):
+    """These are 33 MiB, which AVX-512 streams on 2 threads, and writes in place on 17."""
+    conv = nn.Conv2d(32, 32, 1 if groups == 1 else 3, padding="same", groups=groups)
+    x, dy = (to_layout(torch.randn(2, 32, 368, 368), "channels_last") for _ in range(2))
+    expected = in_float64(conv, x, dy)
+    with mkldnn_bn.enable(), recording() as records:
+        torch.set_num_threads(2)
+        streamed = results(conv, x, dy)
+        torch.set_num_threads(17)
+        cached = results(conv, x, dy)
+    assert len(records) == 4
+    for got, same, wanted in zip(streamed, cached, expected, strict=True):
+        assert_close(got, wanted, "simd")
+        assert torch.equal(got, same)
