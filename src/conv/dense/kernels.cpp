@@ -211,6 +211,20 @@ void accumulate(const Lines& from, const Lines& to, Index starts, Index items) {
   }
 }
 
+void add_all(const Addends& terms, float* values, Index count) {
+  double totals[kMaxTotals];
+#pragma omp simd
+  for (Index i = 0; i < count; ++i) totals[i] = load<float>(values + i);
+  for (Index index = 0; index < terms.count; ++index) {
+    const float* term = terms.first + index * terms.step;
+    for (Index i = 0; i < count; i += kLineFloats) prefetch<3>(term + i, 2 * 4 * terms.step);
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) totals[i] += term[i];
+  }
+#pragma omp simd
+  for (Index i = 0; i < count; ++i) values[i] = static_cast<float>(totals[i]);
+}
+
 template <std::size_t... I>
 const Transforms* all_transforms(std::index_sequence<I...> /*algorithms*/) {
   static constexpr Transforms kAll[] = {
@@ -222,11 +236,12 @@ const Transforms* all_transforms(std::index_sequence<I...> /*algorithms*/) {
 
 Kernels MKLDNN_BN_KERNELS(const Choice& /*choice*/) {
   return {
-      multiply,     work_per_fetch, all_transforms(std::make_index_sequence<kAlgorithms.size()>{}),
-      accumulate,   add_magnitudes, add_distances,
-      survey,       has_repeats,    spread,
-      find_doubts,  small_lanes,    correlate,
-      mark_nonzero, overlap,        select};
+      multiply,      work_per_fetch, all_transforms(std::make_index_sequence<kAlgorithms.size()>{}),
+      accumulate,    add_all,        add_magnitudes,
+      add_distances, survey,         has_repeats,
+      spread,        find_doubts,    small_lanes,
+      correlate,     mark_nonzero,   overlap,
+      select};
 }
 
 }  // namespace mkldnn_bn::dense

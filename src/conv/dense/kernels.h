@@ -133,12 +133,22 @@ struct Pairs {
   const Offset* targets;
 };
 
+// Arrays of floats that are evenly spaced.
+struct Addends {
+  const float* first;
+  Index step;
+  Index count;
+};
+constexpr Index kMaxTotals = 256;
+
 struct Kernels {
   void (*multiply)(const Product&, Lookahead&);
   // About how many multiplications of vectors lie between two fetches, in a product of that size.
   Index (*work_per_fetch)(Index strips, Index terms);
   const Transforms* transforms;  // for each of kAlgorithms
   Transform accumulate;          // adds lines of one vector to others
+  // Adds them to up to kMaxTotals values, in their order and in float64.
+  void (*add_all)(const Addends&, float* values, Index count);
   // These two add a sum over each vector's lanes to one float of `sums`: of the magnitudes, or of
   // the distances from the vector `step` further on. They round `count` up to the vector's width.
   void (*add_magnitudes)(const float* vectors, Index count, float* sums);

@@ -6,7 +6,6 @@
 
 #include "base/dispatch.h"
 #include "base/fork_safe_mutex.h"
-#include "norm/channels.h"
 #include "sweeper.h"
 
 namespace mkldnn_bn::dense {
@@ -30,24 +29,15 @@ Plan make_plan(const Call& call, Results makes, int threads) {
 
 // Adds the other chunks' parts of the weight's gradient to the first's.
 void add_chunks(const Call& call, Worker worker) {
-  constexpr Index kRun = 256;
   const Index weights = call.pass.weight.size();
   const Kernels kernels = simd::select_kernels(Choice{});
   float largest = 0;
-  const Range runs = worker.share(ceil_div(weights, kRun));
-  for (Index first = runs.begin * kRun; first < runs.end * kRun; first += kRun) {
-    const Index count = std::min(kRun, weights - first);
-    double totals[kRun];
-#pragma omp simd
-    for (Index i = 0; i < count; ++i) totals[i] = read_as<float>(call.grad_weight, first + i);
-    for (Index chunk = 1; chunk < call.grouping.chunks; ++chunk) {
-      const float* part = call.chunk_gradients + (chunk - 1) * weights + first;
-#pragma omp simd
-      for (Index i = 0; i < count; ++i) totals[i] += part[i];
-    }
+  const Range lines = worker.share(ceil_div(weights, kLineFloats));
+  const Index end = std::min(lines.end * kLineFloats, weights);
+  for (Index first = lines.begin * kLineFloats; first < end; first += kMaxTotals) {
+    const Index count = std::min(kMaxTotals, end - first);
     auto* to = static_cast<float*>(call.grad_weight) + first;
-#pragma omp simd
-    for (Index i = 0; i < count; ++i) to[i] = static_cast<float>(totals[i]);
+    kernels.add_all({call.chunk_gradients + first, weights, call.grouping.chunks - 1}, to, count);
     largest = std::max(largest, kernels.spread(to, count).largest);
   }
   call.rounding->note_total(largest);
