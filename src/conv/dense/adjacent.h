@@ -77,7 +77,7 @@ MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& a
 #pragma GCC unroll 2
       for (; term < stop; ++term) {
         const float* lanes = scalars + terms[term];
-        prefetch(lanes, to_next);
+        if (Strips > 1 || to_next != 0) prefetch(lanes, to_next);  // one strip has no load to spare
 #pragma GCC unroll 16
         for (Index row = 0; row < Rows; ++row) block.rows[row] = lanes + row;
         block.add_term(0, vectors.data + term * kLanes, vectors.strip);

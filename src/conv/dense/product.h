@@ -68,6 +68,22 @@ struct Block {
     }
   }
 
+  // The terms that are the lanes of one vector. A multiplication whose address has no index takes
+  // the processor less to issue.
+  MKLDNN_BN_INLINE void add_lanes(Index offset, const float* vectors, Index next_strip) {
+    const auto move_rows = [&](Index by) MKLDNN_BN_INLINED {
+#pragma GCC unroll 16
+      for (const float*& row : rows) {
+        row += by;
+        asm("" : "+r"(row));
+      }
+    };
+    move_rows(offset);
+#pragma GCC unroll 16
+    for (Index lane = 0; lane < kLanes; ++lane) add_term(lane, vectors + lane * kLanes, next_strip);
+    move_rows(-offset);
+  }
+
   // Calls `visit(sum, its row, its strip)`.
   template <class Visit>
   MKLDNN_BN_INLINE void for_each_sum(Visit visit) {
@@ -146,6 +162,14 @@ void micro_kernel(const Product& p, Index first_row, Index end_row, Lookahead& a
         for (const float* row : block.rows) prefetch<3>(row, distance);
       }
       const Offset* end = term + lesser(left, kTermsPerFetch);
+      if (Strips == 1 && kLanes == 16 && p.terms.adjacent == kLanes) {
+        for (; term + kLanes <= end; term += kLanes, vectors += kLanes * kLanes) {
+          // With one strip every multiplication loads, so a needless fetch would delay them.
+          for (Index i = 0; to_next != 0 && i < kLanes; ++i)
+            prefetch(vectors + i * kLanes, to_next);
+          block.add_lanes(*term, vectors, next_strip);
+        }
+      }
       for (; term + 4 <= end; term += 4, vectors += 4 * kLanes) {
 #pragma GCC unroll 4
         for (Index i = 0; i < 4; ++i) {
@@ -211,7 +235,8 @@ void multiply_in_pieces(const Product& whole, Lookahead& ahead) {
   Product p = whole;
   Index term = 0;
   do {  // with no terms, the result is zero
-    p.terms = {whole.terms.data + term, lesser(terms_of_piece(whole), whole.terms.count - term)};
+    p.terms.data = whole.terms.data + term;
+    p.terms.count = lesser(terms_of_piece(whole), whole.terms.count - term);
     const bool is_last = term + p.terms.count == whole.terms.count;
     p.next_vectors = is_last ? whole.next_vectors - term * kLanes : p.terms.count * kLanes;
     Index next_scalars = 0;
