@@ -15,6 +15,7 @@ class Family(NamedTuple):
     build: Callable[[], nn.Module]
     input: tuple[int, ...]
     autocast: bool = False
+    learning_rate: float = 1e-3
 
 
 def normed(conv: Any, activation: Callable[[], nn.Module] = nn.ReLU) -> nn.Sequential:
@@ -237,7 +238,7 @@ FAMILIES = {
     "dynunet": Family("MONAI's DynUNet", _DYNUNET, (2, 3, 32, 48, 48)),
     "deeplab": Family("DeepLabV3", _DEEPLAB, (2, 3, 256, 256)),
     "yolo11n": Family("YOLO11n", yolo, (8, 3, 416, 416)),
-    "dcgan": Family("DCGAN", dcgan, (32, 100, 1, 1)),
+    "dcgan": Family("DCGAN", dcgan, (32, 100, 1, 1), learning_rate=1e-4),
     "inception_time": Family("InceptionTime (1-D)", inception_time, (64, 3, 512)),
     "ecg_resnet": Family("ECG ResNet (1-D)", ecg_resnet, (32, 12, 1000)),
     "fcn": Family("FCN (1-D)", fcn, (64, 3, 512)),

@@ -41,7 +41,7 @@ def main(name: str, contender: str) -> None:
     os.environ.update(YOLO_VERBOSE="false", YOLO_OFFLINE="true")
     model, batch = prepared(name, traits := set(contender.split("+")))
     autocast = torch.autocast("cpu", enabled=FAMILIES[name].autocast or "autocast" in traits)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), FAMILIES[name].learning_rate, momentum=0.9)
     for _ in sys.stdin:
         optimizer.zero_grad()
         with autocast:

@@ -8,6 +8,7 @@ The last runs an earlier release, which `make build/released` installs.
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Callable
@@ -65,6 +66,9 @@ def start(
         if not line:
             sys.exit(f"This contender ended early: {worker.args!r}")
         reports.append(json.loads(line))
+        # NaN takes other paths through the kernels, so its time says nothing about training.
+        if not math.isfinite(reports[-1]["loss"]):
+            sys.exit(f"{model} {contender}: training diverged. Lower its learning rate.")
 
     return step
 
