@@ -1,44 +1,38 @@
-"""The process group in which synchronised layers meet."""
+"""How synchronised layers reach the other ranks of a process group."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 _twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def apart_from_world(group: Any) -> Any:
-    """`group`, or for the default group a twin of it. All its ranks must call this together.
+def all_to_all(received: Tensor, sent: Tensor, group: Any) -> None:
+    """`all_to_all_single`, through a twin of `group` that nothing else uses.
 
     Collectives pair by their order within a group. DistributedDataParallel may start one of its own
-    before ours on one rank, and after ours on another.
+    before ours on one rank, and after ours on another. The twin does not come from `new_group`,
+    which the ranks outside `group` would have to call too.
     """
-    world: Any = distributed.group.WORLD
-    if group is not world or (timeout := _timeout(world)) is None:
-        return group
-    if world not in _twins:
-        _twins[world] = distributed.new_group(timeout=timeout) if _counts_agree() else None
-    if (twin := _twins[world]) is None:
-        return world
-    if _timeout(twin) != timeout:  # a program may change it once it has started up
-        twin.set_timeout(timeout)
-    return twin
-
-
-def _counts_agree() -> bool:
-    """Ranks find a new group by the number that they have made, and would wait if those differ."""
-    count = distributed.get_pg_count()
-    bounds = torch.tensor([count, -count], device="cpu")
-    distributed.all_reduce(bounds, distributed.ReduceOp.MAX)
-    return bounds.tolist() == [count, -count]
+    if (timeout := _timeout(group)) is None:
+        distributed.all_to_all_single(received, sent, group=group)
+        return
+    c10d: Any = distributed  # whose stubs lack these classes
+    if group not in _twins:
+        store = c10d.PrefixStore("mkldnn_bn", group.get_group_store())
+        _twins[group] = c10d.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    options = c10d.AllToAllOptions()
+    options.timeout = timeout  # which a program may change once it has started up
+    _twins[group].alltoall_base(received, sent, [], [], options).wait()
 
 
 def _timeout(group: Any) -> Any:
-    """None for a backend that does not tell, such as MPI."""
+    """None for a backend other than gloo, such as MPI."""
     try:
         backend = group._get_backend(torch.device("cpu"))
-        return getattr(backend, "wrapped_pg", backend).options._timeout
+        backend = getattr(backend, "wrapped_pg", backend)
+        return backend.options._timeout if backend.name() == "gloo" else None
     except (AttributeError, RuntimeError):
         return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from .. import _compat
-from .._compat.groups import apart_from_world
+from .._compat import groups
 from .._core import settings
 from .._core.activations import NONE
 from .._core.call import Gradients, Needs, Operands, Options, Saved
@@ -56,7 +56,7 @@ class Ranks:
         """Every rank's `row`. All-to-all takes one hop; gloo's all-gather takes one per rank."""
         rows = row.expand(distributed.get_world_size(self._group), -1).contiguous()
         gathered = torch.empty_like(rows)
-        distributed.all_to_all_single(gathered, rows, group=apart_from_world(self._group))
+        groups.all_to_all(gathered, rows, self._group)
         return gathered
 
     def _gather(self, row: Tensor, direction: str) -> Tensor:

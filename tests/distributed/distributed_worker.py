@@ -30,7 +30,6 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mkldnn_bn
-from mkldnn_bn._compat.groups import apart_from_world
 from mkldnn_bn._core.settings import recording
 from mkldnn_bn._stages import dense, planning
 from mkldnn_bn._stages.interface import Gain
@@ -155,20 +154,28 @@ def hook_on_one_rank():
 
 def other_collectives():
     """DistributedDataParallel starts its own at different times, if ranks use different modules."""
-    stock = randomised(nn.BatchNorm1d(3))
-    ours, x = mkldnn_bn.convert(copy.deepcopy(stock), sync=True), torch.randn(RANKS, 2, 3).double()
-    total = torch.ones(1)
-    ours(x[RANK])  # which makes the layers' group
-    with torch.inference_mode():
-        early = RANK == 0 and distributed.all_reduce(total, async_op=True)
-        output = ours(x[RANK])
-        (early or distributed.all_reduce(total, async_op=True)).wait()
-    assert total == RANKS
-    assert_close(output, stock(x.flatten(0, 1)).view_as(x)[RANK], "model")
-    for timeout in (2 * TIMEOUT, TIMEOUT):
-        distributed.group.WORLD.set_timeout(timeout)
-        twin = apart_from_world(distributed.group.WORLD)._get_backend(torch.device("cpu"))
-        assert twin.options._timeout == timeout
+    stock, x = randomised(nn.BatchNorm1d(3)), torch.randn(RANKS, 2, 3).double()
+    subgroup = distributed.new_group([0, 1], timeout=TIMEOUT)
+    for group in (None, subgroup) if RANK < 2 else (None,):
+        ours = mkldnn_bn.convert(copy.deepcopy(stock), sync=True, process_group=group)
+        total, x = torch.ones(1), x[: distributed.get_world_size(group)]
+        with torch.inference_mode():
+            early = RANK == 0 and distributed.all_reduce(total, group=group, async_op=True)
+            output = ours(x[RANK])
+            (early or distributed.all_reduce(total, group=group, async_op=True)).wait()
+        assert total == len(x)
+        assert_close(output, stock(x.flatten(0, 1)).view_as(x)[RANK], "model")
+
+
+def changed_timeout():
+    group = distributed.new_group(timeout=TIMEOUT)
+    layer = mkldnn_bn.SyncBatchNorm(3, process_group=group)
+    layer(torch.randn(4, 3))
+    group.set_timeout(timedelta(seconds=0.25))
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match="250ms"):
+            layer(torch.randn(4, 3))
+    distributed.barrier()
 
 
 def group_of_one_rank():

@@ -14,6 +14,7 @@ CHECKS = [
     "data_parallel",
     "hook_on_one_rank",
     "other_collectives",
+    "changed_timeout",
     "collectives",
     "refusals",
     "mismatches",
