@@ -1,5 +1,6 @@
 """How synchronised layers reach the other ranks of a process group."""
 
+import atexit
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, distributed
 
 _twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+# A thread of gloo's that frees a tensor while the interpreter shuts down aborts the process.
+atexit.register(_twins.clear)
 
 
 def all_to_all(received: Tensor, sent: Tensor, group: Any) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import ROOT
-from processes import run_ranks
+from processes import run_ranks, torchrun
 
 import mkldnn_bn
 
@@ -23,6 +23,25 @@ CHECKS = [
     "masks",
     "lost_rank",
 ]
+EXITS = """
+import atexit, os, time, torch
+
+def new_threads():
+    return set(os.listdir("/proc/self/task")) - before
+
+@atexit.register  # which runs after the package's
+def report():
+    for _ in range(100):  # a thread that has been joined stays in the list for a moment
+        time.sleep(0.05 * bool(new_threads()))
+    os.write(1, b"left %d threads\\n" % len(new_threads()))
+
+import mkldnn_bn
+
+torch.distributed.init_process_group("gloo")
+before = set(os.listdir("/proc/self/task"))
+mkldnn_bn.SyncBatchNorm(3)(torch.randn(4, 3))
+assert new_threads()
+"""
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -38,6 +57,12 @@ def test_compiled_ranks_act_as_one_process():
 
 def test_ranks_that_have_made_different_numbers_of_groups_still_meet():
     assert run_ranks(2, WORKER, "group_of_one_rank").count("passed") == 2
+
+
+def test_layers_leave_no_thread_running_at_exit(tmp_path):
+    """One of gloo's would abort the process in some runs."""
+    (script := tmp_path / "exits.py").write_text(EXITS)
+    assert torchrun(2, script).count("left 0 threads") == 2
 
 
 def test_example_trains():
