@@ -285,12 +285,7 @@ class Timing:
 
 def time_stages(from_now_on: bool, /) -> list[Timing]: ...
 def use_torch(
-    library: str,
-    tensor_class: type,
-    parameter_class: type,
-    example: Tensor,
-    increment_version: object,
-    /,
+    library: str, tensor_class: type, parameter_class: type, example: Tensor, /
 ) -> None: ...
 def outline_of(
     known: dict[bytes, Any], make: Callable[[Tensor], Any], tensor: object, /

@@ -30,7 +30,6 @@ pytree = private("torch.utils._pytree")
 functorch_active: Callable[[], bool] = private("torch._C._are_functorch_transforms_active")
 dispatch_modes: Callable[[], int] = private("torch._C._len_torch_dispatch_stack")
 is_tracing = private("torch._C._is_tracing") or torch.jit.is_tracing
-increment_version = private("torch._C._increment_version") or torch.autograd.graph.increment_version
 is_legacy_batched = private("torch._C._functorch.is_legacy_batchedtensor")
 without_subclasses = private("torch._C.DisableTorchFunctionSubclass")
 without_handlers = private("torch._C.DisableTorchFunction")

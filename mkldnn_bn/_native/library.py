@@ -52,9 +52,7 @@ def best_block() -> int:
 def _configure() -> None:
     example = torch.empty(0, device="cpu")
     try:
-        _C.use_torch(
-            TORCH_LIBRARY, torch.Tensor, torch.nn.Parameter, example, _compat.increment_version
-        )
+        _C.use_torch(TORCH_LIBRARY, torch.Tensor, torch.nn.Parameter, example)
     except RuntimeError as error:
         _compat.do_without(f"tensors that we can use ({error})")
     with suppress(RuntimeError):  # which costs only our names in a profile

@@ -36,6 +36,11 @@ struct Shim {
   void (*set_gradients)(bool);
   std::size_t (*itemsize)(std::int32_t dtype);
   std::int32_t cpu, strided;
+  // The stable interface lacks these.
+  bool (*is_negated)(const Tensor*);
+  bool (*is_inference)(const Tensor*);
+  bool (*requires_grad)(const void* impl);
+  void (*increment_version)(const Tensor*);
 };
 
 Shim shim;
@@ -82,6 +87,10 @@ void load_tensors(const Symbols& symbols) {
   symbols.find("aoti_torch_dtype_element_size", shim.itemsize);
   symbols.find("aoti_torch_grad_mode_is_enabled", shim.has_gradients);
   symbols.find("aoti_torch_grad_mode_set_enabled", shim.set_gradients);
+  symbols.find("_ZN2at6native6is_negERKNS_6TensorE", shim.is_negated);
+  symbols.find("_ZN2at6native12is_inferenceERKNS_6TensorE", shim.is_inference);
+  symbols.find("_ZNK3c1010TensorImpl13requires_gradEv", shim.requires_grad);
+  symbols.find("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", shim.increment_version);
   shim.cpu = constant("device_type_cpu");
   shim.strided = constant("layout_strided");
 }
@@ -93,6 +102,13 @@ int threads() {
 }
 
 bool Tensor::is_defined() const { return get(shim.is_defined, this); }
+bool Tensor::is_negated() const { return shim.is_negated(this); }
+bool Tensor::is_inference() const { return shim.is_inference(this); }
+bool Tensor::requires_grad() const { return shim.requires_grad(impl); }
+
+void Tensor::increment_version() const {
+  if (!is_inference()) shim.increment_version(this);  // such a tensor keeps no count
+}
 
 bool Tensor::is_dense_cpu() const {
   return get(shim.layout, this) == shim.strided && get(shim.device_type, this) == shim.cpu;
@@ -178,9 +194,9 @@ Owned Spec::alias_of(const Tensor& tensor) const {
   return Owned(alias);
 }
 
-Owned Spec::copy_of(const Tensor& tensor, bool as_stored) const {
+Owned Spec::copy_of(const Tensor& tensor) const {
   Owned result = make();
-  if (!as_stored || !copy_runs(tensor, result->mutable_data())) copy(tensor, *result);
+  if (tensor.is_negated() || !copy_runs(tensor, result->mutable_data())) copy(tensor, *result);
   return result;
 }
 

@@ -1,4 +1,5 @@
-// Reads and makes torch's tensors through its stable C interface. Nothing here needs the GIL.
+// Reads and makes torch's tensors, through its stable C interface where that has a way. Nothing
+// here needs the GIL.
 #pragma once
 
 #include <memory>
@@ -22,8 +23,14 @@ struct Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   [[nodiscard]] bool is_defined() const;
-  // The rest are for a defined tensor, and all but the first for a dense one.
+  // These are for a defined tensor.
+  [[nodiscard]] bool is_negated() const;
+  [[nodiscard]] bool is_inference() const;
+  [[nodiscard]] bool requires_grad() const;
+  // Tells autograd that it has been changed in place.
+  void increment_version() const;
   [[nodiscard]] bool is_dense_cpu() const;
+  // The rest are for a dense one.
   [[nodiscard]] Index rank() const;
   [[nodiscard]] const Index* shape() const;
   [[nodiscard]] const Index* strides() const;
@@ -69,9 +76,8 @@ class Spec {
   // For a dense CPU tensor.
   [[nodiscard]] bool fits(const Tensor& tensor) const;
 
-  // A copy like that, of a dense CPU tensor. Only torch may read values that are not `as_stored`,
-  // such as those of a negated view.
-  [[nodiscard]] Owned copy_of(const Tensor& tensor, bool as_stored) const;
+  // A copy like that, of a dense CPU tensor.
+  [[nodiscard]] Owned copy_of(const Tensor& tensor) const;
 
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
   [[nodiscard]] const std::vector<Index>& strides() const { return strides_; }

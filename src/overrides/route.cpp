@@ -4,7 +4,7 @@ namespace mkldnn_bn::overrides {
 
 const libtorch::Tensor* Fitter::fitted(const Spec& spec, const libtorch::Tensor* tensor) {
   if (spec.fits(*tensor)) return tensor;
-  return copies_.emplace_back(spec.copy_of(*tensor, true)).get();
+  return copies_.emplace_back(spec.copy_of(*tensor)).get();
 }
 
 const void* Fitter::read(const Spec& spec, const Value& value) {

@@ -33,7 +33,7 @@ class Counter {
     if (batches == 0) return;
     if (data_) {
       write_as(data_, 0, static_cast<std::uint64_t>(value()) + batches);
-      call_with(torch().increment_version, py::make_tuple(py::make_tuple(tensor_)));
+      increment_version(tensor_);
     } else if (!tensor_.is_none()) {
       tensor_.attr("add_")(batches);
     }

@@ -14,8 +14,9 @@ const libtorch::Tensor& held_by(py::handle tensor) {
   return *reinterpret_cast<const libtorch::Tensor*>(tensor.ptr() + 1);
 }
 
-bool is_negated(py::handle tensor) {
-  return call_method(tensor, MKLDNN_BN_STRING(is_neg)).ptr() != Py_False;
+bool is_tensor(py::handle value) {
+  auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
+  return !value.is_none() && PyObject_TypeCheck(value.ptr(), tensor_class);
 }
 
 bool has_plain_type(py::handle tensor) {
@@ -41,11 +42,10 @@ std::uint8_t code_of(const std::string& dtype) {
 }  // namespace
 
 void use_torch(const std::string& library, const py::type& tensor_class,
-               const py::type& parameter_class, py::handle example,
-               const py::object& increment_version) {
+               const py::type& parameter_class, py::handle example) {
   const Symbols symbols(library);
   libtorch::load_tensors(symbols);
-  Torch found{tensor_class, parameter_class, increment_version, nullptr, nullptr};
+  Torch found{tensor_class, parameter_class, nullptr, nullptr};
   found.exchange = py::capsule(tensor_class.attr("__dlpack_c_exchange_api__"))
                        .get_pointer<const dlpack::Exchange>();
   expect(found.exchange->major_version == dlpack::kMajorVersion && found.exchange->describe,
@@ -68,12 +68,6 @@ py::object to_python(const libtorch::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
-py::object call_method(py::handle object, py::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
 py::object call_with(py::handle function, const py::tuple& arguments) {
   PyObject* result = PyObject_Call(function.ptr(), arguments.ptr(), nullptr);
   if (!result) throw py::error_already_set();
@@ -81,11 +75,13 @@ py::object call_with(py::handle function, const py::tuple& arguments) {
 }
 
 bool requires_grad(py::handle tensor) {
-  return !tensor.is_none() && is_true(MKLDNN_BN_FIELD(tensor, requires_grad));
+  return is_tensor(tensor) && held_by(tensor).requires_grad();
 }
 
-bool is_inference(py::handle tensor) {
-  return !tensor.is_none() && is_true(call_method(tensor, MKLDNN_BN_STRING(is_inference)));
+bool is_inference(py::handle tensor) { return is_tensor(tensor) && held_by(tensor).is_inference(); }
+
+void increment_version(py::handle tensor) {
+  if (is_tensor(tensor)) held_by(tensor).increment_version();
 }
 
 bool is_plain_cpu(py::handle tensor) {
@@ -123,8 +119,7 @@ TensorSpec::TensorSpec(std::vector<Index> shape, std::vector<Index> strides,
     : Spec(std::move(shape), std::move(strides), dtype), code_(code_of(dtype)) {}
 
 std::optional<void*> TensorSpec::describe(py::handle tensor, bool any_strides) const {
-  auto* tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
-  if (!PyObject_TypeCheck(tensor.ptr(), tensor_class)) return std::nullopt;
+  if (!is_tensor(tensor)) return std::nullopt;
   dlpack::Tensor view{};
   if (!view_of(tensor, view) || view.type_code != code_ || view.type_bits != 8 * itemsize() ||
       !lies_as(view.rank, view.shape, any_strides ? nullptr : view.strides)) {
@@ -139,7 +134,7 @@ std::optional<void*> TensorSpec::find(py::handle tensor) const {
   if (tensor.is_none()) return nullptr;
   const std::optional<void*> data = describe(tensor);
   if (!data || nbytes() == 0) return data;
-  if (is_negated(tensor)) return std::nullopt;
+  if (held_by(tensor).is_negated()) return std::nullopt;
   return held_by(tensor).room() >= nbytes() ? data : std::nullopt;
 }
 
@@ -147,11 +142,10 @@ std::optional<NewTensor> TensorSpec::rearranged(py::handle tensor) const {
   // torch would show the copy to a subclass.
   if (!py::type::handle_of(tensor).is(torch().tensor_class) || !describe(tensor, true))
     return std::nullopt;
-  const bool as_stored = !is_negated(tensor);
   libtorch::Owned made;
   {
     const py::gil_scoped_release without_gil;
-    made = copy_of(held_by(tensor), as_stored);
+    made = copy_of(held_by(tensor));
   }
   return NewTensor{to_python(*made), nbytes() > 0 ? made->mutable_data() : nullptr};
 }

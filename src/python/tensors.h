@@ -27,7 +27,6 @@ namespace py = pybind11;
 struct Torch {
   py::type tensor_class;
   py::type parameter_class;
-  py::object increment_version;
   const dlpack::Exchange* exchange;
   PyObject* (*wrap)(const libtorch::Tensor&);
 };
@@ -35,19 +34,18 @@ struct Torch {
 // `library` names the loaded libtorch_python, and `example` is any tensor. Throws
 // std::runtime_error if this torch is not as we know it.
 void use_torch(const std::string& library, const py::type& tensor_class,
-               const py::type& parameter_class, py::handle example,
-               const py::object& increment_version);
+               const py::type& parameter_class, py::handle example);
 const Torch& torch();
 
 // None for an undefined tensor.
 py::object to_python(const libtorch::Tensor& tensor);
 
-py::object call_method(py::handle object, py::handle name);
 py::object call_with(py::handle function, const py::tuple& arguments);
 
 // Both are false for None.
 bool requires_grad(py::handle tensor);
 bool is_inference(py::handle tensor);
+void increment_version(py::handle tensor);
 // Whether it is a tensor or a parameter, and no subclass, with strides into CPU memory.
 bool is_plain_cpu(py::handle tensor);
 // None unless that holds. Otherwise what `make(tensor)` gave for the first tensor with this shape,

@@ -350,7 +350,6 @@ def test_synchronised_layer_is_still_of_its_class(cls):
     ("name", "engine"),
     [
         ("torch._C._autograd._top_saved_tensors_default_hooks", "simd"),
-        ("torch._C._increment_version", "simd"),
         ("torch._C._len_torch_dispatch_stack", "standard"),
         ("torch._C._functorch.is_legacy_batchedtensor", "standard"),
     ],
