@@ -128,9 +128,7 @@ FilterKind classify(const WeightLayout& layout, const void* weight, int threads)
   std::vector<Spread> rows(layout.outer);
   Holes holes(layout, weight);
   std::atomic<bool> repeats = false;
-  // One thread reads this little sooner than a team starts.
-  constexpr Index kCheapness = 4;
-  parallel(threads_for(layout.size() * 4 / kCheapness, threads), [&](Worker worker) {
+  parallel(threads_for(layout.size() * 4, threads), [&](Worker worker) {
     const Range own = worker.share(layout.outer);
     for (Index outer = own.begin; outer < own.end; ++outer) {
       rows[outer] = kernels.spread(static_cast<const float*>(weight) + outer * length, length);
