@@ -196,7 +196,13 @@ Index Run::save(py::handle tensor) {
 
 void Run::add(Call call, const Tensors& leaves, const Tensors& results, const Tensors& saved,
               Range optional) {
+  constexpr std::size_t kUsualPlaces = 64, kUsualTensors = 16;
   std::vector<Index>& places = graph_.places_;
+  // Growing step by step would take many allocations, which are slow just after a kernel.
+  places.reserve(kUsualPlaces);
+  for (auto* slots : {&graph_.inputs_, &graph_.outputs_, &graph_.optional_})
+    slots->reserve(kUsualTensors);
+  for (auto* tensors : {&inputs_, &outputs_, &saved_}) tensors->reserve(kUsualTensors);
   const auto placed = [&](const Tensors& tensors, auto place_of) {
     const Index begin = size_of(places);
     for (const py::handle each : tensors) places.push_back(place_of(each));
