@@ -221,15 +221,7 @@ class StagePlan:
         copy: Callable[[Tensor, Tensor], object],
     ) -> None: ...
     def route(self, backward: bool, /) -> Route: ...
-    def forward(
-        self,
-        leaves: Leaves,
-        norm: object,
-        measure: int,
-        slope: float | None,
-        queue: Queue | None,
-        /,
-    ) -> tuple[Tensor | None, ...]: ...
+    def forward(self, leaves: Leaves, measure: int, /) -> tuple[Tensor | None, ...]: ...
     def forward_in(
         self,
         run: Run,
@@ -249,7 +241,6 @@ class StagePlan:
         needs: Sequence[object],
         norm: object,
         slope: float | None,
-        queue: Queue | None,
         /,
     ) -> tuple[Any, ...]: ...
 

@@ -125,8 +125,7 @@ class StagePlan:
         norm: AppliedNorm | None = None,
         slope: float | None = None,
     ) -> Leaves:
-        arguments = (leaves, results, incoming, needs, norm, slope, None)
-        found = Leaves._make(self.native.backward(*arguments))
+        found = Leaves._make(self.native.backward(leaves, results, incoming, needs, norm, slope))
         if (verifier := settings.current.verifier) is not None:
             verifier.stage_backward(self, leaves, results, incoming, norm, slope, found)
         return found

@@ -15,7 +15,7 @@ from .interface import StagePlan
 
 
 def _copy(plan: StagePlan, input: Tensor, measure: int) -> Results:
-    results = Results._make(plan.native.forward(Leaves(input), None, measure, None, None))
+    results = Results._make(plan.native.forward(Leaves(input), measure))
     if (verifier := settings.current.verifier) is not None:
         verifier.stage_forward(plan, Leaves(input), None, None, results, None)
     return results

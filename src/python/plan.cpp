@@ -185,8 +185,10 @@ py::object Plan::run(py::handle operands, py::handle options, py::handle row, Go
   return py::make_tuple(output.tensor, bits.tensor, state_object);
 }
 
-py::object Plan::finish(py::handle operands, NormState& prepared, bool differentiated,
-                        NormState* branch, Queue* queue) const {
+py::object Plan::finish(py::handle operands, py::handle first_half, bool differentiated,
+                        py::handle of_branch, Queue* queue) const {
+  auto& prepared = first_half.cast<NormState&>();
+  auto* branch = of_branch.is_none() ? nullptr : of_branch.cast<NormState*>();
   const Index channels = problem.shape.channels;
   if (branch && branch->channels() != channels)
     throw py::value_error("the state has other channels");
@@ -218,8 +220,9 @@ py::object Plan::finish(py::handle operands, NormState& prepared, bool different
     return mkldnn_bn::forward(problem, call, Engine::simd).batches;
   };
   py::object result = py::make_tuple(output.tensor, bits.tensor, state_object);
-  Queue::submit(queue,
-                {kernels, {}, {result, borrowed(operands), py::cast(&prepared), py::cast(branch)}});
+  Queue::submit(
+      queue,
+      {kernels, {}, {result, borrowed(operands), borrowed(first_half), borrowed(of_branch)}});
   return result;
 }
 
@@ -403,8 +406,8 @@ py::object NormState::backward(py::handle saved, py::handle grad_output, py::han
   };
   Queue::submit(queue, {kernels,
                         {},
-                        {py::cast(this), borrowed(saved), borrowed(grad_output), copy->tensor,
-                         input.tensor, weight.tensor, bias.tensor, residual.tensor}});
+                        {borrowed(saved), borrowed(grad_output), copy->tensor, input.tensor,
+                         weight.tensor, bias.tensor, residual.tensor}});
   return py::make_tuple(input.tensor, weight.tensor, bias.tensor, residual.tensor);
 }
 

@@ -30,12 +30,13 @@ struct Plan : std::enable_shared_from_this<Plan> {
 
   // `forward` in two halves. `prepare` does all that concerns statistics and parameters, and
   // returns the state or None. `finish` writes the output, for a state of any plan with this shape,
-  // and may do so again. With `branch`, the residual is the input of that state's layer.
-  // The kernels of either wait in `queue`, unless that is null. `row` stands for `options.moments`.
+  // and may do so again. Unless `of_branch` is None, the residual is the input of that state's
+  // layer. The kernels of either wait in `queue`, unless that is null. `row` stands for
+  // `options.moments`.
   py::object prepare(py::handle operands, py::handle options, py::handle row, py::object state,
                      Queue* queue) const;
-  py::object finish(py::handle operands, NormState& prepared, bool differentiated,
-                    NormState* branch, Queue* queue) const;
+  py::object finish(py::handle operands, py::handle first_half, bool differentiated,
+                    py::handle of_branch, Queue* queue) const;
 
   Problem problem;
   Engine engine;

@@ -32,12 +32,17 @@ class Queue {
 
 // Finds tensors, and copies those that are not as planned.
 struct Fitter {
+  Fitter(py::handle copy, Queue* queue) : copy(copy), queue(queue) { found.reserve(kUsualTensors); }
+
   void* operator()(const TensorSpec& spec, py::handle tensor);
 
   // For unusual ones. `copy(tensor, destination)` raises if the tensor has another shape or dtype.
   py::handle copy;
   Queue* queue;  // that may have yet to write the tensors
   std::vector<py::object> found;
+
+ private:
+  static constexpr std::size_t kUsualTensors = 12;
 };
 
 }  // namespace mkldnn_bn::python

@@ -30,6 +30,7 @@ struct Call {
   py::tuple fields;
   Index nbytes;  // of its input, and so of its input's gradient
   // Returns the gradients of its first leaves, or None unless the arguments are the usual ones.
+  // `fields` outlive the queue.
   std::function<py::object(py::handle fields, const Arguments&, Queue&)> enqueue_backward;
 };
 

@@ -172,11 +172,11 @@ struct StagePlan {
     }
   }
 
-  // Returns the fields of `Results`.
+  // Returns the fields of `Results`. While the call waits in `queue`, `owner` keeps this alive.
   [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, Measure measure,
-                                  py::handle slope, Queue* queue) const {
+                                  py::handle slope, Queue* queue, py::handle owner) const {
     fused::Forward call;
-    Fitter find{copy, queue, {}};
+    Fitter find(copy, queue);
     find_operands(find, leaves, norm, slope, call);
     call.bias = find(bias, item_of(leaves, kBias));
     call.residual = find(input, item_of(leaves, kResidual));
@@ -190,7 +190,7 @@ struct StagePlan {
     call.moments = static_cast<double*>(row.data);
     call.activated = activated.data;
     py::tuple results = py::make_tuple(result.tensor, row.tensor, activated.tensor);
-    find.found.insert(find.found.end(), {results, borrowed(norm), py::cast(this)});
+    find.found.insert(find.found.end(), {results, borrowed(norm), borrowed(owner)});
     const auto kernels = [this, call] {
       stage.forward(call);
       return Index{0};
@@ -203,7 +203,7 @@ struct StagePlan {
   // first field. After the call's leaves come the parts of a concatenation.
   [[nodiscard]] py::tuple forward_in(Run& run, py::object kind, py::handle plan, py::handle given,
                                      py::handle norm, Measure measure, py::handle slope) const {
-    const py::tuple results = forward(given, norm, measure, slope, &run);
+    const py::tuple results = forward(given, norm, measure, slope, &run, plan);
     const py::handle none = Py_None;
     Tensors leaves(kLeaves);
     for (std::size_t i = 0; i < kLeaves; ++i) leaves[i] = item_of(given, i);
@@ -283,7 +283,7 @@ struct StagePlan {
                                    py::handle needs, py::handle norm, py::handle slope,
                                    Queue* queue) const {
     fused::Backward call;
-    Fitter find{copy, queue, {}};
+    Fitter find(copy, queue);
     const PartList parts = find_operands(find, leaves, norm, slope, call);
     find_results(find, results, incoming, call);
     const auto make = [](py::handle needed, const TensorSpec& spec) {
@@ -316,8 +316,7 @@ struct StagePlan {
     py::tuple gradients = py::make_tuple(
         made.input.tensor, made.moments.tensor, made.norm_weight.tensor, made.norm_bias.tensor,
         made.weight.tensor, made.bias.tensor, made.gate.tensor, made.residual.tensor);
-    find.found.insert(find.found.end(), {gradients, borrowed(item_of(results, kMoments)),
-                                         borrowed(norm), py::cast(this)});
+    find.found.insert(find.found.end(), {gradients, borrowed(item_of(results, kMoments))});
     const auto kernels = [this, call, of_norm] {
       of_norm.state ? run_with_norm(call, of_norm) : stage.backward(call);
       return Index{0};
@@ -410,9 +409,16 @@ void bind_stages(py::module_& module) {
              return overrides::convolution_route(
                  plan.stage, {plan.input, plan.output, plan.weight, plan.bias}, backward);
            })
-      .def("forward", &StagePlan::forward)
+      .def("forward",
+           [](const StagePlan& plan, py::handle leaves, Measure measure) {
+             return plan.forward(leaves, Py_None, measure, Py_None, nullptr, Py_None);
+           })
       .def("forward_in", &StagePlan::forward_in)
-      .def("backward", &StagePlan::backward);
+      .def("backward",
+           [](const StagePlan& plan, py::handle leaves, py::handle results, py::handle incoming,
+              py::handle needs, py::handle norm, py::handle slope) {
+             return plan.backward(leaves, results, incoming, needs, norm, slope, nullptr);
+           });
 }
 
 }  // namespace mkldnn_bn::python
