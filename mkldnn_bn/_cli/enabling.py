@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from collections import Counter
+from multiprocessing.util import Finalize, register_after_fork
 
 import torch
 
@@ -43,17 +44,50 @@ def _say(text: str) -> None:
     print(f"mkldnn_bn [{os.getpid()}]: {text}", file=sys.stderr, flush=True)
 
 
+class _Watchers:
+    """What `--verify` and `--verbose` find in this process."""
+
+    def __init__(self, options: list[str]) -> None:
+        self._options = options
+        self._start()
+        atexit.register(self._report)
+        register_after_fork(self, _Watchers._start_in_child)
+
+    def _start(self) -> None:
+        self._process, self._verifier, self._tally = (
+            os.getpid(),
+            Verifier(_VERIFIED_CALLS),
+            _Tally(),
+        )
+        if "--verify" in self._options:
+            settings.verify_everywhere(self._verifier)
+        if "--verbose" in self._options:
+            settings.record_everywhere(self._tally)
+
+    def _start_in_child(self) -> None:
+        """One that `multiprocessing` has forked ends without `atexit`."""
+        if os.getpid() != self._process:
+            self._start()
+            Finalize(None, self._report_any_calls, exitpriority=0)
+
+    def _report_any_calls(self) -> None:
+        """A data loader's workers have none."""
+        if self._verifier.found or self._tally.counts or self._tally.convolutions:
+            self._report()
+
+    def _report(self) -> None:
+        if "--verbose" in self._options:
+            self._tally.report()
+        if "--verify" in self._options:
+            _say(str(self._verifier.found))
+
+
 def start(options: list[str]) -> None:
     """Takes the options of `run`."""
     wanted = {name: f"--no-{name}" not in options for name in process.Parts._fields}
     process.enable(**wanted)
-    if "--verify" in options:
-        settings.verify_everywhere(verifier := Verifier(_VERIFIED_CALLS))
-        atexit.register(lambda: _say(str(verifier.found)))
-    if "--verbose" not in options:
-        return
-    parts = ["the arena"] * (wanted["arena"] and not arena.install())
-    parts += [f"the {library.isa()} kernels"] * _overrides.is_serving()
-    _say(f"enabled {' and '.join(parts) or 'nothing'} under torch {torch.__version__}")
-    settings.record_everywhere(tally := _Tally())
-    atexit.register(tally.report)
+    if "--verbose" in options:
+        parts = ["the arena"] * (wanted["arena"] and not arena.install())
+        parts += [f"the {library.isa()} kernels"] * _overrides.is_serving()
+        _say(f"enabled {' and '.join(parts) or 'nothing'} under torch {torch.__version__}")
+    _Watchers(options)

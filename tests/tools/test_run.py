@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import re
 import textwrap
 
 import pytest
@@ -171,6 +172,25 @@ def test_verify_checks_the_first_calls_of_each_shape(tmp_path):
     report = run_script(tmp_path, code, "--verify", "--no-norms", "--verbose").stderr
     assert "All 10 calls of mkldnn_bn's kernels agree with float64" in report
     assert "10 x winograd forward" in report
+
+
+def test_forked_child_reports_its_own_calls_if_it_made_any(tmp_path):
+    code = """
+        import multiprocessing, torch
+
+        def train(steps):
+            for _ in range(steps):
+                torch.nn.BatchNorm2d(64)(torch.randn(4, 64, 28, 28))
+
+        train(1)
+        for steps in (3, 0):
+            child = multiprocessing.get_context("fork").Process(target=train, args=(steps,))
+            child.start()
+            child.join()
+    """
+    report = run_script(tmp_path, code, "--verify", "--verbose").stderr
+    assert re.findall(r"All (\d) calls|No norm", report) == ["3", "1"]
+    assert re.findall(r"ran (\w+)", report) == ["3", "1"]
 
 
 @pytest.mark.parametrize("target", ["link/../train.py", "./train.pyc"])
