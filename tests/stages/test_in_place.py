@@ -13,7 +13,12 @@ from mkldnn_bn._core.settings import recording
 from mkldnn_bn._stages import dense
 
 # A side is used in place if it has whole vectors of channels, and a source if the filter is 1 x 1.
+# The weight's gradient reads the target's side in place if the source has at most 64 channels.
 CASES = {
+    "narrowing": (lambda: nn.Conv2d(144, 32, 1), (3, 144, 19, 23)),
+    "widening": (lambda: nn.Conv2d(16, 112, 1), (3, 16, 19, 23)),
+    "one-vector": (lambda: nn.Conv2d(16, 16, 3, padding=1), (2, 16, 21, 30)),
+    "one-output": (lambda: nn.Conv2d(16, 16, 3), (1, 16, 3, 3)),
     "pointwise": (lambda: nn.Conv2d(48, 80, 1), (3, 48, 19, 23)),
     "no-bias": (lambda: nn.Conv2d(96, 96, 1, bias=False), (3, 96, 19, 23)),
     "separate-groups": (lambda: nn.Conv2d(48, 96, 1, groups=3, bias=False), (3, 48, 14, 17)),
@@ -53,6 +58,9 @@ def test_results_are_right_and_have_the_bits_of_nchw(isa, name, alone, monkeypat
             assert torch.equal(actual[1], planar[1])
             # Without the input's gradient, the weight's comes from the other direction.
             assert_close(*torch.autograd.grad(conv(x), conv.weight, dy), expected[2], "simd")
+            found = torch.autograd.grad(conv(x), list(conv.parameters()), dy)
+            for got, wanted in zip(found, expected[2:], strict=True):
+                assert_close(got, wanted, "simd")
     assert {record.engine for record in records} <= {"pointwise", "direct"}
     assert {record.layout for record in records} == {"contiguous", "channels_last"}
 

@@ -51,11 +51,11 @@ void multiply_one_vector_of_terms(const Product& p, Lookahead& ahead) {
 }
 
 // Some rows from `first` on, which are lanes of one vector.
-template <Index Rows, Index Strips>
+template <Index Rows, Index Strips, bool Listed>
 MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& ahead) {
   constexpr Index kStep = Rows > kMaxRows ? kTermsPerFetch / 2 : kTermsPerFetch;
   const float* scalars = p.scalars + p.rows.data[first];
-  const Offset* terms = p.terms.data;
+  const Offset *terms = p.terms.data, *places = p.vector_places;
   const Matrix vectors = p.vectors, result{p.result.data + first * kLanes, p.result.strip};
   const auto place = [&](Index row, Index strip) MKLDNN_BN_INLINED {
     return result.data + strip * result.strip + row * kLanes;
@@ -80,7 +80,7 @@ MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& a
         if (Strips > 1 || to_next != 0) prefetch(lanes, to_next);  // one strip has no load to spare
 #pragma GCC unroll 16
         for (Index row = 0; row < Rows; ++row) block.rows[row] = lanes + row;
-        block.add_term(0, vectors.data + term * kLanes, vectors.strip);
+        block.add_term(0, vectors.data + (Listed ? places[term] : term * kLanes), vectors.strip);
       }
     }
     block.for_each_sum([&](V& sum, Index row, Index strip) MKLDNN_BN_INLINED {
@@ -90,33 +90,36 @@ MKLDNN_BN_INLINE void multiply_lanes(const Product& p, Index first, Lookahead& a
 }
 
 // The rows are the lanes of whole vectors, as in a weight's gradient, so one pointer finds them.
-template <Index Strips>
+template <Index Strips, bool Listed>
 void multiply_vectors_of_rows(const Product& p, Lookahead& ahead) {
   for (Index row = 0; row < p.rows.count;) {
     if constexpr (Strips == 4) {
       const bool is_first = row % kLanes == 0;  // of 6, 5 and 5
-      is_first ? multiply_lanes<6, 4>(p, row, ahead) : multiply_lanes<5, 4>(p, row, ahead);
+      is_first ? multiply_lanes<6, 4, Listed>(p, row, ahead)
+               : multiply_lanes<5, 4, Listed>(p, row, ahead);
       row += is_first ? 6 : 5;
     } else {
       constexpr Index rows = Strips == 1 ? 16 : 8;
-      multiply_lanes<rows, Strips>(p, row, ahead);
+      multiply_lanes<rows, Strips, Listed>(p, row, ahead);
       row += rows;
     }
   }
 }
 
+template <bool Listed>
+constexpr void (*kByStrips[])(const Product&, Lookahead&) = {
+    multiply_vectors_of_rows<1, Listed>, multiply_vectors_of_rows<2, Listed>,
+    multiply_vectors_of_rows<3, Listed>, multiply_vectors_of_rows<4, Listed>};
+
 // Returns false if neither kernel suits the product.
 MKLDNN_BN_INLINE bool multiply_adjacent(const Product& p, Lookahead& ahead) {
   if (kLanes != 16 || p.places || p.end_lane - p.first_lane < kLanes) return false;
-  if (p.strips == 1 && p.terms.count == p.terms.adjacent) {
+  if (p.strips == 1 && p.terms.count == p.terms.adjacent && !p.vector_places) {
     multiply_one_vector_of_terms(p, ahead);
     return true;
   }
-  static constexpr void (*kByStrips[])(const Product&, Lookahead&) = {
-      multiply_vectors_of_rows<1>, multiply_vectors_of_rows<2>, multiply_vectors_of_rows<3>,
-      multiply_vectors_of_rows<4>};
   if (p.rows.adjacent < kLanes || p.terms.count == 0 || p.strips > 4) return false;
-  kByStrips[p.strips - 1](p, ahead);
+  (p.vector_places ? kByStrips<true> : kByStrips<false>)[p.strips - 1](p, ahead);
   return true;
 }
 

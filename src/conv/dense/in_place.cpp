@@ -44,6 +44,21 @@ float* target_of(const Call& call, const Sweep& sweep) {
   return suits && offsets_reach(call.io.target()) ? call.io.plain_target() : nullptr;
 }
 
+// Only the kernel of adjacent.h can find them. With a wide source it reads each often enough to
+// repay a copy.
+const float* factors_of(const Call& call, const Sweep& sweep) {
+  const Pass& pass = call.pass;
+  const Convolution& shape = pass.shape;
+  const bool suits = sweep.makes.gradient && has_plain_tiles(pass) && pass.lanes == kLineFloats &&
+                     shape.channel_groups == 1 && shape.source_channels <= kPanelChannels &&
+                     shape.source_channels % pass.lanes == 0 &&
+                     shape.target_channels % pass.lanes == 0;
+  if (!suits || (!pass.backward && call.bias_sums)) return nullptr;  // those sums read the copy
+  const fused::Tensor* plain = pass.backward ? call.io.plain_input() : call.io.plain_source();
+  if (!plain || plain->image.planar || !offsets_reach(plain->image)) return nullptr;
+  return static_cast<const float*>(plain->data);
+}
+
 // `along` has the tensor's length on each axis, and `strides` its positions for each of the target.
 void list_tiles(const Patch& patch, std::array<Index, 3> along, std::array<Index, 3> strides,
                 Index channels, Offset* to) {
@@ -66,6 +81,7 @@ void list_tiles(const Patch& patch, std::array<Index, 3> along, std::array<Index
 InPlace::InPlace(const Call& call, const Schedule& schedule, const Sweep& sweep, Scratch& scratch)
     : source(source_of(call, schedule, sweep)),
       target(target_of(call, sweep)),
+      factors(factors_of(call, sweep)),
       call_(call),
       in_source_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())),
       in_target_(scratch.take<Offset>(sweep.block * call.pass.largest.tile_count())) {}
@@ -78,13 +94,18 @@ void InPlace::add(const Patch& patch, Index first) const {
                {planes.stride, rows.stride, columns.stride}, shape.source_channels,
                in_source_ + first);
   }
-  if (target) {
+  if (target || factors) {
     list_tiles(patch, {planes.target, rows.target, columns.target}, {1, 1, 1},
                shape.target_channels, in_target_ + first);
   }
 }
 
-void InPlace::redirect_gradient(Product& product) const {
+void InPlace::redirect_gradient(Product& product, Index strip) const {
+  if (factors) {
+    const Index lanes = call_.pass.lanes;
+    product.vectors = {const_cast<float*>(factors) + strip * lanes, lanes};
+    product.vector_places = in_target_;
+  }
   if (!source) return;
   product.scalars = source;
   product.terms.data = in_source_;

@@ -18,11 +18,13 @@ class InPlace {
   void redirect(Product& product, Index strip) const;
 
   // The same for the product that makes the weight's gradient.
-  void redirect_gradient(Product& product) const;
+  void redirect_gradient(Product& product, Index strip) const;
 
   // Each is null if that side goes through its tiles.
   const float* const source;
   float* const target;
+  // The tensor on the target's side, by which the weight's gradient multiplies the source.
+  const float* const factors;
 
  private:
   const Call& call_;

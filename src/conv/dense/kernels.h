@@ -53,6 +53,9 @@ struct Product {
   const Offset* places = nullptr;
   // With `places`, this may be added last. Each strip's lies among its constants of the output.
   const float* bias = nullptr;
+  // Unless it is null, the offset of each term's vectors. The rows must then be the lanes of whole
+  // 16-lane vectors, and the strips whole and at most four.
+  const Offset* vector_places = nullptr;
 };
 
 // The lines that a transform reads or writes. Vector k of line (s, i) lies at

@@ -106,7 +106,7 @@ void Multiplier::multiply(const Panel& panel, const Part& part, Lookahead& ahead
     gradient.scalars = source_.at(run.point);
     gradient.vectors.data = at_target(run, tiles);
     gradient.result.data = at_weights(run, gradient_of(part.strips.begin).data);
-    in_place.redirect_gradient(gradient);
+    in_place.redirect_gradient(gradient, part.strips.begin);
     kernels_.multiply(gradient, ahead);
   };
   const bool is_one_run = panel.runs.size() == 1;

@@ -135,7 +135,8 @@ void Sweeper::walk(Range patches, Index chunk) {
     look_ahead({block.end, std::min(part_of(patches, i + 1, blocks).end, round_.end)}, tiles);
     for (Index first = task_.strips.begin; first < task_.strips.end; first += sweep_.panel()) {
       const Range strips{first, std::min(first + sweep_.panel(), task_.strips.end)};
-      if (makes.gradient || !makes.target) read_target(strips, block);
+      if ((makes.gradient || !makes.target) && !multiplier_.in_place.factors)
+        read_target(strips, block);
       const Panel panel{strips,
                         {0, tiles},
                         pass_.links.all_runs(),
