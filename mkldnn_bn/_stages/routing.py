@@ -24,6 +24,7 @@ from .convolution import Convolution
 from .interface import Gain, Passes
 
 FOLDER = Path(__file__).with_name("timed")
+_LINE_CHANNELS = 16  # groups of a multiple of this many share no vector and no cache line
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 # A cautious guess is lower by these parts of the neighbours' spread, and of the nearest's distance.
@@ -88,6 +89,8 @@ def kind_of(op: Convolution, engine: str) -> str:
     grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
     if engine == "winograd":
         grouping = "winograd" if op.groups == 1 else "grouped winograd"
+    elif op.groups > 1 and math.gcd(*_widths(op)) % _LINE_CHANNELS == 0:
+        grouping = "separate groups"
     return f"{grouping}{' transposed' * op.transposed} {'nchw' if op.planar[1] else 'nhwc'}"
 
 

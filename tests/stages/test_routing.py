@@ -68,6 +68,21 @@ def test_each_pass_is_routed_by_its_own_timings(surprises, of_input, expected, m
     assert engines(conv, (4, 32, 28, 28), of_input=of_input) == expected
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "kind"),
+    [(16, 32, "separate groups"), (16, 24, "grouped"), (8, 16, "grouped")],
+)
+@pytest.mark.usefixtures("fresh_plans")
+def test_groups_of_whole_cache_lines_learn_only_from_their_like(inputs, outputs, kind, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(routing, "_timings", lambda _, read=routing._timings: read("avx512"))
+    monkeypatch.setattr(
+        routing, "surprises_near", lambda _, timed: asked.update(each.kind for each in timed)
+    )
+    engines(nn.Conv2d(4 * inputs, 4 * outputs, 1, groups=4), (2, 4 * inputs, 14, 14))
+    assert asked == {f"{kind} nchw"}
+
+
 def test_tables_are_named_for_a_build_and_read_back_as_they_were_written():
     tables = list(routing.FOLDER.glob("*.csv"))
     assert tables
