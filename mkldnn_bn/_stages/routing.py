@@ -31,8 +31,9 @@ _FARTHEST = 3.0  # about three doublings of one size
 _BY_SPREAD, _BY_DISTANCE = 0.5, 0.07
 _TORCHS_CALL, _OUR_CALL = 150_000, 30_000  # in cycles
 # Timed alone, torch's op finds its set-up in the cache. In a step it does not, and that takes one
-# core about half a millisecond, however many there are. So a pass is ours if it is nearly as fast.
-_SET_UP = 0.92
+# core up to half a millisecond, however many there are. So a pass is ours if it is nearly as fast,
+# or if it loses fewer than these cycles.
+_NEARLY, _SET_UP = 0.92, 350_000
 # What a stage saves for each vector of its input and output in float32, if a norm is next to it. It
 # then also saves memory, which is worth a little time.
 _NORM_PASSES = 25
@@ -190,13 +191,14 @@ def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, 
         [own / math.exp(surprise) for own, surprise in zip(ours, guesses, strict=True)]
         for guesses in zip(*surprises, strict=True)
     )
-    passes = Passes._make(a >= _SET_UP * b for a, b in zip(torchs, at_worst, strict=True))
+    pairs = zip(torchs, at_worst, strict=True)
+    passes = Passes._make(max(a / _NEARLY, a + _SET_UP) >= b for a, b in pairs)
     is_stem = op.input.shape[1] <= 4 and math.prod(op.size) < 64 and not op.transposed
 
     def step(cycles: Sequence[float]) -> float:
         return cycles[0] + cycles[2 if is_stem else 1]  # a stem's input needs no gradient
 
-    if step(torchs) >= step(at_worst):
+    if step(torchs) + 2 * _SET_UP >= step(at_worst):
         return Gain.ALONE, passes
     saved = _NORM_PASSES * _vectors(op) * op.input.dtype.itemsize / 4
     with_norm = step(torchs) + saved >= _WITH_NORM * step(likely)

@@ -68,6 +68,19 @@ def test_each_pass_is_routed_by_its_own_timings(surprises, of_input, expected, m
     assert engines(conv, (4, 32, 28, 28), of_input=of_input) == expected
 
 
+@pytest.mark.parametrize(("batch", "expected"), [(1, "pointwise"), (64, "torch")])
+@pytest.mark.usefixtures("fresh_plans")
+def test_only_a_small_layer_may_lose_what_torchs_set_up_costs(batch, expected, monkeypatch):
+    """Alone, each pass takes us 1.3 times torch's time."""
+
+    def estimates(op, _, usual=routing.estimates):
+        return [(theirs, 1.3 * theirs) for theirs, _ in usual(op, (0, 0))]
+
+    monkeypatch.setattr(routing, "estimates", estimates)
+    monkeypatch.setattr(routing, "surprises_near", lambda *_: [routing.Guess(0, 0)] * 3)
+    assert engines(nn.Conv2d(32, 32, 1), (batch, 32, 28, 28)) == [expected] * 2
+
+
 @pytest.mark.parametrize(
     ("inputs", "outputs", "kind"),
     [(16, 32, "separate groups"), (16, 24, "grouped"), (8, 16, "grouped")],
