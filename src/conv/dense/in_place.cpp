@@ -9,6 +9,12 @@ bool offsets_reach(const fused::Image& image) {
   return positions(image) * image.channels <= std::numeric_limits<Offset>::max();
 }
 
+// Null unless there is a tensor, and the product can read it where it lies.
+const float* readable(const fused::Tensor* plain) {
+  const bool suits = plain && !plain->image.planar && offsets_reach(plain->image);
+  return suits ? static_cast<const float*>(plain->data) : nullptr;
+}
+
 // Whether each tile is one position of the target, and takes part in every product.
 bool has_plain_tiles(const Pass& pass) {
   const auto is_plain = [](const Axis& a) {
@@ -34,9 +40,7 @@ const float* source_of(const Call& call, const Schedule& schedule, const Sweep& 
                      !schedule.shares_source && has_plain_tiles(call.pass) &&
                      std::all_of(slides.begin(), slides.end(), is_pointwise) &&
                      !(sweep.makes.gradient && gradient_needs_copy(call.pass));
-  const fused::Tensor* plain = suits ? call.io.plain_source() : nullptr;
-  if (!plain || plain->image.planar || !offsets_reach(plain->image)) return nullptr;
-  return static_cast<const float*>(plain->data);
+  return suits ? readable(call.io.plain_source()) : nullptr;
 }
 
 float* target_of(const Call& call, const Sweep& sweep) {
@@ -54,9 +58,7 @@ const float* factors_of(const Call& call, const Sweep& sweep) {
                      shape.source_channels % pass.lanes == 0 &&
                      shape.target_channels % pass.lanes == 0;
   if (!suits || (!pass.backward && call.bias_sums)) return nullptr;  // those sums read the copy
-  const fused::Tensor* plain = pass.backward ? call.io.plain_input() : call.io.plain_source();
-  if (!plain || plain->image.planar || !offsets_reach(plain->image)) return nullptr;
-  return static_cast<const float*>(plain->data);
+  return readable(pass.backward ? call.io.plain_input() : call.io.plain_source());
 }
 
 // `along` has the tensor's length on each axis, and `strides` its positions for each of the target.
