@@ -22,6 +22,10 @@ class Queue {
 
   // The kernels of a call that has no queue run at once.
   static void submit(Queue* queue, Launch launch);
+  // Keeps it alive for as long as the last call waits.
+  void keep(py::handle owner) {
+    if (!launches_.empty()) launches_.back().kept.push_back(borrowed(owner));
+  }
   // Until this is called, the results of the calls hold anything.
   void flush();
 

@@ -172,9 +172,9 @@ struct StagePlan {
     }
   }
 
-  // Returns the fields of `Results`. While the call waits in `queue`, `owner` keeps this alive.
+  // Returns the fields of `Results`.
   [[nodiscard]] py::tuple forward(py::handle leaves, py::handle norm, Measure measure,
-                                  py::handle slope, Queue* queue, py::handle owner) const {
+                                  py::handle slope, Queue* queue) const {
     fused::Forward call;
     Fitter find(copy, queue);
     find_operands(find, leaves, norm, slope, call);
@@ -190,7 +190,7 @@ struct StagePlan {
     call.moments = static_cast<double*>(row.data);
     call.activated = activated.data;
     py::tuple results = py::make_tuple(result.tensor, row.tensor, activated.tensor);
-    find.found.insert(find.found.end(), {results, borrowed(norm), borrowed(owner)});
+    find.found.insert(find.found.end(), {results, borrowed(norm)});
     const auto kernels = [this, call] {
       stage.forward(call);
       return Index{0};
@@ -203,7 +203,8 @@ struct StagePlan {
   // first field. After the call's leaves come the parts of a concatenation.
   [[nodiscard]] py::tuple forward_in(Run& run, py::object kind, py::handle plan, py::handle given,
                                      py::handle norm, Measure measure, py::handle slope) const {
-    const py::tuple results = forward(given, norm, measure, slope, &run, plan);
+    const py::tuple results = forward(given, norm, measure, slope, &run);
+    run.keep(plan);  // which owns this
     const py::handle none = Py_None;
     Tensors leaves(kLeaves);
     for (std::size_t i = 0; i < kLeaves; ++i) leaves[i] = item_of(given, i);
@@ -411,7 +412,7 @@ void bind_stages(py::module_& module) {
            })
       .def("forward",
            [](const StagePlan& plan, py::handle leaves, Measure measure) {
-             return plan.forward(leaves, Py_None, measure, Py_None, nullptr, Py_None);
+             return plan.forward(leaves, Py_None, measure, Py_None, nullptr);
            })
       .def("forward_in", &StagePlan::forward_in)
       .def("backward",
