@@ -54,11 +54,9 @@ class _Watchers:
         register_after_fork(self, _Watchers._start_in_child)
 
     def _start(self) -> None:
-        self._process, self._verifier, self._tally = (
-            os.getpid(),
-            Verifier(_VERIFIED_CALLS),
-            _Tally(),
-        )
+        self._process = os.getpid()
+        self._verifier = Verifier(_VERIFIED_CALLS)
+        self._tally = _Tally()
         if "--verify" in self._options:
             settings.verify_everywhere(self._verifier)
         if "--verbose" in self._options:
@@ -90,4 +88,5 @@ def start(options: list[str]) -> None:
         parts = ["the arena"] * (wanted["arena"] and not arena.install())
         parts += [f"the {library.isa()} kernels"] * _overrides.is_serving()
         _say(f"enabled {' and '.join(parts) or 'nothing'} under torch {torch.__version__}")
-    _Watchers(options)
+    if "--verbose" in options or "--verify" in options:
+        _Watchers(options)
