@@ -159,7 +159,7 @@ def timed(shape: Shape, memory_format: torch.memory_format) -> Row | None:
         math.log(found * own / theirs)
         for found, (theirs, own) in zip(speed_ups, estimates, strict=True)
     )
-    place = (routing.kind_of(plan.op, plan.name), routing.place_of(plan.op))
+    place = (routing.kind_of(plan.op, plan.kernels), routing.place_of(plan.op))
     return routing.Timed(*place, tuple(round(each, 2) for each in surprises)), speed_ups
 
 

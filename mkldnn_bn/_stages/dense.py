@@ -41,7 +41,7 @@ def offer(op: Convolution) -> Offer | str:
         handicap=HANDICAP if op.may_transform else math.inf,
     )
     name = "winograd" if kernels.transforms else "direct" if max(op.size) > 1 else "pointwise"
-    return Offer(name, kernels, *routing.gains(op, name, kernels.cycles), kernels.cycles)
+    return Offer(name, kernels, *routing.gains(op, kernels, kernels.cycles), kernels.cycles)
 
 
 def _stride(op: Convolution) -> Sizes:

@@ -31,7 +31,7 @@ def offer(op: Convolution) -> Offer | str | None:
         padding=op.padding,
     )
     cycles = (routing.direct_cycles(op),) * 2
-    gain, passes = routing.gains(op, "depthwise", cycles)
+    gain, passes = routing.gains(op, kernels, cycles)
     if convolutions.runs_depthwise_backward_as_dense(op.input.dtype, op.spans, op.stride):
         gain, passes = Gain.ALONE, passes._replace(backward=True)
     elif gain != Gain.ALONE:

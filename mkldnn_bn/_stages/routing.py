@@ -20,11 +20,11 @@ import torch
 from .._compat import convolutions
 from .._compat.convolutions import Products
 from .._native import library
+from .._native.stages import DenseKernels, Kernels
 from .convolution import Convolution
 from .interface import Gain, Passes
 
 FOLDER = Path(__file__).with_name("timed")
-_LINE_CHANNELS = 16  # groups of a multiple of this many share no vector and no cache line
 _NEIGHBOURS = 6
 _FARTHEST = 3.0  # about three doublings of one size
 # A cautious guess is lower by these parts of the neighbours' spread, and of the nearest's distance.
@@ -85,12 +85,12 @@ def _thinning(op: Convolution) -> int:
     return max(math.prod(op.stride), math.prod(longer.shape) // longer.shape[1] // _positions(op))
 
 
-def kind_of(op: Convolution, engine: str) -> str:
+def kind_of(op: Convolution, kernels: Kernels) -> str:
     """Both sides have other kernels for another kind, so only its own timings count."""
     grouping = "dense" if op.groups == 1 else "depthwise" if _widths(op) == (1, 1) else "grouped"
-    if engine == "winograd":
+    if isinstance(kernels, DenseKernels) and kernels.transforms:
         grouping = "winograd" if op.groups == 1 else "grouped winograd"
-    elif op.groups > 1 and math.gcd(*_widths(op)) % _LINE_CHANNELS == 0:
+    elif isinstance(kernels, DenseKernels) and kernels.has_separate_groups:
         grouping = "separate groups"
     return f"{grouping}{' transposed' * op.transposed} {'nchw' if op.planar[1] else 'nhwc'}"
 
@@ -170,18 +170,18 @@ def _timings(isa: str) -> dict[str, list[Timed]]:
     return table
 
 
-def _slowness(op: Convolution, engine: str) -> float:
+def _slowness(op: Convolution, is_depthwise: bool) -> float:
     """torch's time in this dtype, over that in float32."""
     if op.input.dtype == torch.float32:
         return 1.0
-    return _IN_HALF[convolutions.products_in(op.input.dtype, engine == "depthwise")]
+    return _IN_HALF[convolutions.products_in(op.input.dtype, is_depthwise)]
 
 
-def gains(op: Convolution, engine: str, cycles: Sequence[float]) -> tuple[Gain, Passes]:
+def gains(op: Convolution, kernels: Kernels, cycles: Sequence[float]) -> tuple[Gain, Passes]:
     """As a stage, which runs forward and backward or neither, and in each of torch's own ops."""
     table = _timings(library.isa())
-    slowness = _slowness(op, engine)
-    surprises = surprises_near(place_of(op), table.get(kind_of(op, engine), ()))
+    slowness = _slowness(op, not isinstance(kernels, DenseKernels))
+    surprises = surprises_near(place_of(op), table.get(kind_of(op, kernels), ()))
     if surprises is None or slowness in (0, math.inf):
         is_ours = bool(table) and slowness > 1
         return Gain.ALONE if is_ours else Gain.NONE, Passes(is_ours, is_ours, is_ours)

@@ -76,6 +76,7 @@ void bind_back_ends(py::module_& module) {
            "input"_a, "output"_a, "planar"_a, "dtype"_a, py::kw_only(), "groups"_a, "size"_a,
            "stride"_a, "dilation"_a, "padding"_a, "transposed"_a, "channels_last"_a, "handicap"_a)
       .def_property_readonly("transforms", &dense::Stage::transforms)
+      .def_property_readonly("has_separate_groups", &dense::Stage::has_separate_groups)
       .def_property_readonly("cycles", &dense::Stage::cycles);
   module.def(
       "pool_stage",

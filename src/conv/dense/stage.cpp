@@ -56,6 +56,9 @@ class Dense final : public Stage {
            (!direct_.skips_padding() || reads_all(plain_.forward));
   }
   [[nodiscard]] bool transforms() const override { return chosen_.transforms(); }
+  [[nodiscard]] bool has_separate_groups() const override {
+    return chosen_.forward.separate_groups > 1;
+  }
   [[nodiscard]] std::array<double, 2> cycles() const override { return chosen_.cycles; }
 
   // Where this stage takes the batch for one row, one that keeps the samples apart.

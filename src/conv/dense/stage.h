@@ -27,6 +27,8 @@ class Stage : public fused::Stage {
 
   // Whether either direction uses Winograd's algorithm.
   [[nodiscard]] virtual bool transforms() const = 0;
+  // Whether it has several groups, which it runs as convolutions of their own.
+  [[nodiscard]] virtual bool has_separate_groups() const = 0;
   // An estimate for one core: of forward, and of the input's gradient.
   [[nodiscard]] virtual std::array<double, 2> cycles() const = 0;
 };
