@@ -40,6 +40,11 @@ struct Chunking {
   double tiles;
 };
 constexpr Chunking kChunkings[] = {{8, 96}, {40, 192}, {128, 768}};
+// A narrow layer mostly waits for its tensors. It reads them only once if each thread makes
+// both gradients of its chunks, which needs several chunks for each thread. So the work around its
+// products is worth further chunks.
+constexpr Index kMostNarrowChunks = 384;
+constexpr double kNarrowChunkTiles = 256;
 // Of all the chunks' parts.
 constexpr Index kChunksBytes = Index{16} << 20;
 
@@ -284,8 +289,10 @@ Grouping Pass::grouping(bool per_sample) const {
   const auto times = [](double cost, Index count) { return cost * static_cast<double>(count); };
   const double around = times(costs.source, source_strips) + times(costs.target, target_strips);
   const double products = times(costs.product, target_strips * source_width());
-  const double work = times(1 + 2 * around / std::max(products, 1.0), tiles);
-  Index worthwhile = 1;
+  const double work_around = times(2 * around / std::max(products, 1.0), tiles);
+  const double work = static_cast<double>(tiles) + work_around;
+  const auto narrow = static_cast<Index>(work_around / kNarrowChunkTiles);
+  Index worthwhile = std::clamp(narrow, Index{1}, kMostNarrowChunks);
   for (const Chunking& each : kChunkings) {
     const auto enough = static_cast<double>(ceil_div(each.squares, squares));
     worthwhile = std::max(worthwhile, static_cast<Index>(std::min(enough, work / each.tiles)));
