@@ -83,3 +83,13 @@ def test_slowest_thread_does_not_much_more_than_its_share(isa, batch, threads):
         assert sum(work) <= (1.4 if batch > 1 else 2) * sum(alone), case
         assert max(work) <= limit * sum(alone) / threads or (batch == 1 and threads > 8), case
         assert all(work), case
+
+
+@pytest.mark.parametrize("threads", [16, 56, 128])
+@pytest.mark.parametrize(("inputs", "outputs", "side"), [(16, 96, 112), (24, 144, 56)])
+@pytest.mark.usefixtures("isa", "any_size")
+def test_narrow_layers_backward_reads_its_tensors_once(inputs, outputs, side, threads):
+    """A sweep for each gradient would be a sixth more work, and wait for memory twice as long."""
+    conv, shape = nn.Conv2d(inputs, outputs, 1), (32, inputs, side, side)
+    alone, work = (shares(conv, shape, "channels_last", team, True) for team in (1, threads))
+    assert sum(work) <= 1.1 * sum(alone)

@@ -14,6 +14,7 @@ constexpr double kTransform = 3;      // for each point of a tile
 constexpr double kCheckLocality = 2;  // for each position of the source
 constexpr double kPrepareWeight = 8;  // for each of its points
 constexpr double kFetch = 1;          // what the products cannot hide
+constexpr double kFetchTensor = 2;    // the same for a tensor, which may not fit the caches
 
 // What one sample and one channel come to. Each is a product over the axes.
 struct Counts {
@@ -92,7 +93,9 @@ Costs costs_of(const Convolution& c, const Axes& axes) {
           batch * n.target_points * kFetch,
           batch * n.products * kMultiplyAdd,
           n.weights * kPrepareWeight,
-          n.weights * kFetch};
+          n.weights * kFetch,
+          batch * n.positions * kFetchTensor,
+          batch * outputs * kFetchTensor};
 }
 
 Chosen choose(const Convolution& c, Index lanes, double handicap) {

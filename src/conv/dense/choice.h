@@ -31,6 +31,9 @@ struct Costs {
   double product;  // of one channel of the source with one strip of the target
   double weights;  // to transform the weights of that product once
   double fetch;    // to bring those from outside the second-level cache once
+  // The same for one strip of one tensor, on each side.
+  double fetch_source;
+  double fetch_target;
 };
 
 Costs costs_of(const Convolution& convolution, const Axes& axes);

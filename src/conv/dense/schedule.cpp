@@ -32,6 +32,9 @@ Index tensor_bytes(const Pass& pass) {
   return 4 * (pass.shape.batch * (source + target) + pass.weight.size());
 }
 
+// Beside a norm, backward touches the values as well as their gradients.
+double tensors_per_side(const Pass& pass) { return pass.backward ? 2 : 1; }
+
 // Of one strip of one patch, at its points.
 Index source_bytes(const Pass& pass) {
   return 4 * pass.links.points * pass.slots[0] * pass.slots[1] * pass.slots[2] * pass.lanes;
@@ -108,6 +111,15 @@ class Planner {
       : schedule_(schedule), pass_(*schedule.pass), threads_(threads) {}
 
   [[nodiscard]] Rated alone(Results makes) const { return best({pass_, makes}, rating_of); }
+
+  // Whether some threads would get nothing, and the others much more for it.
+  [[nodiscard]] bool wastes_threads(const Sweep& sweep) const {
+    constexpr double kTolerated = 1.3;
+    Loads own(threads_);
+    for (int index = 0; index < threads_; ++index)
+      own[index] = schedule_.cycles(sweep, {index, threads_}, schedule_.rounds - 1);
+    return std::count(own.begin(), own.end(), 0) > 0 && most_of(own) > kTolerated * mean_of(own);
+  }
 
   // A sweep for the weight's gradient, and then one for the target. No barrier lies between them,
   // so the second evens out the first, whose tasks may be few and large.
@@ -243,7 +255,7 @@ double complete(Schedule& schedule, int threads) {
   schedule.sweeps = {one.sweep};
   if (schedule.makes.target && schedule.makes.gradient) {
     const auto [gradient, target] = planner.in_turn();
-    if (target.cycles < cycles) {
+    if (target.cycles < cycles || planner.wastes_threads(one.sweep)) {
       cycles = target.cycles;
       schedule.sweeps = {gradient, target.sweep};
     }
@@ -296,10 +308,19 @@ Range Schedule::source_patches(Worker worker, Index round) const {
   return worker.share(grouping.of_groups(groups(round)));
 }
 
+double Schedule::reading_cycles() const {
+  return pass->costs.source + from_afar * tensors_per_side(*pass) * pass->costs.fetch_source;
+}
+
+double Schedule::target_cycles(double results) const {
+  const Costs& each = pass->costs;
+  return results * each.target + from_afar * tensors_per_side(*pass) * each.fetch_target;
+}
+
 double Schedule::source_cycles(Worker worker, Index round) const {
   const Index own = source_patches(worker, round).size();
-  const double each = pass->costs.source + from_afar * pass->costs.reread;
-  return each * ratio(own * pass->source_strips, pass->patches);
+  return (reading_cycles() + from_afar * pass->costs.reread) *
+         ratio(own * pass->source_strips, pass->patches);
 }
 
 double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round) const {
@@ -309,7 +330,7 @@ double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round)
   sweep.for_each_point_task(worker, tiles, [&](const PointTask& task) {
     const auto pairs = static_cast<double>(task.strips.size() * pass->source_width());
     // A point's panels follow one another, and only the first finds its source far away.
-    const double reads = 1 + from_afar * ratio(task.strips.size(), pass->target_strips);
+    const double reads = 1 + 2 * from_afar * ratio(task.strips.size(), pass->target_strips);
     const double of_tiles =
         each.product * pairs + each.reread * reads * static_cast<double>(pass->source_strips);
     total += ratio(pass->links.count_in(task.runs), pass->links.products) *
@@ -317,7 +338,7 @@ double Schedule::cycles_by_point(const Sweep& sweep, Worker worker, Index round)
   });
   sweep.for_each_task(worker, groups(round), [&](const Task& task) {
     total += ratio(patches(sweep, task.units).size() * task.strips.size(), pass->patches) *
-             (each.target + 2 * from_afar * each.rewrite);
+             (target_cycles(1) + 2 * from_afar * each.rewrite);
   });
   return total;
 }
@@ -326,9 +347,9 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
   if (sweep.shares_products) return cycles_by_point(sweep, worker, round);
   const Costs& each = pass->costs;
   const double results = sweep.makes.target + sweep.makes.gradient;
-  // How often each block fetches its weights from afar.
+  // How often each block fetches its weights from afar. With their gradient they evict each other.
   const Index held = 4 * sweep.slice * sweep.strip() * (sweep.makes.target + sweep.makes.gradient);
-  const double fetches = held > kFarBytes ? 4 : held > kNearBytes ? 1 : 0;
+  const double fetches = held > kFarBytes ? 2 + 2 * results : held > kNearBytes ? 1 : 0;
   double total = 0;
   Range weighed{};
   sweep.for_each_task(worker, units(sweep, round), [&](const Task& task) {
@@ -337,11 +358,11 @@ double Schedule::cycles(const Sweep& sweep, Worker worker, Index round) const {
     const auto pairs = static_cast<double>(strips * channels);
     const auto blocks = static_cast<double>(ceil_div(own, sweep.block));
     const double panels = ratio(strips + sweep.panel() - 1, sweep.panel());
-    const double source = shares_source ? each.reread * (from_afar + panels) : each.source;
+    const double source = shares_source ? each.reread * (2 * from_afar + panels) : reading_cycles();
     total += ratio(own, pass->patches) *
              (source * static_cast<double>(task.sources.size()) +
-              results * (each.target * static_cast<double>(strips) +
-                         each.product * pairs * (strips == 1 ? kOneStripFactor : 1)));
+              target_cycles(results) * static_cast<double>(strips) +
+              results * each.product * pairs * (strips == 1 ? kOneStripFactor : 1));
     if (sweep.makes.gradient)
       total += each.weights * pairs * static_cast<double>(task.units.size());
     if (sweep.weighing == Weighing::transient) {

@@ -48,6 +48,10 @@ struct Schedule {
   double from_afar = 2;
 
  private:
+  // Of one strip of the source, from the tensors to its points.
+  [[nodiscard]] double reading_cycles() const;
+  // Of one strip of the target, in a sweep that makes one result or two.
+  [[nodiscard]] double target_cycles(double results) const;
   [[nodiscard]] double cycles_by_point(const Sweep& sweep, Worker worker, Index round) const;
 };
 
