@@ -7,6 +7,7 @@
 
 #include "base/threading.h"
 #include "memory/torch_allocator.h"
+#include "norm/reorder.h"
 
 namespace mkldnn_bn::libtorch {
 namespace {
@@ -61,6 +62,16 @@ std::int32_t constant(const std::string& name) {
   std::int32_t (*function)() = nullptr;
   shim.symbols->find(("aoti_torch_" + name).c_str(), function);
   return function();
+}
+
+// From one position of a sample to the next, or 0 if they are not evenly spaced.
+Index position_stride(const std::vector<Index>& shape, const Index* strides) {
+  Index stride = 0, positions = 1;
+  for (std::size_t i = shape.size(); i-- > 2; positions *= shape[i]) {
+    if (positions == 1) stride = strides[i];
+    if (shape[i] > 1 && strides[i] != stride * positions) return 0;
+  }
+  return stride;
 }
 
 }  // namespace
@@ -196,7 +207,11 @@ Owned Spec::alias_of(const Tensor& tensor) const {
 
 Owned Spec::copy_of(const Tensor& tensor) const {
   Owned result = make();
-  if (tensor.is_negated() || !copy_runs(tensor, result->mutable_data())) copy(tensor, *result);
+  const bool is_plain = !tensor.is_negated() && tensor.dtype() == dtype_ && elements_ > 0 &&
+                        lies_as(tensor.rank(), tensor.shape(), nullptr) && tensor.has_memory();
+  if (is_plain) tensor.check_storage();
+  void* to = result->mutable_data();
+  if (!is_plain || !(copy_runs(tensor, to) || copy_transposed(tensor, to))) copy(tensor, *result);
   return result;
 }
 
@@ -204,7 +219,6 @@ Owned Spec::copy_of(const Tensor& tensor) const {
 // slowly.
 bool Spec::copy_runs(const Tensor& from, void* to) const {
   constexpr Index kShortestRun = 32;  // bytes
-  if (from.dtype() != dtype_ || !lies_as(from.rank(), from.shape(), nullptr)) return false;
   const Index* steps = from.strides();
   // In elements: the innermost stride that differs, as planned and as given.
   Index run = elements_, period = elements_;
@@ -214,11 +228,10 @@ bool Spec::copy_runs(const Tensor& from, void* to) const {
       period = steps[i];
     }
   }
-  if (run * itemsize_ < kShortestRun || elements_ == 0 || !from.has_memory()) return false;
+  if (run * itemsize_ < kShortestRun) return false;
   for (std::size_t i = 0; i < shape_.size(); ++i) {
     if (shape_[i] > 1 && strides_[i] >= run && steps[i] != strides_[i] / run * period) return false;
   }
-  from.check_storage();
   const auto* values = static_cast<const char*>(from.data());
   parallel(threads_for(nbytes(), threads()), [&](Worker worker) {
     const Range own = worker.share(elements_);
@@ -229,6 +242,27 @@ bool Spec::copy_runs(const Tensor& from, void* to) const {
       at = end;
     }
   });
+  return true;
+}
+
+// A loss or a flattening hands a channels-last layer its gradient in NCHW.
+bool Spec::copy_transposed(const Tensor& from, void* to) const {
+  constexpr Index kShortestSide = 16;  // bytes
+  if (shape_.size() < 3 || itemsize_ == 1) return false;
+  const Index batch = shape_[0], channels = shape_[1], positions = elements_ / batch / channels;
+  if (std::min(channels, positions) * itemsize_ < kShortestSide) return false;
+  if (batch > 1 && strides_[0] != channels * positions) return false;
+  const Index* steps = from.strides();
+  const Index given = position_stride(shape_, steps);
+  const Index planned = position_stride(shape_, strides_.data());
+  const bool to_last = given == 1 && planned == channels && strides_[1] == 1;
+  const bool to_planar = given > 0 && steps[1] == 1 && planned == 1 && strides_[1] == positions;
+  if (!to_last && !to_planar) return false;
+  const auto [rows, columns] =
+      to_last ? std::pair(channels, positions) : std::pair(positions, channels);
+  simd::transpose(
+      {from.data(), batch, rows, columns, steps[0], to_last ? steps[1] : given, itemsize_}, to,
+      threads());
   return true;
 }
 

@@ -90,8 +90,10 @@ class Spec {
   [[nodiscard]] bool lies_as(Index rank, const Index* shape, const Index* strides) const;
 
  private:
-  // False, having done nothing, unless the tensor lies as planned but for equal gaps.
+  // These take a tensor of our shape and dtype. Each returns false, having done nothing, unless it
+  // lies as planned but for equal gaps, or with its channels and positions the other way round.
   bool copy_runs(const Tensor& from, void* to) const;
+  bool copy_transposed(const Tensor& from, void* to) const;
 
   std::vector<Index> shape_;
   std::vector<Index> strides_;

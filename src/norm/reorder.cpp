@@ -80,6 +80,23 @@ void transpose(Matrix<sizeof(T), const char> from, Matrix<sizeof(T), char> to, I
   }
 }
 
+template <class T>
+void transpose_share(const Matrices& m, void* destination, Worker worker) {
+  constexpr Index kSide = 64;  // of the squares that threads share out
+  const Index down = ceil_div(m.rows, kSide), across = ceil_div(m.columns, kSide);
+  const Range items = worker.share(m.count * across * down);
+  for (Index item = items.begin; item < items.end; ++item) {
+    const Index which = item / down / across;
+    const Index column = item / down % across * kSide, row = item % down * kSide;
+    const Matrix<sizeof(T), const char> from{
+        static_cast<const char*>(m.data) + which * m.stride * m.itemsize, m.row_stride};
+    const Matrix<sizeof(T), char> to{static_cast<char*>(destination), m.rows};
+    transpose<T>({from.at(row, column), from.stride},
+                 {to.at(which * m.columns + column, row), to.stride}, std::min(kSide, m.rows - row),
+                 std::min(kSide, m.columns - column));
+  }
+}
+
 // A conversion in either direction.
 struct Reorder {
   Shape dense;
@@ -199,6 +216,15 @@ void reorder(const Shape& from, const void* source, const Shape& to, void* desti
       if (block_bytes == 64) reorder_channels_last<64>(job, worker, stream);
       if (block_bytes == 128) reorder_channels_last<128>(job, worker, stream);
     }
+  });
+}
+
+void transpose(const Matrices& from, void* destination, int threads) {
+  const Index nbytes = from.count * from.rows * from.columns * from.itemsize;
+  parallel(threads_for(nbytes, threads), [&](Worker worker) {
+    if (from.itemsize == 2) transpose_share<std::uint16_t>(from, destination, worker);
+    if (from.itemsize == 4) transpose_share<std::uint32_t>(from, destination, worker);
+    if (from.itemsize == 8) transpose_share<std::uint64_t>(from, destination, worker);
   });
 }
 

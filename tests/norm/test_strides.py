@@ -81,6 +81,29 @@ def test_size_one_dimension_with_an_ambiguous_stride():
     check(make_case(x.shape, input=x))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2, -1])
+@pytest.mark.parametrize(
+    "shape", [(3, 70, 9, 15), (2, 9, 1, 3000), (5, 131, 3, 3, 1), (1, 8, 8, 1)]
+)
+@pytest.mark.parametrize(
+    "layouts", [("contiguous", "channels_last"), ("channels_last", "contiguous")]
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_gradient_in_the_other_layout_gives_the_bits_of_its_copy(dim, shape, layouts, dtype):
+    """We transpose it ourselves, unless the gaps of a concatenation lie between its rows."""
+    torch.set_num_threads(3)
+    x, dy = (to_layout(torch.randn(shape).to(dtype), layout) for layout in layouts)
+    others = torch.full_like(dy, torch.nan)
+    part = torch.cat([others, dy, others], dim).chunk(3, dim)[1]
+    y = mkldnn_bn.functional.batch_norm(x.requires_grad_(), None, None, training=True)
+    (expected,) = torch.autograd.grad(y, x, torch.empty_like(x).copy_(dy), retain_graph=True)
+    assert torch.equal(torch.autograd.grad(y, x, part, retain_graph=True)[0], expected)
+    with torch.profiler.profile() as profile:
+        (found,) = torch.autograd.grad(y, x, dy)
+    assert torch.equal(found, expected)
+    assert "aten::copy_" not in [event.name for event in profile.events()]
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("restride", [sliced, unaligned, RESTRIDE["negated"]])
