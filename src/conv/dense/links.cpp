@@ -102,12 +102,19 @@ Index Links::count_in(Range some_runs) const {
 
 void Links::fill_offsets(Offset* to, Range channels, Index lanes, Index strip) const {
   Offset* first = to;
-  for (Index c = channels.begin; c < channels.end; ++c) {
-    *to++ = static_cast<Offset>(c / lanes * strip + c % lanes + all[0].slot * lanes);
+  for (Index which = channels.begin / lanes; which * lanes < channels.end; ++which) {
+    const Index begin = std::max(which * lanes, channels.begin);
+    const Index count = std::min((which + 1) * lanes, channels.end) - begin;
+    const auto start = static_cast<Offset>(which * (strip - lanes) + begin + all[0].slot * lanes);
+#pragma omp simd
+    for (Offset i = 0; i < count; ++i) to[i] = start + i;
+    to += count;
   }
   for (Index link = 1; link < count(); ++link) {
     const auto distance = static_cast<Offset>((all[link].slot - all[0].slot) * lanes);
-    for (Index c = 0; c < channels.size(); ++c) *to++ = first[c] + distance;
+#pragma omp simd
+    for (Index c = 0; c < channels.size(); ++c) to[c] = first[c] + distance;
+    to += channels.size();
   }
 }
 
