@@ -142,6 +142,13 @@ def test_widely_dilated_filters_leave_out_their_padding(isa, dilation, layout, m
     check_any(around(conv), (2, 20, 14, 32), layout, ["direct"])
 
 
+@pytest.mark.parametrize(("size", "engine"), [(1, "pointwise"), (3, "winograd")])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_narrow_layer_with_hundreds_of_chunks(size, engine, layout):
+    conv = nn.Conv2d(16, 16, size, padding="same", bias=False)
+    check_any(around(conv, activation=nn.SiLU), (3, 16, 90 * size, 331), layout, [engine])
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, lambda: nn.LeakyReLU(0.2, inplace=True)])
 @pytest.mark.parametrize("groups", [1, 16])
 @pytest.mark.parametrize("training", [True, False])
