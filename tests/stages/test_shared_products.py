@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("isa", "alone")
 THREADS = 59
 GEOMETRIES = {
     "ragged": (lambda: nn.Conv2d(200, 250, 3, 1, 1), (3, 200, 13, 18)),
-    "strided": (lambda: nn.Conv2d(128, 256, 3, 2, 1), (8, 128, 28, 28)),
+    "strided": (lambda: nn.Conv2d(192, 256, 3, 2, 1), (6, 192, 28, 28)),
     "transposed": (lambda: nn.ConvTranspose2d(256, 128, 4, 2, 1), (4, 256, 14, 14)),
     "dilated": (lambda: nn.Conv2d(192, 192, 3, 1, 2, 2), (2, 192, 23, 23)),
     "long": (lambda: nn.Conv1d(192, 192, 15, 1, 7), (4, 192, 125)),
